@@ -1,0 +1,30 @@
+"""Safe `torch.distributed` collectives: `import safecoll as dist`."""
+
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+
+import torch.distributed as _dist
+
+from safecoll._config import configure as configure
+
+__version__ = "0.1.0"
+
+if _TYPE_CHECKING:
+    # mypy keeps a name's first definition and pyright its last, so ours go on both sides.
+    # isort: off
+    from safecoll._dropin.public import *  # noqa: F403
+    from torch.distributed import *  # type: ignore[assignment, no-redef, unused-ignore] # noqa: F403
+    from safecoll._dropin.public import *  # noqa: F403
+    # isort: on
+else:
+    # Copied rather than left to __getattr__, which costs a microsecond on each use.
+    globals().update({name: v for name, v in vars(_dist).items() if not name.startswith("_")})
+    if _dist.is_available():
+        from safecoll._dropin.public import SAFE_CALLS as _SAFE_CALLS
+
+        globals().update(_SAFE_CALLS)
+
+    def __getattr__(name: str) -> object:
+        """Torch's private names, and its submodules once they have been imported."""
+        if not name.startswith("__") and hasattr(_dist, name):
+            return getattr(_dist, name)
+        raise AttributeError(f"module 'safecoll' has no attribute {name!r}")

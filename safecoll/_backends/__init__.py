@@ -1,0 +1,1 @@
+"""What a group can do, and the calls into it."""

@@ -1,0 +1,102 @@
+"""Which tensors a backend may read and write through their raw pointer."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# Every backend carries these as they are.
+WIRE_DTYPES = frozenset(
+    {
+        *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
+        *(torch.bool, torch.uint8, torch.int8, torch.int32, torch.int64),
+    }
+)
+
+_PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter})
+_STRIDED = torch.strided
+
+
+def is_row_major(tensor: Tensor) -> bool:
+    """Whether the tensor's memory, read in order, holds its values."""
+    return tensor.is_contiguous() and not tensor.is_neg() and not tensor.is_conj()
+
+
+def is_safe(tensor: Any) -> bool:
+    """Whether the argument can go to a backend as it is. On every fast path, so kept flat."""
+    return (
+        type(tensor) in _PLAIN_TYPES
+        and tensor.layout is _STRIDED
+        and tensor.dtype in WIRE_DTYPES  # Not complex, so there is no conj bit to test.
+        and tensor.is_contiguous()
+        and not tensor.is_neg()
+    )
+
+
+def is_tracked(tensor: Tensor) -> bool:
+    """Whether a backend would fail on writing the tensor with `copy_` or `div_`."""
+    return tensor.requires_grad or tensor.is_inference()
+
+
+def is_safe_list(tensors: Any, length: int, like: Tensor, own: int) -> bool:
+    """Whether `tensors` is a list of safe, untracked, separate tensors that match `like`.
+
+    `like` may be the same memory as the entry at index `own`.
+    """
+    if type(tensors) is not list or len(tensors) != length:
+        return False
+    dtype, shape, device = like.dtype, like.shape, like.device
+    starts = []
+    for tensor in tensors:
+        if not (
+            type(tensor) is Tensor
+            and tensor.layout is _STRIDED
+            and tensor.dtype is dtype
+            and tensor.shape == shape
+            and tensor.device == device
+            and tensor.is_contiguous()
+            and not (tensor.is_neg() or tensor.requires_grad or tensor.is_inference())
+        ):
+            return False
+        starts.append(tensor.data_ptr())
+    if (start := like.data_ptr()) != starts[own]:
+        starts.append(start)
+    starts.sort()
+    size, end = like.nbytes, 0
+    for start in starts:
+        if start < end:
+            return False
+        end = start + size
+    return True
+
+
+def _is_safe_beside(other: Any, tensor: Tensor) -> bool:
+    """Whether `other` is safe and differs from `tensor` only in its length."""
+    return (
+        is_safe(other)
+        and other.dtype is tensor.dtype
+        and other.device == tensor.device
+        and other.dim() == tensor.dim() > 0
+        and other.shape[1:] == tensor.shape[1:]
+    )
+
+
+def is_safe_pair(other: Any, tensor: Tensor) -> bool:
+    """Whether `other` is safe, has the rows of `tensor`, and lies outside it."""
+    return _is_safe_beside(other, tensor) and not (
+        -other.nbytes < other.data_ptr() - tensor.data_ptr() < tensor.nbytes
+    )
+
+
+def is_safe_whole(whole: Any, part: Tensor, parts: int, own: int) -> bool:
+    """Whether `whole` is safe and shaped like `parts` copies of `part` joined along dimension 0.
+
+    `part` must lie outside it, or be exactly its chunk at index `own`.
+    """
+    size = part.nbytes
+    if not (size and _is_safe_beside(whole, part) and whole.nbytes == size * parts):
+        return False
+    offset = part.data_ptr() - whole.data_ptr()
+    return offset == size * own or not -size < offset < size * parts

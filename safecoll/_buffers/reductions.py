@@ -1,0 +1,129 @@
+"""What each reduce op means, and how each backend is made to compute that."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+import torch
+
+from safecoll import _compat
+from safecoll._compat import ReduceOp
+from safecoll._errors import DtypeError
+
+Backend: TypeAlias = Literal["gloo", "nccl", "other"]
+Op: TypeAlias = "ReduceOp | ReduceOp.RedOpType | str"
+
+_BITWISE = ("BAND", "BOR", "BXOR")
+OP_NAMES = ("SUM", "AVG", "PRODUCT", "MIN", "MAX", *_BITWISE)
+OPS: dict[str, Any] = {name: getattr(ReduceOp, name) for name in OP_NAMES}
+_NAME_BY_WORD = {name.lower(): name for name in OP_NAMES} | {"mean": "AVG"}
+_NAME_BY_ID = {id(op): name for name, op in OPS.items()}
+
+_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_FLOAT8S = ("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz")
+_INTEGERS = (torch.uint8, torch.int8, torch.int32, torch.int64)
+# No backend reduces these. Narrowing the result again wraps it just as the narrow type would.
+_WIDER = {
+    torch.int16: torch.int32,
+    torch.uint16: torch.int32,
+    torch.uint32: torch.int64,
+    torch.uint64: torch.int64,
+    **{getattr(torch, name): torch.float32 for name in _FLOAT8S},
+}
+
+
+class Reduction(NamedTuple):
+    """Send `op` over real values in `dtype`, then divide by the group's size if `divides`."""
+
+    op: str
+    dtype: torch.dtype
+    divides: bool = False
+
+
+def known_op_name(op: Any) -> str | None:
+    """The name, in capitals, of any spelling of a reduce op."""
+    if name := _NAME_BY_ID.get(id(op)):
+        return name
+    if isinstance(op, str):
+        return _NAME_BY_WORD.get(op.lower())
+    # Not isinstance(op, ReduceOp): torch makes that true for the enum as well.
+    kind = op.op if issubclass(type(op), ReduceOp) else op
+    if isinstance(kind, ReduceOp.RedOpType) and kind.name != "UNUSED":
+        return str(kind.name)
+    return None
+
+
+def op_name(call: str, op: Any) -> str:
+    if name := known_op_name(op):
+        return name
+    error = ValueError if isinstance(op, str) else TypeError
+    raise error(f"{call}: op is {op!r}. Pass a ReduceOp or one of {', '.join(_NAME_BY_WORD)}.")
+
+
+def real_dtype(dtype: torch.dtype) -> torch.dtype:
+    return dtype.to_real() if dtype.is_complex else dtype
+
+
+def is_integer(dtype: torch.dtype) -> bool:
+    return dtype in _INTEGERS or _WIDER.get(dtype) in _INTEGERS
+
+
+@functools.cache
+def plan(call: str, backend: Backend, op: str, dtype: torch.dtype) -> Reduction:
+    """Decide what goes on the wire, from facts that all ranks share."""
+    if reason := _why_undefined(op, dtype):
+        raise DtypeError(f"{call} does not support op {op} on {dtype} tensors: {reason}.")
+    if op == "PREMUL_SUM" and backend == "gloo":
+        raise ValueError(f"{call}: Gloo has no op PREMUL_SUM. Multiply first, then use SUM.")
+    if dtype is torch.bool:
+        if op in ("SUM", "BOR", "BAND") and backend == "nccl":
+            return Reduction({"SUM": "SUM", "BOR": "MAX", "BAND": "MIN"}[op], dtype)
+        if op == "SUM":
+            return Reduction("MAX", dtype)  # A true sum would store a byte that is not 0 or 1.
+    if op in _BITWISE and backend == "nccl":
+        raise ValueError(f"{call}: NCCL has no op {op}. Use CPU tensors and a Gloo group.")
+
+    wire = _WIDER.get(dtype, real_dtype(dtype))
+    if op == "PREMUL_SUM" and wire is torch.bfloat16 and not _compat.NCCL_PREMULTIPLIES_BFLOAT16:
+        wire = torch.float32
+    if op != "AVG":
+        return Reduction(op, wire)
+
+    if backend == "nccl" and _compat.nccl_averages():
+        return Reduction("AVG", torch.int64 if is_integer(dtype) else wire)
+    if is_integer(dtype):
+        return Reduction("SUM", torch.int64, divides=True)
+    # A half-precision sum overflows long before the mean does.
+    wire = torch.float32 if wire is torch.float16 else wire
+    if backend == "gloo" and _compat.GLOO_AVERAGES:
+        return Reduction("AVG", wire)
+    return Reduction("SUM", wire, divides=True)
+
+
+@functools.cache
+def native_reductions(backend: Backend) -> frozenset[tuple[str, torch.dtype]]:
+    """The ops and dtypes that the backend gets right without help."""
+    found = set()
+    for op in OP_NAMES:
+        for dtype in (*_FLOATS, *_INTEGERS, torch.bool):
+            try:
+                if plan("", backend, op, dtype) == Reduction(op, dtype):
+                    found.add((op, dtype))
+            except ValueError:
+                continue
+    return frozenset(found - {("AVG", torch.int64)})  # The slow path warns about that one.
+
+
+def _why_undefined(op: str, dtype: torch.dtype) -> str | None:
+    if dtype.is_complex:
+        return None if op in ("SUM", "AVG", "PREMUL_SUM") else "use SUM or AVG, or real tensors"
+    if _WIDER.get(dtype, dtype) in _FLOATS:
+        return "bitwise ops need an integer or bool dtype" if op in _BITWISE else None
+    if dtype is not torch.bool and not is_integer(dtype):
+        return "convert them to a dtype that has arithmetic"
+    if op == "PREMUL_SUM" or (op == "AVG" and dtype is torch.bool):
+        return "convert them to a floating-point dtype"
+    if dtype is torch.uint64 and op in ("AVG", "MIN", "MAX"):
+        return "convert them to int64"
+    return None

@@ -1,0 +1,29 @@
+"""The `safecoll` command."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Sequence
+
+import torch.distributed
+
+import safecoll
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="safecoll", description=safecoll.__doc__)
+    parser.add_argument("--version", action="version", version=safecoll.__version__)
+    commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser(
+        "selftest",
+        help="run the main hazards through plain torch and through safecoll",
+        description="Starts two ranks, or uses the job's ranks under torchrun. "
+        "Exits with 1 if safecoll gets a case wrong.",
+    )
+    parser.parse_args(arguments)
+    if not torch.distributed.is_available():
+        parser.exit(1, "safecoll: this build of torch has no torch.distributed.\n")
+
+    from safecoll._cli.selftest import selftest
+
+    return selftest()

@@ -1,0 +1,146 @@
+"""The self-test's cases. Each runs on every rank, through plain torch or through safecoll."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Rank:
+    dist: Any
+    rank: int
+    size: int
+    device: torch.device
+
+    def tensor(self, values: Any, dtype: torch.dtype = torch.float32) -> Tensor:
+        return torch.tensor(values, dtype=dtype, device=self.device)
+
+
+@dataclass(frozen=True)
+class Hazard:
+    title: str
+    run: Callable[[Rank], Any]
+    # From the rank and the number of ranks: a list of numbers, or the name of an exception.
+    right: Callable[[int, int], Any]
+    # It can damage plain torch's process without ending it.
+    is_corrupting: bool = False
+
+
+HAZARDS: list[Hazard] = []
+
+
+def _hazard(
+    title: str, right: Callable[[int, int], Any], *, is_corrupting: bool = False
+) -> Callable[[Callable[[Rank], Any]], None]:
+    return lambda run: HAZARDS.append(Hazard(title, run, right, is_corrupting))
+
+
+@_hazard("gather a column", lambda rank, n: [0, 1] * n if rank == 0 else [])
+def _(r: Rank) -> Any:
+    outputs = [r.tensor([9, 9]) for _ in range(r.size)] if r.rank == 0 else None
+    r.dist.gather(r.tensor([[0, 0], [1, 1]])[:, 0], outputs, dst=0)
+    return torch.cat(outputs) if outputs else r.tensor([])
+
+
+@_hazard("all_reduce a column", lambda rank, n: [0, 1, 2 * n, 3, 4 * n, 5])
+def _(r: Rank) -> Any:
+    matrix = r.tensor([[0, 1], [2, 3], [4, 5]])
+    r.dist.all_reduce(matrix[:, 0])
+    return matrix
+
+
+@_hazard("all_reduce, rank 0 transposed", lambda rank, n: [0, n, 2 * n, 3 * n])
+def _(r: Rank) -> Any:
+    matrix = r.tensor([[0, 2], [1, 3]]).t() if r.rank == 0 else r.tensor([[0, 1], [2, 3]])
+    r.dist.all_reduce(matrix)
+    return matrix
+
+
+@_hazard("scatter columns", lambda rank, n: [rank, n + rank])
+def _(r: Rank) -> Any:
+    columns = r.tensor(range(2 * r.size)).view(2, r.size).chunk(r.size, dim=1)
+    output = r.tensor([[9], [9]])
+    r.dist.scatter(output, list(columns) if r.rank == 0 else None, src=0)
+    return output
+
+
+@_hazard("all_reduce z.conj().imag", lambda rank, n: [-n])
+def _(r: Rank) -> Any:
+    imaginary = r.tensor([1j], torch.complex64).conj().imag
+    r.dist.all_reduce(imaginary)
+    return imaginary.resolve_neg()
+
+
+@_hazard("reduce keeps the other inputs", lambda rank, n: [n if rank == 0 else 1] * 4)
+def _(r: Rank) -> Any:
+    ones = r.tensor([1] * 4)
+    r.dist.reduce(ones, dst=0)
+    return ones
+
+
+@_hazard("AVG of the ranks", lambda rank, n: [(n - 1) / 2])
+def _(r: Rank) -> Any:
+    value = r.tensor([r.rank])
+    r.dist.all_reduce(value, r.dist.ReduceOp.AVG)
+    return value
+
+
+@_hazard("AVG of float16 40000", lambda rank, n: [40000])
+def _(r: Rank) -> Any:
+    value = r.tensor([40000], torch.float16)
+    r.dist.all_reduce(value, r.dist.ReduceOp.AVG)
+    return value
+
+
+@_hazard("bool SUM, as a byte", lambda rank, n: [1])
+def _(r: Rank) -> Any:
+    flag = r.tensor([True], torch.bool)
+    r.dist.all_reduce(flag)
+    return flag.view(torch.uint8)
+
+
+@_hazard("reduce_scatter_tensor MAX", lambda rank, n: [n])
+def _(r: Rank) -> Any:
+    output = r.tensor([0])
+    r.dist.reduce_scatter_tensor(output, r.tensor([r.rank + 1] * r.size), r.dist.ReduceOp.MAX)
+    return output
+
+
+@_hazard("broadcast int16", lambda rank, n: [7])
+def _(r: Rank) -> Any:
+    value = r.tensor([7 if r.rank == 0 else 0], torch.int16)
+    r.dist.broadcast(value, src=0)
+    return value
+
+
+@_hazard("all_gather uneven sizes", lambda rank, n: [k for k in range(n) for _ in range(k % 2 + 1)])
+def _(r: Rank) -> Any:
+    outputs = [r.tensor([9] * (rank % 2 + 1)) for rank in range(r.size)]
+    r.dist.all_gather(outputs, r.tensor([r.rank] * (r.rank % 2 + 1)))
+    return torch.cat(outputs)
+
+
+@_hazard("all_gather into [t] * n", lambda rank, n: "ValueError" if n > 1 else [0])
+def _(r: Rank) -> Any:
+    outputs = [r.tensor([9])] * r.size
+    r.dist.all_gather(outputs, r.tensor([r.rank]))
+    return torch.cat(outputs)
+
+
+@_hazard("reduce_scatter_tensor to 0-dim", lambda rank, n: [n], is_corrupting=True)
+def _(r: Rank) -> Any:
+    output = r.tensor(0)
+    r.dist.reduce_scatter_tensor(output, r.tensor([1] * r.size))
+    return output
+
+
+@_hazard("all_reduce an expanded tensor", lambda rank, n: "ValueError", is_corrupting=True)
+def _(r: Rank) -> Any:
+    one = r.tensor([1])
+    r.dist.all_reduce(one.expand(2**20))
+    return one

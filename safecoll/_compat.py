@@ -1,0 +1,236 @@
+"""Torch's originals, its private names, and what differs between its versions."""
+
+from __future__ import annotations
+
+import functools
+import gc
+import inspect
+import weakref
+from collections.abc import Callable
+from datetime import timedelta
+from types import GeneratorType
+from typing import Any, TypeVar
+
+import torch
+from packaging.version import Version
+from torch import Tensor
+from torch._C._distributed_c10d import ProcessGroup as ProcessGroup
+from torch._C._distributed_c10d import ReduceOp as ReduceOp
+from torch._C._distributed_c10d import Work as Work
+from torch.distributed import distributed_c10d
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+TORCH = Version(torch.__version__).release[:3]
+
+# Untyped on purpose: the names and signatures in these depend on the installed torch.
+c10d: Any = distributed_c10d
+_C: Any = torch._C
+_torch: Any = torch
+
+GLOO_AVERAGES = TORCH >= (2, 8)
+GLOO_REDUCE_SCATTER_HONOURS_OP = TORCH >= (2, 10)
+NCCL_PREMULTIPLIES_BFLOAT16 = TORCH >= (2, 14, 1)
+# Earlier, a group with a CPU backend always ran its barrier there.
+BARRIER_FOLLOWS_DEVICE = TORCH >= (2, 8)
+
+NON_MEMBER: int = c10d.GroupMember.NON_GROUP_MEMBER
+NO_TIMEOUT = timedelta(0)
+
+# Torch renamed these functions, and the group's methods with them.
+_RENAMED = hasattr(c10d, "all_gather_single")
+ALL_GATHER_SINGLE = "all_gather_single" if _RENAMED else "all_gather_into_tensor"
+REDUCE_SCATTER_SINGLE = "reduce_scatter_single" if _RENAMED else "reduce_scatter_tensor"
+ALL_GATHER_METHOD = "all_gather_single" if _RENAMED else "_allgather_base"
+REDUCE_SCATTER_METHOD = "reduce_scatter_single" if _RENAMED else "_reduce_scatter_base"
+ALL_TO_ALL_METHOD = "all_to_all_single" if _RENAMED else "alltoall_base"
+
+# Unlike `is_compiling`, this is false in a thread that runs while another one compiles.
+is_compiling: Callable[[], bool] = torch.compiler.is_dynamo_compiling
+has_torch_function: Callable[[object], bool] = _C._has_torch_function_unary
+
+
+# Process groups
+
+
+def group_ranks(group: Any) -> dict[int, int] | None:
+    """Map global ranks to the group's; None for a group that torch did not register."""
+    if group is c10d._world.default_pg:
+        return {rank: rank for rank in range(group.size())}
+    ranks: dict[int, int] | None = c10d._world.pg_group_ranks.get(group)
+    return ranks
+
+
+def default_group() -> Any:
+    return c10d._get_default_group()
+
+
+def group_named(name: str) -> Any:
+    return _C._distributed_c10d._resolve_process_group(name)
+
+
+def is_group(value: object) -> bool:
+    return isinstance(value, (ProcessGroup, _C._distributed_c10d.Backend))
+
+
+def is_resizable(group: Any) -> bool:
+    """Whether the group's size and this rank's place in it can change, as for fault tolerance."""
+    return type(group) is not ProcessGroup or getattr(group, "supports_reconfigure", False)
+
+
+def device_types(group: Any) -> list[str]:
+    """The device types that the group has a backend for; empty if it does not say."""
+    return [device.type for device in getattr(group, "_device_types", ())]
+
+
+def backend_of(group: Any, device_type: str) -> Any:
+    """The object that carries the group's tensors of one device type."""
+    if device_type in device_types(group):
+        return group._get_backend(torch.device(device_type))
+    return group
+
+
+def backend_name(group: Any, device_type: str) -> str:
+    try:
+        return str(backend_of(group, device_type).name()).lower()
+    except RuntimeError:  # A group written in Python need not have a name.
+        return "custom"
+
+
+def group_timeout(group: Any, device_type: str) -> timedelta:
+    backend_options = getattr(backend_of(group, device_type), "options", None)
+    timeout: timedelta = getattr(backend_options, "_timeout", c10d.default_pg_timeout)
+    return timeout
+
+
+def has_run_a_collective(group: Any, device_type: str) -> bool:
+    return bool(backend_of(group, device_type)._get_sequence_number_for_group())
+
+
+def needs_torch_wrappers() -> bool:
+    """Under torchcomms, torch's Python functions do work that the group's methods do not."""
+    return bool(getattr(c10d, "_use_torchcomms_enabled", bool)())
+
+
+def source_rank(work: Any) -> int:
+    return int(work._source_rank())
+
+
+def new_options(kind: str, async_op: bool, op: str | None = None, root: int | None = None) -> Any:
+    """Build the options of a group method, such as `AllreduceOptions` for kind "Allreduce"."""
+    built = getattr(_C._distributed_c10d, kind + "Options")()
+    if hasattr(built, "asyncOp"):
+        built.asyncOp = async_op
+    if op is not None:
+        built.reduceOp = getattr(ReduceOp, op)
+    if root is not None:
+        built.rootRank = root
+    return built
+
+
+@functools.cache
+def parameters_of(function_name: str) -> frozenset[str]:
+    return frozenset(inspect.signature(getattr(c10d, function_name)).parameters)
+
+
+# _coalescing_manager
+
+
+def coalescing_queue(group: Any) -> list[Any] | None:
+    """The calls queued so far inside `_coalescing_manager`; None outside it."""
+    queue: list[Any] | None = c10d._world.pg_coalesce_state.get(group)
+    return queue
+
+
+def end_coalescing_with_its_block(group: Any) -> None:
+    """Make the group leave coalescing mode even if an exception ends the `with` block.
+
+    Torch's manager has no `finally`: after an exception it queues every later all_reduce for
+    ever. Its generator is the only sign of whether the block is still open. Slow: for errors only.
+    """
+    state, queue = c10d._world.pg_coalesce_state, coalescing_queue(group)
+    code = inspect.unwrap(c10d._coalescing_manager).__code__
+
+    def leave(device: torch.device | None) -> None:
+        if state.get(group) is queue:
+            del state[group]
+            if device:
+                group._end_coalescing(device)
+
+    for found in gc.get_objects():
+        if type(found) is GeneratorType and found.gi_code is code and found.gi_frame is not None:
+            variables = found.gi_frame.f_locals
+            if variables.get("op_list") is queue:
+                weakref.finalize(found, leave, variables["device"])
+
+
+# Tensors
+
+
+def owns_plain_memory(tensor: Tensor) -> bool:
+    """False for sparse, meta, fake, lazy and wrapper tensors, whose memory we must not address."""
+    return (
+        tensor.layout is torch.strided
+        and type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+        and tensor.device.type not in ("meta", "xla", "lazy")
+        and not (tensor.is_quantized or tensor.is_nested)
+        and _C._has_storage(tensor)
+    )
+
+
+def untracked_alias(tensor: Tensor) -> Tensor:
+    """The same memory, writable from any thread without autograd noticing, like a raw pointer."""
+    if not tensor.is_inference():
+        return tensor.data
+    with torch.inference_mode(False):
+        alias = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+        _torch.Tensor.set_(
+            alias, tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride()
+        )
+        _C._set_conj(alias, tensor.is_conj())
+        _C._set_neg(alias, tensor.is_neg())
+        return alias if type(tensor) is Tensor else alias.as_subclass(type(tensor))
+
+
+# Accelerators
+
+
+def accelerator_type() -> str | None:
+    """The device type that this build of torch accelerates with. Creates no context."""
+    if hasattr(torch, "accelerator"):
+        try:
+            device = _torch.accelerator.current_accelerator()
+        except RuntimeError:  # 2.6 raises where later versions return None.
+            return None
+        return None if device is None or device.type == "cpu" else str(device.type)
+    return "cuda" if torch.backends.cuda.is_built() else None
+
+
+def synchronize(device: torch.device) -> None:
+    getattr(torch, "accelerator", torch.cuda).synchronize(device)
+
+
+def has_context(device: torch.device) -> bool:
+    """Whether this process has used the device. Only CUDA can tell its devices apart."""
+    return device.type != "cuda" or bool(_C._cuda_hasPrimaryContext(device.index))
+
+
+def nccl_averages() -> bool:
+    return not hasattr(_C, "_nccl_version") or _torch.cuda.nccl.version() >= (2, 10)
+
+
+# Compilation
+
+
+def never_compiled(function: _F) -> _F:
+    """Like `torch.compiler.disable`, but does not import Dynamo until the first call."""
+    disabled: _F = _torch._disable_dynamo(function)
+    return disabled
+
+
+def run_uncompiled_after_graph_break(function: Callable[..., Any]) -> None:
+    """Stop Dynamo from compiling the function, and what it calls, as frames of their own."""
+    frames = _C._dynamo.eval_frame
+    if hasattr(frames, "set_code_exec_strategy"):
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))

@@ -1,0 +1,1 @@
+"""The safe calls, with the signatures of torch.distributed."""

@@ -1,0 +1,55 @@
+"""The names of torch.distributed that safecoll replaces."""
+
+from safecoll._compat import c10d, run_uncompiled_after_graph_break
+from safecoll._dropin.all_to_all import all_to_all, all_to_all_single
+from safecoll._dropin.barrier import barrier
+from safecoll._dropin.gather import (
+    all_gather,
+    all_gather_coalesced,
+    all_gather_into_tensor,
+    all_gather_single,
+    gather,
+    gather_into_tensor,
+    gather_single,
+)
+from safecoll._dropin.p2p import P2POp, batch_isend_irecv, irecv, isend, recv, send
+from safecoll._dropin.reduce import all_reduce, all_reduce_coalesced, reduce
+from safecoll._dropin.reduce_scatter import (
+    reduce_scatter,
+    reduce_scatter_single,
+    reduce_scatter_tensor,
+)
+from safecoll._dropin.scatter import broadcast, scatter
+
+__all__ = [
+    "P2POp",
+    "all_gather",
+    "all_gather_coalesced",
+    "all_gather_into_tensor",
+    "all_gather_single",
+    "all_reduce",
+    "all_reduce_coalesced",
+    "all_to_all",
+    "all_to_all_single",
+    "barrier",
+    "batch_isend_irecv",
+    "broadcast",
+    "gather",
+    "gather_into_tensor",
+    "gather_single",
+    "irecv",
+    "isend",
+    "recv",
+    "reduce",
+    "reduce_scatter",
+    "reduce_scatter_single",
+    "reduce_scatter_tensor",
+    "scatter",
+    "send",
+]
+
+SAFE_CALLS = {name: globals()[name] for name in __all__ if hasattr(c10d, name)}
+
+for _call in SAFE_CALLS.values():
+    if not isinstance(_call, type):
+        run_uncompiled_after_graph_break(_call)

@@ -1,0 +1,141 @@
+"""Reductions whose result has the shape of their input."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from safecoll._backends.route import Route, fast_route, options
+from safecoll._buffers.layout import is_tracked
+from safecoll._buffers.overlap import overlap, overlapping_pair, region_of
+from safecoll._buffers.reductions import Op, known_op_name
+from safecoll._compat import ReduceOp, is_compiling
+from safecoll._dropin.call import Call, Group, MaybeWork, entries, is_outsider
+from safecoll._dropin.compiled import traced
+
+
+def native_op(route: Route, op: Any, destination: Tensor) -> str | None:
+    """The op's name, if the backend gets it right in `destination` without help."""
+    name = known_op_name(op)
+    if (name, destination.dtype) not in route.native:
+        return None
+    # Gloo averages with an in-place division, which autograd refuses on tracked tensors.
+    return None if name == "AVG" and route.backend == "gloo" and is_tracked(destination) else name
+
+
+def all_reduce(
+    tensor: Tensor,
+    op: Op = ReduceOp.SUM,
+    group: Group = None,
+    async_op: bool = False,
+    *,
+    out: Tensor | None = None,
+    **kwargs: Any,
+) -> MaybeWork:
+    """Reduce `tensor` over the group, in place.
+
+    With `out`, a tensor of the same shape and dtype, the result goes there and `tensor` is only
+    read. `op` is a `ReduceOp` or its name, such as "mean". Autograd does not see this call.
+    """
+    if is_compiling():
+        writes = {"tensor": tensor} if out is None else {"out": out}
+        reads = {} if out is None else {"tensor": tensor}
+        return traced(all_reduce, writes, reads, {}, op, group, async_op, kwargs)
+    route = fast_route(group, tensor) if out is None and not kwargs else None
+    if route and (name := native_op(route, op, tensor)):
+        work = route.group.allreduce([tensor], options("Allreduce", async_op, name))
+        return route.finish(work, async_op)
+
+    if is_outsider("all_reduce", group):
+        return None
+    with Call("all_reduce", group, async_op, kwargs) as call:
+        call.tensor("tensor", tensor)
+        call.reducing(op)
+        if out is None or _is_the_input(call, out, tensor):
+            buffer = call.writes({"tensor": tensor}).updated(tensor, "tensor")
+        else:
+            buffer = call.writes({"out": out}).updated(out, "out", source=tensor)
+        call.collective("all_reduce", buffer, call.op)
+        return call.finish()
+
+
+def _is_the_input(call: Call, out: Tensor, tensor: Tensor) -> bool:
+    """Check `out`. It is either the very view that `tensor` is, or separate from it."""
+    call.tensor("out", out, exact=True)
+    if out.shape != tensor.shape:
+        call.refuse(
+            f"out has shape {list(out.shape)}, but tensor has shape {list(tensor.shape)}. "
+            "Pass torch.empty_like(tensor)."
+        )
+    views = [(region_of(t), t.is_conj(), t.is_neg()) for t in (out, tensor)]
+    shared = overlap(views[0][0], views[1][0])
+    if shared and views[0] != views[1]:
+        call.refuse("out overlaps tensor, which must stay intact. Pass a separate tensor.")
+    return shared or out is tensor
+
+
+def all_reduce_coalesced(
+    tensors: Sequence[Tensor] | Tensor,
+    op: Op = ReduceOp.SUM,
+    group: Group = None,
+    async_op: bool = False,
+    **kwargs: Any,
+) -> Any:
+    """Reduce each of `tensors` in place, in one call. Returns a future if `async_op`."""
+    if isinstance(tensors, Tensor):
+        tensors = [tensors]
+    if is_compiling():
+        return traced(
+            all_reduce_coalesced, {"tensors": tensors}, {}, {}, op, group, async_op, kwargs
+        )
+    if is_outsider("all_reduce_coalesced", group):
+        return None
+    with Call("all_reduce_coalesced", group, async_op, kwargs) as call:
+        call.tensors("tensors", tensors)
+        call.reducing(op, tensors)
+        named = entries("tensors", tensors)
+        regions = call.regions(named)
+        stage = call.open_stage(regions)
+        # A tensor listed twice must be reduced once, not twice over.
+        repeats = overlapping_pair(regions) is not None
+        buffers = [stage.updated(tensor, name, copy=repeats) for name, tensor in named.items()]
+        call.collective("all_reduce_coalesced", buffers, call.op)
+        return call.finish()
+
+
+def reduce(
+    tensor: Tensor,
+    dst: int | None = None,
+    op: Op = ReduceOp.SUM,
+    group: Group = None,
+    async_op: bool = False,
+    group_dst: int | None = None,
+    **kwargs: Any,
+) -> MaybeWork:
+    """Reduce `tensor` into itself on the destination rank. On the others it is only read."""
+    if is_compiling():
+        ranks = {"dst": dst, "group_dst": group_dst}
+        return traced(reduce, {"tensor": tensor}, {}, ranks, op, group, async_op, kwargs)
+    route = None if kwargs else fast_route(group, tensor)
+    if route and (name := native_op(route, op, tensor)):
+        root = route.peer(dst, group_dst)
+        if root == route.rank or (root is not None and route.backend == "nccl"):
+            work = route.group.reduce([tensor], options("Reduce", async_op, name, root))
+            return route.finish(work, async_op)
+
+    if is_outsider("reduce", group):
+        return None
+    with Call("reduce", group, async_op, kwargs) as call:
+        call.tensor("tensor", tensor)
+        call.reducing(op)
+        root = call.peer("dst", dst, group_dst)
+        if root == call.route.rank:
+            buffer = call.writes({"tensor": tensor}).updated(tensor, "tensor")
+        elif call.route.backend == "nccl":
+            buffer = call.writes({}).read(tensor, "tensor")
+        else:  # Gloo leaves partial sums in every rank's buffer.
+            buffer = call.writes({}).scratch(tensor, "tensor")
+        call.collective("reduce", buffer, op=call.op, **call.address("dst", root))
+        return call.finish()

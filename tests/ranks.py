@@ -1,0 +1,137 @@
+"""Runs the body of a test on real processes joined in a real Gloo group."""
+
+import functools
+import gc
+import inspect
+import multiprocessing
+import os
+import sys
+import tempfile
+import time
+import traceback
+from datetime import timedelta
+from multiprocessing.connection import wait
+
+import pytest
+import torch
+import torch.distributed as torch_dist
+
+import safecoll
+
+GROUP_TIMEOUT = timedelta(seconds=40)
+_FORK = multiprocessing.get_context("fork")
+_bodies = {}
+_pools = {}
+
+
+def join(rank, size, folder, backend="gloo", init=None, timeout=GROUP_TIMEOUT):
+    (init or safecoll.init_process_group)(
+        backend, init_method=f"file://{folder}/store", rank=rank, world_size=size, timeout=timeout
+    )
+
+
+def _serve(rank, size, folder, pipe, joined):
+    torch.set_num_threads(1)
+    gc.freeze()
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    if joined:
+        join(rank, size, folder)
+    while True:
+        key, arguments = pipe.recv()
+        body = _bodies[key]
+        own = {"rank": rank, "size": size}
+        own["join"] = functools.partial(join, rank, size, folder)
+        wanted = inspect.signature(body).parameters
+        try:
+            body(**arguments, **{name: value for name, value in own.items() if name in wanted})
+            pipe.send(None)
+        except BaseException:
+            pipe.send(traceback.format_exc())
+
+
+class Pool:
+    def __init__(self, size, joined):
+        self.folder = tempfile.TemporaryDirectory()
+        self.pipes, self.processes = [], []
+        for rank in range(size):
+            ours, theirs = _FORK.Pipe()
+            process = _FORK.Process(
+                target=_serve, args=(rank, size, self.folder.name, theirs, joined)
+            )
+            process.start()
+            theirs.close()
+            self.pipes.append(ours)
+            self.processes.append(process)
+
+    def run(self, key, arguments, timeout):
+        """The failures, by rank. After the first, the other ranks get only a moment to report."""
+        for pipe in self.pipes:
+            pipe.send((key, arguments))
+        pending, failures = list(self.pipes), {}
+        deadline = time.monotonic() + timeout
+        while pending and (ready := wait(pending, max(deadline - time.monotonic(), 0))):
+            for pipe in ready:
+                pending.remove(pipe)
+                try:
+                    failure = pipe.recv()
+                except (EOFError, ConnectionError):
+                    failure = "the process died"
+                if failure:
+                    failures[self.pipes.index(pipe)] = failure
+                    deadline = min(deadline, time.monotonic() + 1)
+        return failures | {self.pipes.index(pipe): "still running" for pipe in pending}
+
+    def close(self):
+        for process in self.processes:
+            process.kill()
+        for process in self.processes:
+            process.join()
+        self.folder.cleanup()
+
+
+def close_pools():
+    while _pools:
+        _pools.popitem()[1].close()
+
+
+def on_ranks(*sizes, timeout=60):
+    """Run the test on every rank, once for each world size.
+
+    The test may take `rank` and `size`. If it takes `join`, it gets new processes and calls
+    `join()` to form the group; otherwise it shares processes that are already in one.
+    """
+
+    def decorate(body):
+        key = f"{body.__module__}.{body.__qualname__}"
+        _bodies[key] = body
+        parameters = inspect.signature(body).parameters
+        shared = "join" not in parameters
+
+        @functools.wraps(body)
+        def test(world_size, **arguments):
+            pool = (shared and _pools.pop(world_size, None)) or Pool(world_size, joined=shared)
+            failures = {0: "interrupted"}
+            try:
+                failures = pool.run(key, arguments, timeout)
+            finally:
+                if shared and not failures:
+                    _pools[world_size] = pool
+                else:
+                    pool.close()
+            if failures:
+                report = "\n".join(f"rank {rank}: {text}" for rank, text in failures.items())
+                pytest.fail(report, pytrace=False)
+
+        names = ["world_size", *(p for p in parameters if p not in ("rank", "size", "join"))]
+        test.__signature__ = inspect.Signature(
+            [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY) for name in names]
+        )
+        return pytest.mark.parametrize("world_size", sizes, ids="{}ranks".format)(test)
+
+    return decorate
+
+
+@functools.cache
+def subgroup(*members):
+    """Every rank must ask for the same groups in the same order."""
+    return torch_dist.new_group(list(members), timeout=GROUP_TIMEOUT)

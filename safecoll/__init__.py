@@ -1,6 +1,6 @@
 """Safe `torch.distributed` collectives: `import safecoll as dist`."""
 
-from typing import TYPE_CHECKING as _TYPE_CHECKING
+import typing as _typing
 
 import torch.distributed as _dist
 
@@ -8,10 +8,11 @@ from safecoll._config import configure as configure
 
 __version__ = "0.1.0"
 
-if _TYPE_CHECKING:
+if _typing.TYPE_CHECKING:
     # mypy keeps a name's first definition and pyright its last, so ours go on both sides.
     # isort: off
     from safecoll._dropin.public import *  # noqa: F403
+    from safecoll._unexported import *  # noqa: F403
     from torch.distributed import *  # type: ignore[assignment, no-redef, unused-ignore] # noqa: F403
     from safecoll._dropin.public import *  # noqa: F403
     # isort: on

@@ -25,6 +25,7 @@ TORCH = Version(torch.__version__).release[:3]
 
 # Untyped on purpose: the names and signatures in these depend on the installed torch.
 c10d: Any = distributed_c10d
+torch_dist: Any = torch.distributed
 _C: Any = torch._C
 _torch: Any = torch
 
@@ -220,6 +221,10 @@ def nccl_averages() -> bool:
 
 
 # Compilation
+
+
+def operators(namespace: str) -> Any:
+    return getattr(_torch.ops, namespace)
 
 
 def never_compiled(function: _F) -> _F:

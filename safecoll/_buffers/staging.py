@@ -216,6 +216,8 @@ def _copy(target: Tensor, source: Tensor) -> Tensor:
 
 
 def _writable(tensor: Tensor) -> Tensor:
+    if tensor.layout is not torch.strided:  # A sparse alias would not see new indices.
+        return tensor
     return untracked_alias(tensor) if owns_plain_memory(tensor) else tensor.detach()
 
 

@@ -10,11 +10,11 @@ import tempfile
 from typing import Any
 
 import torch
-import torch.distributed as torch_dist
 
 import safecoll
 from safecoll._cli.hazards import HAZARDS, Hazard
 from safecoll._cli.teams import PATIENCE, CannotStart, Job, Supervisor
+from safecoll._compat import torch_dist
 
 _LOOPBACK = {"linux": "lo", "darwin": "lo0"}.get(sys.platform)
 # NCCL refuses two ranks on one GPU unless it takes them for two hosts.

@@ -16,10 +16,10 @@ from datetime import timedelta
 from typing import Any
 
 import torch
-import torch.distributed as torch_dist
 
 import safecoll
 from safecoll._cli.hazards import HAZARDS, Rank
+from safecoll._compat import torch_dist
 
 PATIENCE = timedelta(minutes=5)
 _START_SECONDS = 120.0

@@ -9,7 +9,6 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from safecoll._buffers.reductions import OP_NAMES
@@ -50,7 +49,7 @@ def traced(
     integers: list[int] = []
     fields = [function.__name__, "" if group is None else group.group_name, name or ""]
     fields += [_flatten(writes, outputs), _flatten(reads, inputs), _flatten(numbers, integers)]
-    results = torch.ops.safecoll.call(
+    results = graph_op.call(
         "|".join(fields),
         graph_op.order,
         [tensor.detach() for tensor in outputs],

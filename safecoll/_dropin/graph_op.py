@@ -56,3 +56,4 @@ _library.impl("call", _call, "CompositeExplicitAutograd")
 torch.library.register_fake(
     "safecoll::call", lambda _, token, outputs, *rest: _fresh([token, *outputs]), lib=_library
 )
+call = _compat.operators("safecoll").call

@@ -35,6 +35,8 @@ NCCL_PREMULTIPLIES_BFLOAT16 = TORCH >= (2, 14, 1)
 # Earlier, a group with a CPU backend always ran its barrier there.
 BARRIER_FOLLOWS_DEVICE = TORCH >= (2, 8)
 
+GROUPS_HAVE_HOOKS = hasattr(ProcessGroup, "register_pre_hook")
+
 NON_MEMBER: int = c10d.GroupMember.NON_GROUP_MEMBER
 NO_TIMEOUT = timedelta(0)
 
@@ -49,6 +51,11 @@ ALL_TO_ALL_METHOD = "all_to_all_single" if _RENAMED else "alltoall_base"
 # Unlike `is_compiling`, this is false in a thread that runs while another one compiles.
 is_compiling: Callable[[], bool] = torch.compiler.is_dynamo_compiling
 has_torch_function: Callable[[object], bool] = _C._has_torch_function_unary
+dispatch_modes: Callable[[], int] = _C._len_torch_dispatch_stack
+profiler: Any = torch.autograd.profiler
+# Torch's threaded test harness swaps `c10d._world` for another kind, which takes the slow path.
+world: Any = c10d._world if type(c10d._world) is c10d._World else None
+coalescing_queues: dict[Any, list[Any]] = c10d._world.pg_coalesce_state
 
 
 # Process groups
@@ -76,7 +83,10 @@ def is_group(value: object) -> bool:
 
 def is_resizable(group: Any) -> bool:
     """Whether the group's size and this rank's place in it can change, as for fault tolerance."""
-    return type(group) is not ProcessGroup or getattr(group, "supports_reconfigure", False)
+    return type(group) is not ProcessGroup or any(
+        getattr(getattr(backend_of(group, served), "options", None), "enable_reconfigure", False)
+        for served in device_types(group)
+    )
 
 
 def device_types(group: Any) -> list[str]:

@@ -2,16 +2,24 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import weakref
 from typing import Any
 
 from safecoll import _compat
 from safecoll._buffers import devices
-from safecoll._buffers.layout import is_safe
+from safecoll._buffers.layout import PLAIN_TYPES, WIRE_DTYPES
 from safecoll._buffers.reductions import Backend, native_reductions
 from safecoll._buffers.work import Backlog, finish_backlog
-from safecoll._compat import c10d, has_torch_function
+from safecoll._compat import (
+    c10d,
+    coalescing_queues,
+    dispatch_modes,
+    has_torch_function,
+    profiler,
+    world,
+)
 
 # Groups only read their options, so one object serves every call.
 options = functools.cache(_compat.new_options)
@@ -38,6 +46,11 @@ class Route:
         self.is_fast = self.is_served and not _compat.needs_torch_wrappers()
         self.is_resizable = _compat.is_resizable(group)
         self.measure(group)
+        # Skipping the dispatcher would hide the call from modes, the profiler and group hooks.
+        self.observable = self
+        if self.backend != "other" and not (self.is_resizable or _compat.GROUPS_HAVE_HOOKS):
+            self.observable = copy.copy(self)
+            self.group = _compat.backend_of(group, device_type)
 
     def measure(self, group: Any) -> None:
         self.size: int = group.size()
@@ -79,30 +92,38 @@ def route_of(group: Any, device_type: str) -> Route:
 
 
 def fast_route(group: Any, tensor: Any) -> Route | None:
-    """The route, if `tensor` is safe and nothing stands between the call and the backend."""
-    world = c10d._world
-    if not is_safe(tensor) or has_torch_function(tensor) or world.pg_coalesce_state:
+    """The route, if `tensor` is safe and nothing stands between the call and the backend.
+
+    Every fast path starts here, with cold caches, where each further call costs half a microsecond.
+    """
+    if type(tensor) not in PLAIN_TYPES or has_torch_function(tensor):
+        return None
+    try:
+        # No wire dtype is complex, so there is no conj bit to test.
+        if tensor.dtype not in WIRE_DTYPES or not tensor.is_contiguous() or tensor.is_neg():
+            return None
+    except RuntimeError:  # Compressed sparse tensors cannot answer.
+        return None
+    return open_route(group, "cpu" if tensor.is_cpu else tensor.device.type)
+
+
+def open_route(group: Any, device_type: str) -> Route | None:
+    """The route, unless the state of torch or of the group needs the slow path."""
+    if coalescing_queues or c10d._world is not world:
         return None
     if group is None:
-        group = world.default_pg
-    device_type = "cpu" if tensor.is_cpu else tensor.device.type
-    routes = _routes.get(id(group))
-    route = routes.get(device_type) if routes else None
-    if route is None or route.is_resizable:
+        group = world._default_pg
+    try:
+        route = _routes[id(group)][device_type]
+    except KeyError:
         if not _compat.is_group(group):
             return None
         route = route_of(group, device_type)
-    return route if route.is_fast and not route.backlog else None
-
-
-def cpu_job_route(group: Any) -> Route | None:
-    """The group's CPU route, if it has been used and this process has no device work."""
-    routes = _routes.get(id(c10d._world.default_pg if group is None else group))
-    route = routes.get("cpu") if routes else None
-    if route is None or route.backend != "gloo" or not route.is_only_backend:
+    if route.is_resizable:
+        route.measure(group)
+    if not route.is_fast or route.backlog:
         return None
-    accelerator = devices.default_accelerator()
-    return None if accelerator and accelerator.is_in_use() else route
+    return route.observable if dispatch_modes() or profiler._is_profiler_enabled else route
 
 
 def finish_all_backlogs() -> None:

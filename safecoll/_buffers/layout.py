@@ -15,24 +15,12 @@ WIRE_DTYPES = frozenset(
     }
 )
 
-_PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter})
-_STRIDED = torch.strided
+PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter})
 
 
 def is_row_major(tensor: Tensor) -> bool:
     """Whether the tensor's memory, read in order, holds its values."""
     return tensor.is_contiguous() and not tensor.is_neg() and not tensor.is_conj()
-
-
-def is_safe(tensor: Any) -> bool:
-    """Whether the argument can go to a backend as it is. On every fast path, so kept flat."""
-    return (
-        type(tensor) in _PLAIN_TYPES
-        and tensor.layout is _STRIDED
-        and tensor.dtype in WIRE_DTYPES  # Not complex, so there is no conj bit to test.
-        and tensor.is_contiguous()
-        and not tensor.is_neg()
-    )
 
 
 def is_tracked(tensor: Tensor) -> bool:
@@ -49,18 +37,20 @@ def is_safe_list(tensors: Any, length: int, like: Tensor, own: int) -> bool:
         return False
     dtype, shape, device = like.dtype, like.shape, like.device
     starts = []
-    for tensor in tensors:
-        if not (
-            type(tensor) is Tensor
-            and tensor.layout is _STRIDED
-            and tensor.dtype is dtype
-            and tensor.shape == shape
-            and tensor.device == device
-            and tensor.is_contiguous()
-            and not (tensor.is_neg() or tensor.requires_grad or tensor.is_inference())
-        ):
-            return False
-        starts.append(tensor.data_ptr())
+    try:
+        for tensor in tensors:
+            if not (
+                type(tensor) is Tensor
+                and tensor.dtype is dtype
+                and tensor.shape == shape
+                and tensor.device == device
+                and tensor.is_contiguous()
+                and not (tensor.is_neg() or tensor.requires_grad or tensor.is_inference())
+            ):
+                return False
+            starts.append(tensor.data_ptr())
+    except RuntimeError:  # Compressed sparse tensors cannot answer.
+        return False
     if (start := like.data_ptr()) != starts[own]:
         starts.append(start)
     starts.sort()
@@ -75,8 +65,10 @@ def is_safe_list(tensors: Any, length: int, like: Tensor, own: int) -> bool:
 def _is_safe_beside(other: Any, tensor: Tensor) -> bool:
     """Whether `other` is safe and differs from `tensor` only in its length."""
     return (
-        is_safe(other)
+        type(other) in PLAIN_TYPES
+        and other.layout is torch.strided
         and other.dtype is tensor.dtype
+        and is_row_major(other)
         and other.device == tensor.device
         and other.dim() == tensor.dim() > 0
         and other.shape[1:] == tensor.shape[1:]

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from safecoll import _compat
-from safecoll._backends.route import Route, cpu_job_route, finish_all_backlogs, route_of
+from safecoll._backends.route import Route, finish_all_backlogs, open_route, route_of
 from safecoll._buffers import devices
 from safecoll._buffers.devices import Accelerator
 from safecoll._buffers.staging import Stage
@@ -40,7 +40,7 @@ def barrier(
         numbers = {"device_ids": device_ids, "sync_device": int(sync_device)}
         more = kwargs if timeout is None else {**kwargs, "timeout": timeout}
         return traced(barrier, {}, {}, numbers, None, group, async_op, more)
-    if device_ids is None and timeout is None and not kwargs and (fast := cpu_job_route(group)):
+    if device_ids is None and timeout is None and not kwargs and (fast := _cpu_job_route(group)):
         return fast.finish(fast.group.barrier(opts=_cpu_options(async_op)), async_op)
 
     if is_outsider("barrier", group):
@@ -72,6 +72,15 @@ def barrier(
         work = group.barrier(opts=barrier_options)
     handle = _DeviceBarrier([] if work is None else [work], route.accelerator, index)
     return route.finish(handle, async_op)
+
+
+def _cpu_job_route(group: Any) -> Route | None:
+    """The route of a Gloo group, if this process has no device work to finish."""
+    route = open_route(group, "cpu")
+    if route is None or route.backend != "gloo" or not route.is_only_backend:
+        return None
+    accelerator = devices.default_accelerator()
+    return None if accelerator and accelerator.is_in_use() else route
 
 
 @functools.cache

@@ -10,7 +10,7 @@ from torch import Tensor
 from safecoll._backends.route import Route, fast_route, options
 from safecoll._buffers.layout import is_tracked
 from safecoll._buffers.overlap import overlap, overlapping_pair, region_of
-from safecoll._buffers.reductions import Op, known_op_name
+from safecoll._buffers.reductions import NAME_BY_ID, Op, known_op_name
 from safecoll._compat import ReduceOp, is_compiling
 from safecoll._dropin.call import Call, Group, MaybeWork, entries, is_outsider
 from safecoll._dropin.compiled import traced
@@ -18,7 +18,7 @@ from safecoll._dropin.compiled import traced
 
 def native_op(route: Route, op: Any, destination: Tensor) -> str | None:
     """The op's name, if the backend gets it right in `destination` without help."""
-    name = known_op_name(op)
+    name = NAME_BY_ID.get(id(op)) or known_op_name(op)
     if (name, destination.dtype) not in route.native:
         return None
     # Gloo averages with an in-place division, which autograd refuses on tracked tensors.

@@ -1,33 +1,39 @@
 """Times variants of one operation side by side, on real ranks."""
 
+import functools
 import gc
 import os
 import random
 import statistics
 import sys
-import tempfile
 import time
 
 import torch
 import torch.multiprocessing
 
+import safecoll
+
 
 def launch(function, ranks, *args):
     """Call `function(join, *args)` on new processes. `join(module)` forms a Gloo group."""
-    with tempfile.TemporaryDirectory() as folder:
-        torch.multiprocessing.spawn(_start, (function, ranks, folder, args), ranks)
+    server = serve_store()
+    torch.multiprocessing.spawn(_start, (function, ranks, server.port, args), ranks)
 
 
-def _start(rank, function, ranks, folder, args):
+def serve_store():
+    return torch.distributed.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+
+
+def join_group(rank, ranks, port, module):
     torch.set_num_threads(1)
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    store = torch.distributed.TCPStore("127.0.0.1", port)
+    module.init_process_group("gloo", store=store, rank=rank, world_size=ranks)
 
-    def join(module):
-        store = f"file://{folder}/store"
-        module.init_process_group("gloo", init_method=store, rank=rank, world_size=ranks)
 
-    function(join, *args)
-    torch.distributed.destroy_process_group()
+def _start(rank, function, ranks, port, args):
+    function(functools.partial(join_group, rank, ranks, port), *args)
+    safecoll.destroy_process_group()
 
 
 def timed(call, repeats):

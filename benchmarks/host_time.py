@@ -1,4 +1,4 @@
-"""Host time of small safe calls on a one-rank Gloo group: python -m benchmarks.host_time"""
+"""Host time of small safe calls on one Gloo rank, checks off: python -m benchmarks.host_time"""
 
 import functools
 

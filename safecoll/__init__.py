@@ -5,6 +5,7 @@ import typing as _typing
 import torch.distributed as _dist
 
 from safecoll._config import configure as configure
+from safecoll._errors import MismatchError as MismatchError
 
 __version__ = "0.1.0"
 
@@ -15,11 +16,13 @@ if _typing.TYPE_CHECKING:
     from safecoll._unexported import *  # noqa: F403
     from torch.distributed import *  # type: ignore[assignment, no-redef, unused-ignore] # noqa: F403
     from safecoll._dropin.public import *  # noqa: F403
+    from safecoll._checks.session import watch as watch
     # isort: on
 else:
     # Copied rather than left to __getattr__, which costs a microsecond on each use.
     globals().update({name: v for name, v in vars(_dist).items() if not name.startswith("_")})
     if _dist.is_available():
+        from safecoll._checks.session import watch as watch
         from safecoll._dropin.public import SAFE_CALLS as _SAFE_CALLS
 
         globals().update(_SAFE_CALLS)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import gc
 import inspect
@@ -9,7 +10,7 @@ import weakref
 from collections.abc import Callable
 from datetime import timedelta
 from types import GeneratorType
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from packaging.version import Version
@@ -40,13 +41,14 @@ GROUPS_HAVE_HOOKS = hasattr(ProcessGroup, "register_pre_hook")
 NON_MEMBER: int = c10d.GroupMember.NON_GROUP_MEMBER
 NO_TIMEOUT = timedelta(0)
 
-# Torch renamed these functions, and the group's methods with them.
+# Torch renamed these functions.
 _RENAMED = hasattr(c10d, "all_gather_single")
 ALL_GATHER_SINGLE = "all_gather_single" if _RENAMED else "all_gather_into_tensor"
 REDUCE_SCATTER_SINGLE = "reduce_scatter_single" if _RENAMED else "reduce_scatter_tensor"
-ALL_GATHER_METHOD = "all_gather_single" if _RENAMED else "_allgather_base"
-REDUCE_SCATTER_METHOD = "reduce_scatter_single" if _RENAMED else "_reduce_scatter_base"
-ALL_TO_ALL_METHOD = "all_to_all_single" if _RENAMED else "alltoall_base"
+# The names that groups and backends share on every version.
+ALL_GATHER_METHOD = "_allgather_base"
+REDUCE_SCATTER_METHOD = "_reduce_scatter_base"
+ALL_TO_ALL_METHOD = "alltoall_base"
 
 # Unlike `is_compiling`, this is false in a thread that runs while another one compiles.
 is_compiling: Callable[[], bool] = torch.compiler.is_dynamo_compiling
@@ -118,9 +120,9 @@ def has_run_a_collective(group: Any, device_type: str) -> bool:
     return bool(backend_of(group, device_type)._get_sequence_number_for_group())
 
 
-def needs_torch_wrappers() -> bool:
-    """Under torchcomms, torch's Python functions do work that the group's methods do not."""
-    return bool(getattr(c10d, "_use_torchcomms_enabled", bool)())
+def needs_torch_wrappers(group: Any) -> bool:
+    """Only torch's functions know how to call a group written in Python, or one of torchcomms."""
+    return type(group) is not ProcessGroup or getattr(c10d, "_use_torchcomms_enabled", bool)()
 
 
 def source_rank(work: Any) -> int:
@@ -142,6 +144,95 @@ def new_options(kind: str, async_op: bool, op: str | None = None, root: int | No
 @functools.cache
 def parameters_of(function_name: str) -> frozenset[str]:
     return frozenset(inspect.signature(getattr(c10d, function_name)).parameters)
+
+
+def group_title(group: Any) -> str:
+    purpose = getattr(group, "group_desc", "undefined")
+    return f"group {group.group_name[:12]}" + ("" if purpose == "undefined" else f" ({purpose})")
+
+
+def abort_backend(group: Any, device_type: str) -> None:
+    """Make every wait on the backend end with an error, so that the process can exit."""
+    backend = backend_of(group, device_type)
+    if backend_name(group, device_type) != "gloo":
+        for method in ("abort", "_abort", "_shutdown"):
+            if hasattr(backend, method):
+                with contextlib.suppress(RuntimeError):
+                    getattr(backend, method)()
+                return
+        return
+    # Gloo has no abort, but a receive that times out closes all connections of its context.
+    # There is one context per network device, chosen by the tag.
+    contexts = len(getattr(getattr(backend, "options", None), "_devices", "1"))
+    for tag in range(2**30, 2**30 + contexts):
+        for peer in set(range(group.size())) - {group.rank()}:
+            with contextlib.suppress(RuntimeError):
+                buffer = torch.empty(1, device="cpu")
+                backend.recv([buffer], peer, tag).wait(timedelta(milliseconds=1))
+
+
+# Stores
+
+
+def default_store() -> Any:
+    return c10d._get_default_store()
+
+
+def bare_store(store: Any) -> Any:
+    """The store behind any prefixes."""
+    while isinstance(store, torch_dist.PrefixStore):
+        store = store.underlying_store
+    return store
+
+
+def store_connector(store: Any) -> Callable[[], Any]:
+    """A way to reach the bare store that a blocking `get` by the program cannot hold up."""
+    bare = bare_store(store)
+    if type(bare) is not torch_dist.TCPStore:
+        return lambda: bare
+    # Not a reference to the store, which would keep its server up after the group is destroyed.
+    address, timeout = (bare.host, bare.port), timedelta(seconds=10)
+    return lambda: torch_dist.TCPStore(*address, timeout=timeout, wait_for_workers=False)
+
+
+# The dispatcher
+
+KEYS_BELOW_BACKEND_SELECT = _C._dispatch_keyset_full_after(_C.DispatchKey.BackendSelect)
+_OP_NAMES = {int(op): name for name, op in c10d.ReduceOp.RedOpType.__members__.items()}
+unbox_group: Callable[[Any], Any] = c10d.ProcessGroup.unbox
+unbox_work: Callable[[Any], Any] = c10d.Work.unbox
+
+
+class Operator(NamedTuple):
+    arguments: list[str]
+    redispatch: Callable[..., Any]
+
+
+@functools.cache
+def c10d_operator(name: str) -> Operator | None:
+    if not hasattr(operators("c10d"), name):
+        return None
+    operator = getattr(operators("c10d"), name).default
+    names = [argument.name for argument in operator._schema.arguments]
+    return Operator(names, operator._handle.redispatch_boxed)
+
+
+def device_keys(device_type: str) -> Any:
+    return _C.DispatchKeySet(getattr(_C.DispatchKey, _C._dispatch_key_for_device(device_type)))
+
+
+def boxed_op_name(op: Any) -> str | None:
+    """None on a torch whose kernels cannot read the op."""
+    return _OP_NAMES.get(op.op()) if _can_read_boxed_ops() else None
+
+
+@functools.cache
+def _can_read_boxed_ops() -> bool:
+    return bool(_torch.classes.c10d.ReduceOp()._has_method("op"))
+
+
+def destroy_library(library: Any) -> None:
+    library._destroy()
 
 
 # _coalescing_manager

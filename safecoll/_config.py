@@ -2,26 +2,55 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
-from collections.abc import Callable
+import sys
+import tempfile
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from datetime import timedelta
+from typing import Any, Literal
 
 _SWITCH = {"1": True, "true": True, "on": True, "0": False, "false": False, "off": False}
 
 
 @dataclass
 class Settings:
+    checks: str = "on"
+    stall_after: float = 60.0
+    shm_dir: str = "/dev/shm" if sys.platform == "linux" else tempfile.gettempdir()
     sync_device: bool = True
 
 
-def _switch(name: str, value: object) -> bool:
-    if (word := str(value).lower()) not in _SWITCH:
-        raise ValueError(f"{name} is {value!r}; use one of {', '.join(_SWITCH)}.")
-    return _SWITCH[word]
+def _one_of(choices: Mapping[str, object]) -> Callable[[str, object], object]:
+    def parse(name: str, value: object) -> object:
+        if (word := str(value).lower()) not in choices:
+            raise ValueError(f"{name} is {value!r}; use one of {', '.join(choices)}.")
+        return choices[word]
+
+    return parse
 
 
-_PARSERS: dict[str, Callable[[str, Any], object]] = {"sync_device": _switch}
+def _seconds(name: str, value: Any) -> float:
+    with contextlib.suppress(TypeError, ValueError):
+        seconds = value.total_seconds() if isinstance(value, timedelta) else float(value)
+        if seconds > 0:
+            return seconds
+    raise ValueError(f"{name} is {value!r}; use a number of seconds above 0, or inf for never.")
+
+
+def _folder(name: str, value: object) -> str:
+    if not isinstance(value, (str, os.PathLike)) or not value:
+        raise ValueError(f"{name} is {value!r}; use the path of a folder.")
+    return os.path.abspath(value)
+
+
+_PARSERS: dict[str, Callable[[str, Any], object]] = {
+    "checks": _one_of({level: level for level in ("on", "strict", "off")}),
+    "stall_after": _seconds,
+    "shm_dir": _folder,
+    "sync_device": _one_of(_SWITCH),
+}
 
 
 def _from_environment() -> Settings:
@@ -34,14 +63,28 @@ def _from_environment() -> Settings:
 
 
 settings = _from_environment()
+# Called after each change.
+listeners: list[Callable[[], None]] = []
 
 
-def configure(*, sync_device: bool | None = None) -> None:
+def configure(
+    *,
+    checks: Literal["on", "strict", "off"] | None = None,
+    stall_after: float | timedelta | None = None,
+    shm_dir: str | os.PathLike[str] | None = None,
+    sync_device: bool | None = None,
+) -> None:
     """Change settings for this process. An argument left out keeps its value.
 
     Args:
+        checks: "strict" stops a mismatch before data moves across hosts too. "off" ends running
+            checks; to start them again, call `watch()` on every rank.
+        stall_after: the seconds that a rank may wait before a warning says for whom.
+        shm_dir: where one host's ranks share memory. Read when the checks start.
         sync_device: False stops every `barrier()` from waiting for the whole device.
     """
-    given = {"sync_device": sync_device}
+    given = dict(zip(_PARSERS, (checks, stall_after, shm_dir, sync_device), strict=True))
     parsed = {name: _PARSERS[name](name, v) for name, v in given.items() if v is not None}
     vars(settings).update(parsed)
+    for listener in listeners:
+        listener()

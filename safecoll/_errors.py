@@ -7,6 +7,7 @@ import os
 import sys
 import warnings
 from types import FrameType
+from typing import Any
 
 import torch
 
@@ -17,6 +18,29 @@ _LIBRARY_FOLDERS = tuple(os.path.dirname(file) + os.sep for file in (__file__, t
 
 class DtypeError(TypeError, ValueError):
     """A wrong dtype. Also a `ValueError`, which is what torch raises for some of them."""
+
+
+class MismatchError(RuntimeError):
+    """Ranks disagree on a collective.
+
+    Attributes:
+        calls: for each global rank that reached it, a dict of "call", "dtype", "shape", "op",
+            "root", "name" and "site". What does not apply or is not known is None.
+        number: which of the group's collectives it was, counting from 1; None if not counted.
+        ranks: the global ranks of the group.
+    """
+
+    __module__ = "safecoll"
+
+    def __init__(
+        self,
+        message: str = "",
+        calls: dict[int, dict[str, Any]] | None = None,
+        number: int | None = None,
+        ranks: tuple[int, ...] = (),
+    ) -> None:
+        super().__init__(message)
+        self.calls, self.number, self.ranks = calls or {}, number, ranks
 
 
 def _user_frame() -> tuple[FrameType, int]:

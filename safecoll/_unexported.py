@@ -16,7 +16,7 @@ from torch._C._distributed_c10d import (
     set_debug_level,
     set_debug_level_from_env,
 )
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.rendezvous import register_rendezvous_handler, rendezvous
 
 BackendBase = _distributed_c10d.Backend
@@ -35,7 +35,6 @@ __all__ = [
     "Store",
     "TCPStore",
     "get_debug_level",
-    "init_device_mesh",
     "register_rendezvous_handler",
     "rendezvous",
     "set_debug_level",

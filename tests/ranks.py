@@ -3,6 +3,7 @@
 import functools
 import gc
 import inspect
+import logging
 import multiprocessing
 import os
 import sys
@@ -11,6 +12,7 @@ import time
 import traceback
 from datetime import timedelta
 from multiprocessing.connection import wait
+from pathlib import Path
 
 import pytest
 import torch
@@ -24,10 +26,43 @@ _bodies = {}
 _pools = {}
 
 
-def join(rank, size, folder, backend="gloo", init=None, timeout=GROUP_TIMEOUT):
-    (init or safecoll.init_process_group)(
-        backend, init_method=f"file://{folder}/store", rank=rank, world_size=size, timeout=timeout
-    )
+def join(rank, size, folder, backend="gloo", *, hosts=1, init=None, **options):
+    """Form the group. With several `hosts`, ranks share memory only with those of their own."""
+    os.makedirs(shm_dir := f"{folder}/host{rank * hosts // size}", exist_ok=True)
+    safecoll.configure(shm_dir=options.pop("shm_dir", shm_dir))
+    options.setdefault("timeout", GROUP_TIMEOUT)
+    if hosts > 1:
+        options["store"] = options.get("store") or tcp_store(rank, folder)
+    if "store" not in options:
+        options.setdefault("init_method", f"file://{folder}/store")
+    (init or safecoll.init_process_group)(backend, rank=rank, world_size=size, **options)
+
+
+def tcp_store(rank, folder):
+    port = Path(folder, "port")
+    if rank == 0:
+        server = torch_dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+        port.with_name("draft").write_text(str(server.port))
+        port.with_name("draft").rename(port)
+        return server
+    eventually(port.exists)
+    return torch_dist.TCPStore("127.0.0.1", int(port.read_text()))
+
+
+def eventually(condition, seconds=20):
+    deadline = time.monotonic() + seconds
+    while not (outcome := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.01)
+    return outcome
+
+
+def record_log(level=logging.WARNING):
+    """A list that receives what safecoll logs from now on. For ranks that the test owns."""
+    lines, handler = [], logging.Handler(level)
+    handler.emit = lambda record: lines.append(record.getMessage())
+    logging.getLogger("safecoll").addHandler(handler)
+    return lines
 
 
 def _serve(rank, size, folder, pipe, joined):

@@ -1,7 +1,6 @@
 """Streams, lifetimes and the barrier's choice of device, on the GPU test double."""
 
 import time
-import warnings
 from unittest import mock
 
 import pytest
@@ -162,7 +161,8 @@ def test_a_handle_that_nobody_waits_on_still_lands(nccl, finish):
     assert matrix.tolist() == [[2, 1], [2, 1]]
 
 
-def test_what_each_reduction_sends_to_nccl(nccl):
+def test_what_each_reduction_sends_to_nccl(nccl, monkeypatch):
+    monkeypatch.setattr("safecoll._dropin.call._warned_of_truncation", True)
     _, group = nccl()
     sent = {
         ("avg", torch.float16): ("AVG", torch.float16),
@@ -171,10 +171,8 @@ def test_what_each_reduction_sends_to_nccl(nccl):
         ("band", torch.bool): ("MIN", torch.bool),
         ("max", torch.int16): ("MAX", torch.int32),
     }
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        for op, dtype in sent:
-            dist.all_reduce(ones(2, dtype=dtype), op, group)
+    for op, dtype in sent:
+        dist.all_reduce(ones(2, dtype=dtype), op, group)
     assert group.sent == list(sent.values())
     with pytest.raises(ValueError, match="NCCL has no op BXOR"):
         dist.all_reduce(ones(2).int(), "bxor", group)

@@ -19,7 +19,7 @@ import safecoll as dist
 from tests.programs import python, run
 from tests.ranks import on_ranks
 
-OWN_NAMES = {"configure"}
+OWN_NAMES = {"configure", "watch", "MismatchError"}
 TORCH_NAMES = {name for name in vars(torch_dist) if not name.startswith("_")}
 REPLACED = sorted(name for name in TORCH_NAMES if getattr(dist, name) is not vars(torch_dist)[name])
 

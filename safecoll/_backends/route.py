@@ -8,10 +8,12 @@ import weakref
 from typing import Any
 
 from safecoll import _compat
+from safecoll._backends.senders import BelowKernel, ThroughDispatcher
 from safecoll._buffers import devices
 from safecoll._buffers.layout import PLAIN_TYPES, WIRE_DTYPES
 from safecoll._buffers.reductions import Backend, native_reductions
-from safecoll._buffers.work import Backlog, finish_backlog
+from safecoll._buffers.work import Backlog, Relay, finish_backlog
+from safecoll._checks import session
 from safecoll._compat import (
     c10d,
     coalescing_queues,
@@ -35,7 +37,6 @@ class Route:
         name = _compat.backend_name(group, device_type)
         self.backend: Backend = "nccl" if "nccl" in name else "gloo" if name == "gloo" else "other"
         self.device_type = device_type
-        self.group: Any = weakref.proxy(group)
         self.native = native_reductions(self.backend)
         self.accelerator = devices.accelerator(device_type)
         self.backlog: Backlog = {}
@@ -43,19 +44,27 @@ class Route:
         self.is_served = not served or device_type in served
         self.is_only_backend = {_compat.backend_name(group, other) for other in served} == {name}
         self.timeout = _compat.group_timeout(group, device_type)
-        self.is_fast = self.is_served and not _compat.needs_torch_wrappers()
+        self.is_fast = self.is_served and not _compat.needs_torch_wrappers(group)
         self.is_resizable = _compat.is_resizable(group)
-        self.measure(group)
-        # Skipping the dispatcher would hide the call from modes, the profiler and group hooks.
-        self.observable = self
-        if self.backend != "other" and not (self.is_resizable or _compat.GROUPS_HAVE_HOOKS):
-            self.observable = copy.copy(self)
-            self.group = _compat.backend_of(group, device_type)
+        self.refresh(group)
 
-    def measure(self, group: Any) -> None:
+    def refresh(self, group: Any) -> None:
+        """Read what can change: the group's ranks, and whether the checks are running."""
+        self.needs_refresh = self.is_resizable
         self.size: int = group.size()
         self.rank: int = group.rank()
         self.group_ranks = _compat.group_ranks(group)
+        self.ledger = session.ledger_of(group, self.device_type)
+        # What the fast path calls. Every choice has the methods of a process group.
+        self.group: Any = ThroughDispatcher(group) if self.ledger else weakref.proxy(group)
+        # The route for when a dispatch mode or the profiler must see the call, if that differs.
+        self.observable: Route | None = None
+        if self.backend != "other" and self.is_fast and not self.is_resizable:
+            self.observable = copy.copy(self)
+            if not _compat.GROUPS_HAVE_HOOKS:
+                self.group = _compat.backend_of(group, self.device_type)
+            elif self.ledger:  # Torch's flight recorder is such a hook, so do not skip them.
+                self.group = BelowKernel(group, self.device_type)
 
     def peer(self, global_rank: object, group_rank: object) -> int | None:
         """The group rank named by exactly one of the two; None if it needs a closer look."""
@@ -69,10 +78,20 @@ class Route:
     def finish(self, work: Any, async_op: bool) -> Any:
         """Turn what a group's method returned into what the fast path returns."""
         if async_op:
-            return work
+            # Only Gloo's wait() blocks the host, and so can be ended by a mismatch.
+            return Relay(work, self.explain) if self.ledger and self.backend == "gloo" else work
         if work is not None:
-            work.wait()
+            try:
+                work.wait()
+            except RuntimeError:
+                self.explain()
+                raise
         return None
+
+    def explain(self) -> None:
+        """A wait failed. Raise the mismatch behind that, if there is one."""
+        if self.ledger:
+            self.ledger.explain()
 
 
 _routes: dict[int, dict[str, Route]] = {}
@@ -86,8 +105,8 @@ def route_of(group: Any, device_type: str) -> Route:
     route = routes.get(device_type)
     if route is None:
         route = routes[device_type] = Route(group, device_type)
-    elif route.is_resizable:
-        route.measure(group)
+    elif route.needs_refresh:
+        route.refresh(group)
     return route
 
 
@@ -119,14 +138,27 @@ def open_route(group: Any, device_type: str) -> Route | None:
         if not _compat.is_group(group):
             return None
         route = route_of(group, device_type)
-    if route.is_resizable:
-        route.measure(group)
+    if route.needs_refresh:
+        route.refresh(group)
     if not route.is_fast or route.backlog:
         return None
-    return route.observable if dispatch_modes() or profiler._is_profiler_enabled else route
+    if dispatch_modes() or profiler._is_profiler_enabled:
+        return route.observable or route
+    return route
+
+
+def _all_routes() -> list[Route]:
+    return [route for routes in list(_routes.values()) for route in list(routes.values())]
 
 
 def finish_all_backlogs() -> None:
-    for routes in list(_routes.values()):
-        for route in list(routes.values()):
-            finish_backlog(route.backlog)
+    for route in _all_routes():
+        finish_backlog(route.backlog)
+
+
+def _drop_ledgers() -> None:
+    for route in _all_routes():
+        route.needs_refresh, route.ledger, route.observable = True, None, None
+
+
+session.listeners.append(_drop_ledgers)

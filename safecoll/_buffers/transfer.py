@@ -15,6 +15,7 @@ import os
 import queue
 import sys
 import threading
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
@@ -107,8 +108,16 @@ if hasattr(os, "register_at_fork"):
 
 
 class Transfer(Handle):
-    def __init__(self, work: Any, stage: Stage, is_send: bool, timeout: timedelta) -> None:
+    def __init__(
+        self,
+        work: Any,
+        stage: Stage,
+        is_send: bool,
+        timeout: timedelta,
+        explain: Callable[[], object],
+    ) -> None:
         super().__init__([work], stage)
+        self.explain = explain
         self._message, self._group_timeout = _Message(work, stage, is_send), timeout
 
     def wait(self, timeout: timedelta = NO_TIMEOUT) -> bool:
@@ -124,6 +133,9 @@ class Transfer(Handle):
             operation = "send" if message.is_send else "recv"
             waited = limit // timedelta(milliseconds=1)
             raise RuntimeError(f"Timed out waiting {waited}ms for {operation} operation") from None
+        except RuntimeError:
+            self.explain()
+            raise
         return True
 
     def is_completed(self) -> bool:

@@ -23,10 +23,14 @@ Future: TypeAlias = "torch.futures.Future[list[Tensor]]"
 Backlog: TypeAlias = "dict[int, weakref.ref[DeviceHandle]]"
 
 _tickets = itertools.count()
+_NOTHING = Stage("")
 
 
 class Handle(Work):
     """Stands for one or more of a backend's works, and lands their stage when they are done."""
+
+    # Called when a wait fails. It may raise a better error.
+    explain: Callable[[], object] = object
 
     def __init__(self, works: Sequence[Any], stage: Stage) -> None:
         super().__init__()
@@ -34,9 +38,14 @@ class Handle(Work):
         self._future: Future | None = None
 
     def wait(self, timeout: timedelta = NO_TIMEOUT) -> bool:
-        for work in self._works:
-            if (work.wait(timeout) if timeout else work.wait()) is False:
-                return False
+        try:
+            for work in self._works:
+                if (work.wait(timeout) if timeout else work.wait()) is False:
+                    return False
+        except RuntimeError:
+            if not timeout or self._works[-1].is_completed():
+                self.explain()
+            raise
         self._land()
         return True
 
@@ -70,6 +79,22 @@ class Handle(Work):
 
     def _new_future(self) -> Future:
         return _when_done(self._works, self._stage.land, self._stage.results)
+
+
+class Relay(Handle):
+    """A backend's work that has nothing to land, and only needs its failure explained."""
+
+    def __init__(self, work: Any, explain: Callable[[], object]) -> None:
+        super().__init__((work,), _NOTHING)
+        self.explain = explain
+
+    def get_future(self) -> Future:
+        future: Future = self._works[0].get_future()
+        return future
+
+    def result(self) -> list[Tensor]:
+        results: list[Tensor] = self._works[0].result()
+        return results
 
 
 def _delegate(name: str) -> None:

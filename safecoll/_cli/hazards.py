@@ -144,3 +144,18 @@ def _(r: Rank) -> Any:
     one = r.tensor([1])
     r.dist.all_reduce(one.expand(2**20))
     return one
+
+
+@_hazard(
+    "barrier against DDP", lambda rank, n: "MismatchError" if n > 1 else [0], is_corrupting=True
+)
+def _(r: Rank) -> Any:
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.BatchNorm1d(2).to(r.device))
+    # Rank 0 has no batch, so it leaves the loop while the others broadcast DDP's buffers.
+    for _ in range(r.rank > 0):
+        try:
+            model(torch.ones(2, 2, device=r.device)).sum().backward()
+        except RuntimeError:
+            break  # A rank that was blocked in C++ learns the reason from its next call.
+    r.dist.barrier()
+    return r.tensor([0])

@@ -18,8 +18,10 @@ from typing import Any
 import torch
 
 import safecoll
+from safecoll._checks import board
 from safecoll._cli.hazards import HAZARDS, Rank
 from safecoll._compat import torch_dist
+from safecoll._config import settings
 
 PATIENCE = timedelta(minutes=5)
 _START_SECONDS = 120.0
@@ -91,6 +93,7 @@ class Supervisor:
             for process, _ in team.values():
                 process.kill()
                 process.join()
+            board.sweep(settings.shm_dir)
 
     def _collect(self, team: dict[int, Any], seconds: float) -> list[Any]:
         deadline, own = time.monotonic() + seconds, {}
@@ -110,6 +113,8 @@ def _child(job: Job, rank: int, prefix: str, backend: str, library: str, pipe: A
     _keep_crashes_quiet()
     torch.set_num_threads(1)
     os.environ.update({name: value.format(rank=rank) for name, value in job.environment.items()})
+    if settings.checks == "off":
+        safecoll.configure(checks="on")
     dist: Any = safecoll if library == "safecoll" else torch_dist
     try:
         device = torch.device("cpu")

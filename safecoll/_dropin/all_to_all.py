@@ -9,6 +9,7 @@ from torch import Tensor
 
 from safecoll._backends.route import Route, fast_route, options
 from safecoll._buffers.layout import is_safe_pair
+from safecoll._checks.fingerprint import of_all_to_all_lists, of_all_to_all_single
 from safecoll._compat import ALL_TO_ALL_METHOD, is_compiling
 from safecoll._dropin.call import Call, Group, MaybeWork, byte_size, entries, is_outsider
 from safecoll._dropin.compiled import traced
@@ -37,6 +38,8 @@ def all_to_all_single(
     ):
         method = getattr(route.group, ALL_TO_ALL_METHOD)
         splitting = output_split_sizes or [], input_split_sizes or []
+        if route.ledger:
+            route.ledger.post(of_all_to_all_single(output, input, *splitting, route.size))
         work = method(output, input, *splitting, options("AllToAll", async_op))
         return route.finish(work, async_op)
 
@@ -52,6 +55,7 @@ def all_to_all_single(
                 f"this rank's own part is {sent_to_self} bytes of input, but {kept} bytes of "
                 "output. Make the shapes and split sizes agree."
             )
+        call.identify(of_all_to_all_single, output, input, received, sent, call.route.size)
         stage = call.writes({"output": output})
         buffers = stage.written(output, "output"), stage.read(input, "input")
         call.collective("all_to_all_single", *buffers, received, sent)
@@ -111,6 +115,7 @@ def all_to_all(
         inputs, outputs = (entries(name, tensors) for name, tensors in lists.items())
         own = call.route.rank
         call.same_size(*list(outputs.items())[own], *list(inputs.items())[own])
+        call.identify(of_all_to_all_lists, output_tensor_list, input_tensor_list)
         stage = call.writes(outputs)
         if call.route.backend == "gloo":
             # Gloo's list form takes even sizes only, and no rank can tell whether all are even.

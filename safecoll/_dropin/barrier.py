@@ -11,14 +11,18 @@ import torch
 
 from safecoll import _compat
 from safecoll._backends.route import Route, finish_all_backlogs, open_route, route_of
+from safecoll._backends.senders import already_posted
 from safecoll._buffers import devices
 from safecoll._buffers.devices import Accelerator
 from safecoll._buffers.staging import Stage
 from safecoll._buffers.work import Handle, finish_backlog
+from safecoll._checks.fingerprint import Fingerprint, shortened
 from safecoll._compat import NO_TIMEOUT, c10d, is_compiling
 from safecoll._config import settings
 from safecoll._dropin.call import Group, MaybeWork, check_keywords, is_outsider, resolve_group
 from safecoll._dropin.compiled import traced
+
+_UNNAMED = Fingerprint("barrier")
 
 
 def barrier(
@@ -27,6 +31,7 @@ def barrier(
     device_ids: list[int] | None = None,
     timeout: timedelta | None = None,
     *,
+    name: str | None = None,
     sync_device: bool = True,
     **kwargs: Any,
 ) -> MaybeWork:
@@ -34,13 +39,19 @@ def barrier(
 
     With `async_op`, this call waits for the device and the handle's `wait()` for the ranks.
     `sync_device=False` skips the wait for the whole device, which deadlocks if a pending receive
-    needs a send that its peer posts after the barrier.
+    needs a send that its peer posts after the barrier. Barriers with different `name`s are a
+    mismatch; an unnamed one matches any.
     """
     if is_compiling():
         numbers = {"device_ids": device_ids, "sync_device": int(sync_device)}
         more = kwargs if timeout is None else {**kwargs, "timeout": timeout}
-        return traced(barrier, {}, {}, numbers, None, group, async_op, more)
+        return traced(barrier, {}, {}, numbers, None, group, async_op, more, name)
+    if not (name is None or isinstance(name, str)):
+        raise TypeError(f"barrier: name is {name!r}. Pass a string.")
+    found = _UNNAMED if name is None else Fingerprint("barrier", name=shortened(name))
     if device_ids is None and timeout is None and not kwargs and (fast := _cpu_job_route(group)):
+        if fast.ledger:
+            fast.ledger.post(found)
         return fast.finish(fast.group.barrier(opts=_cpu_options(async_op)), async_op)
 
     if is_outsider("barrier", group):
@@ -52,8 +63,10 @@ def barrier(
     index = None
     if accelerator and (route.accelerator or accelerator.is_in_use()):
         index = _device_index(accelerator, group, device_ids)
-        if sync_device and settings.sync_device and not accelerator.is_capturing():
-            _finish_device_work(accelerator, device_ids or [index])
+    if route.ledger:  # First: a mismatch can leave the device with work that never ends.
+        route.ledger.post(found)
+    if accelerator and index is not None and sync_device and settings.sync_device:
+        _finish_device_work(accelerator, device_ids or [index])
     finish_backlog(route.backlog)
 
     barrier_options = _compat.new_options("Barrier", bool(async_op))
@@ -63,14 +76,14 @@ def barrier(
     for keyword, value in kwargs.items():
         setattr(barrier_options, keyword, value)
     if not route.accelerator or index is None:
-        return route.finish(group.barrier(opts=barrier_options), async_op)
+        return route.finish(already_posted(group.barrier, opts=barrier_options), async_op)
 
     barrier_options.device = torch.device(route.device_type, index)
     if device_ids or not _backend_knows_better(route.accelerator, group):
         barrier_options.device_ids = device_ids or [index]
     with route.accelerator.using(index):  # Torch allocates on the current device.
-        work = group.barrier(opts=barrier_options)
-    handle = _DeviceBarrier([] if work is None else [work], route.accelerator, index)
+        work = already_posted(group.barrier, opts=barrier_options)
+    handle = _DeviceBarrier([] if work is None else [work], route, route.accelerator, index)
     return route.finish(handle, async_op)
 
 
@@ -154,6 +167,8 @@ def _backend_knows_better(accelerator: Accelerator, group: Any) -> bool:
 
 
 def _finish_device_work(accelerator: Accelerator, indices: list[int]) -> None:
+    if accelerator.is_in_use() and accelerator.is_capturing():
+        return
     finish_all_backlogs()
     for index in indices:
         # A device without a context has no work, and syncing it would create one.
@@ -164,15 +179,20 @@ def _finish_device_work(accelerator: Accelerator, indices: list[int]) -> None:
 class _DeviceBarrier(Handle):
     """The newer NCCL backend's `wait()` blocks only a stream; this one blocks the host."""
 
-    def __init__(self, works: list[Any], accelerator: Accelerator, index: int) -> None:
+    def __init__(
+        self, works: list[Any], route: Route, accelerator: Accelerator, index: int
+    ) -> None:
         super().__init__(works, Stage("barrier"))
         self._accelerator, self._index = accelerator, index
+        self._ledger, self.explain = route.ledger, route.explain
 
     def wait(self, timeout: timedelta = NO_TIMEOUT) -> bool:
         with self._accelerator.using(self._index):
             is_done = super().wait(timeout)
             if not self._accelerator.is_capturing():
                 self._accelerator.stream(self._index).synchronize()
+        if self._ledger and self._ledger.is_disputed:  # An aborted wait returns as if done.
+            self.explain()
         return is_done
 
     def is_completed(self) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn, TypeAlias
 
 import torch
@@ -11,10 +11,13 @@ from torch import Tensor
 
 from safecoll import _compat
 from safecoll._backends.route import Route, route_of
+from safecoll._backends.senders import already_posted
 from safecoll._buffers import reductions
 from safecoll._buffers.overlap import Region, overlapping_pair, overlaps_itself, region_of
 from safecoll._buffers.staging import Stage
 from safecoll._buffers.work import Backlog, DeviceHandle, Handle, finish_backlog
+from safecoll._checks import session
+from safecoll._checks.fingerprint import Fingerprint
 from safecoll._compat import ProcessGroup, ReduceOp, Work, c10d
 from safecoll._errors import DtypeError, warn_user
 
@@ -76,13 +79,18 @@ class Call:
         self._is_mean_of_integers = False
         self._lead: tuple[str, Tensor] | None = None
         self._returned: list[Any] = []
+        self._describe: Callable[[], Fingerprint] | None = None
+        self._has_posted = False
+        self.op_name: str | None = None
 
     def __enter__(self) -> Call:
         return self
 
-    def __exit__(self, failure: object, *_: object) -> None:
+    def __exit__(self, _: object, failure: BaseException | None, __: object) -> None:
         if failure and self.queue is not None:
             _compat.end_coalescing_with_its_block(self.group)
+        if isinstance(failure, (TypeError, ValueError)):
+            session.note_refusal(failure)
 
     def refuse(self, problem: str, error: type[Exception] = ValueError) -> NoReturn:
         raise error(f"{self.name}: {problem}")
@@ -202,6 +210,7 @@ class Call:
             plan = plan._replace(op="SUM", divides=True)
         if name == "PREMUL_SUM" and not issubclass(type(op), ReduceOp):
             self.refuse("op PREMUL_SUM needs a factor. Pass the ReduceOp that carries one.")
+        self.op_name = name
         self._reduction, self.op = plan, reductions.OPS.get(plan.op, op)
         self._is_mean_of_integers = name == "AVG" and reductions.is_integer(lead.dtype)
 
@@ -237,11 +246,27 @@ class Call:
         self.stage = Stage(self.name, regions, plan.dtype if plan else None, divisor)
         return self.stage
 
+    def identify(self, describe: Callable[..., Fingerprint], *args: Any) -> None:
+        """Say how to build the fingerprint, from the user's tensors and not from their buffers."""
+        self._describe = lambda: describe(*args)
+
     def send(self, function: str, *args: Any, **kwargs: Any) -> Any:
         """Call torch's function. It serves subclasses, modes, coalescing and newer keywords."""
         if not self._returned:
             self._commit(function)
-        returned = getattr(c10d, function)(*args, group=self.group, **kwargs, **self._keywords)
+        original = getattr(c10d, function)
+        kwargs |= {"group": self.group, **self._keywords}
+        try:
+            if self._has_posted:
+                returned = already_posted(original, *args, **kwargs)
+            else:
+                returned = original(*args, **kwargs)
+        except Exception as error:
+            if isinstance(error, RuntimeError):
+                self.route.explain()
+            if self._has_posted and self.route.ledger:
+                self.route.ledger.void()
+            raise
         self._returned.append(returned)
         return returned
 
@@ -279,6 +304,7 @@ class Call:
             )
         else:
             handle = Handle(works, self.stage)
+        handle.explain = self.route.explain
         handle.land_unattended()
         return handle
 
@@ -303,7 +329,21 @@ class Call:
                 f"{self.name}: AVG of an integer tensor is truncated toward zero. "
                 'safecoll.functional.all_reduce(tensor, "mean") returns the exact mean as a float.'
             )
+        self._post()
         self.stage.prepare()
+
+    def _post(self) -> None:
+        """Post the call as the user made it. What may never be sent is left to the kernel."""
+        assert self._lead is not None
+        ledger, lead = self.route.ledger, self._lead[1]
+        if ledger and self._describe and self.queue is None and _compat.owns_plain_memory(lead):
+            found = self._describe()
+            if self._reduction and self._reduction.dtype != reductions.real_dtype(lead.dtype):
+                # A rank that sends the narrow dtype would abort Gloo, so that is a mismatch.
+                wide = str(self._reduction.dtype).removeprefix("torch.")
+                found = found._replace(dtype=f"{found.dtype}->{wide}")
+            ledger.post(found)
+            self._has_posted = True
 
     def _check_coalescing(self, function: str) -> None:
         if self.stage.must_land:

@@ -30,6 +30,7 @@ def traced(
     group: Any,
     async_op: bool,
     kwargs: dict[str, Any],
+    label: str | None = None,
 ) -> Any:
     """Trace `function`. The three mappings hold its arguments: values, lists of them, or None."""
     # Importing registers the operator, which a program that never compiles should not pay for.
@@ -38,6 +39,8 @@ def traced(
     name = None if op is None else _op_name(op)
     if async_op or kwargs or (op is not None and name is None):
         extras: dict[str, Any] = {} if op is None else {"op": op}
+        if label is not None:
+            extras["name"] = label
         if async_op:
             extras["async_op"] = True
         return run_eagerly(function, **writes, **reads, **numbers, **extras, group=group, **kwargs)
@@ -49,6 +52,7 @@ def traced(
     integers: list[int] = []
     fields = [function.__name__, "" if group is None else group.group_name, name or ""]
     fields += [_flatten(writes, outputs), _flatten(reads, inputs), _flatten(numbers, integers)]
+    fields.append("" if label is None else "=" + label)
     results = graph_op.call(
         "|".join(fields),
         graph_op.order,

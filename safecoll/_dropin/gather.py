@@ -9,6 +9,7 @@ from torch import Tensor
 
 from safecoll._backends.route import fast_route, options
 from safecoll._buffers.layout import is_safe_list, is_safe_whole, is_tracked
+from safecoll._checks.fingerprint import of_list, of_tensor, of_tensors
 from safecoll._compat import ALL_GATHER_METHOD, ALL_GATHER_SINGLE, is_compiling
 from safecoll._dropin.call import Call, Group, MaybeWork, byte_size, entries, is_outsider, shaped
 from safecoll._dropin.compiled import traced
@@ -27,6 +28,8 @@ def all_gather(
         return traced(all_gather, writes, {"tensor": tensor}, {}, None, group, async_op, kwargs)
     route = None if kwargs else fast_route(group, tensor)
     if route and is_safe_list(tensor_list, route.size, tensor, route.rank):
+        if route.ledger:
+            route.ledger.post_tensor("all_gather", tensor, None, None)
         work = route.group.allgather([tensor_list], [tensor], options("Allgather", async_op))
         return route.finish(work, async_op)
 
@@ -38,6 +41,7 @@ def all_gather(
         call.one_per_rank("tensor_list", tensor_list)
         own = call.route.rank
         call.same_size(f"tensor_list[{own}]", tensor_list[own], "tensor", tensor)
+        call.identify(of_list, "all_gather", tensor_list)
         outputs, source = _stage_list(call, entries("tensor_list", tensor_list), tensor)
         if len(set(map(byte_size, tensor_list))) == 1:
             outputs = [shaped(output, source.shape) for output in outputs]
@@ -90,6 +94,8 @@ def _all_gather_flat(
         return traced(all_gather_into_tensor, writes, reads, {}, None, group, async_op, kwargs)
     route = None if kwargs else fast_route(group, tensor)
     if route and is_safe_whole(output, tensor, route.size, route.rank) and not is_tracked(output):
+        if route.ledger:
+            route.ledger.post_tensor("all_gather", tensor, None, None)
         method = getattr(route.group, ALL_GATHER_METHOD)
         return route.finish(method(output, tensor, options("Allgather", async_op)), async_op)
 
@@ -97,6 +103,7 @@ def _all_gather_flat(
         return None
     with Call(name, group, async_op, kwargs) as call:
         call.tensor("input_tensor", tensor)
+        call.identify(of_tensor, "all_gather", tensor)
         whole, source = _stage_whole(call, "output_tensor", output, "input_tensor", tensor)
         call.collective(ALL_GATHER_SINGLE, whole, source)
         return call.finish()
@@ -139,6 +146,7 @@ def all_gather_coalesced(
             rows.append(entries(row, outputs))
             for destination, source in zip(rows[-1].items(), inputs.items(), strict=True):
                 call.same_size(*destination, *source)
+        call.identify(of_tensors, "all_gather", input_tensor_list)
         stage = call.writes({name: output for row in rows for name, output in row.items()})
         sources = [stage.read(tensor, name) for name, tensor in inputs.items()]
         buffers = [
@@ -171,6 +179,8 @@ def gather(
     if route and (root := route.peer(dst, group_dst)) is not None:
         is_root = root == route.rank
         if is_safe_list(gather_list, route.size, tensor, root) if is_root else gather_list is None:
+            if route.ledger:
+                route.ledger.post_tensor("gather", tensor, None, root)
             gathering = options("Gather", async_op, None, root)
             work = route.group.gather([gather_list] if is_root else [], [tensor], gathering)
             return route.finish(work, async_op)
@@ -180,6 +190,7 @@ def gather(
     with Call("gather", group, async_op, kwargs) as call:
         call.tensor("tensor", tensor)
         root = call.peer("dst", dst, group_dst)
+        call.identify(of_tensor, "gather", tensor, None, root)
         destinations = call.list_on_root("gather_list", gather_list, root, "destination", tensor)
         outputs, source = _stage_list(call, destinations, tensor)
         outputs = [shaped(output, source.shape) for output in outputs]
@@ -208,6 +219,7 @@ def gather_single(
     with Call("gather_single", group, async_op, kwargs) as call:
         call.tensor("tensor", tensor)
         root = call.peer("dst", dst, group_dst)
+        call.identify(of_tensor, "gather", tensor, None, root)
         if root != call.route.rank:
             whole, source = None, call.writes({}).read(tensor, "tensor").view(-1)
         elif gather_tensor is None:

@@ -27,12 +27,14 @@ def _fresh(tensors: list[Tensor]) -> list[Tensor]:
 def _call(
     description: str, token: Tensor, outputs: list[Tensor], inputs: list[Tensor], numbers: list[int]
 ) -> list[Tensor]:
-    function, group_name, op, writes, reads, integers = description.split("|")
+    function, group_name, op, writes, reads, integers, label = description.split("|", 6)
     results = _fresh(outputs)
     if function in _IN_PLACE and not inputs:
         for result, output in zip(results, outputs, strict=True):
             result.copy_(output)
     arguments: dict[str, Any] = {"op": op} if op else {}
+    if label:
+        arguments["name"] = label[1:]
     for outline, leaves in ((writes, results), (reads, inputs), (integers, numbers)):
         remaining = iter(leaves)
         arguments |= {name: _fill(shape, remaining) for name, shape in json.loads(outline).items()}

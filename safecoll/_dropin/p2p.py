@@ -33,7 +33,7 @@ def send(
         traced(send, {}, {"tensor": tensor}, numbers, None, group, False, kwargs)
         return
     route = None if kwargs else fast_route(group, tensor)
-    if route and (peer := _fast_peer(route, dst, group_dst, tag)) is not None:
+    if route and (peer := _fast_peer(route, dst, group_dst, tag, True)) is not None:
         route.finish(route.group.send([tensor], peer, tag), False)
     elif not is_outsider("send", group):
         _staged(Call("send", group, False, kwargs), tensor, dst, group_dst, tag)
@@ -62,7 +62,11 @@ def recv(
             else c10d.get_process_group_ranks(group)[named]
         )
     route = None if kwargs or src is None else fast_route(group, tensor)
-    if route and src is not None and (peer := _fast_peer(route, src, group_src, tag)) is not None:
+    if (
+        route
+        and src is not None
+        and (peer := _fast_peer(route, src, group_src, tag, False)) is not None
+    ):
         route.finish(route.group.recv([tensor], peer, tag), False)
         return src
     if is_outsider("recv", group):
@@ -85,7 +89,7 @@ def isend(
     if "group_src" in kwargs and sys._getframe(1).f_code is c10d.batch_isend_irecv.__code__:
         group_dst = kwargs.pop("group_src")  # It takes any function but its own isend for irecv.
     route = None if kwargs else fast_route(group, tensor)
-    if route and (peer := _fast_peer(route, dst, group_dst, tag)) is not None:
+    if route and (peer := _fast_peer(route, dst, group_dst, tag, True)) is not None:
         return _fast_handle(route, route.group.send([tensor], peer, tag), None)
     if is_outsider("isend", group):
         return None
@@ -104,16 +108,23 @@ def irecv(
     if is_compiling():
         return run_eagerly(irecv, tensor, src, group, tag, group_src, **kwargs)
     route = None if kwargs else fast_route(group, tensor)
-    if route and (peer := _fast_peer(route, src, group_src, tag)) is not None:
+    if route and (peer := _fast_peer(route, src, group_src, tag, False)) is not None:
         return _fast_handle(route, route.group.recv([tensor], peer, tag), tensor)
     if is_outsider("irecv", group):
         return None
     return _staged(Call("irecv", group, True, kwargs), tensor, src, group_src, tag)
 
 
-def _fast_peer(route: Route, rank: object, group_rank: object, tag: object) -> int | None:
+def _fast_peer(
+    route: Route, rank: object, group_rank: object, tag: object, is_send: bool
+) -> int | None:
+    """The peer's group rank, if the transfer can start at once. The checks are told of it."""
     peer = route.peer(rank, group_rank)
-    return peer if peer != route.rank and type(tag) is int and 0 <= tag <= _MAX_TAG else None
+    if peer in (None, route.rank) or type(tag) is not int or not 0 <= tag <= _MAX_TAG:
+        return None
+    if route.ledger:
+        route.ledger.note_transfer(is_send, peer)
+    return peer
 
 
 def _fast_handle(route: Route, work: Any, destination: Tensor | None) -> MaybeWork:
@@ -122,7 +133,7 @@ def _fast_handle(route: Route, work: Any, destination: Tensor | None) -> MaybeWo
     stage = Stage("")
     if destination is not None:
         stage.results.append(destination)
-    return Transfer(work, stage, destination is None, route.timeout)
+    return Transfer(work, stage, destination is None, route.timeout, route.explain)
 
 
 def _staged(call: Call, tensor: Tensor, rank: Any, group_rank: Any, tag: Any) -> Any:
@@ -164,7 +175,7 @@ def _handle(call: Call, work: Any, is_send: bool) -> MaybeWork:
         call.stage.land()
         return work
     if call.route.backend == "gloo":
-        return Transfer(work, call.stage, is_send, call.route.timeout)
+        return Transfer(work, call.stage, is_send, call.route.timeout, call.route.explain)
     return work if call.queue is not None else call.handle([work], None)
 
 

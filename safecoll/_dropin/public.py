@@ -1,6 +1,6 @@
 """The names of torch.distributed that safecoll replaces."""
 
-from safecoll._compat import c10d, run_uncompiled_after_graph_break
+from safecoll._compat import run_uncompiled_after_graph_break, torch_dist
 from safecoll._dropin.all_to_all import all_to_all, all_to_all_single
 from safecoll._dropin.barrier import barrier
 from safecoll._dropin.gather import (
@@ -12,6 +12,7 @@ from safecoll._dropin.gather import (
     gather_into_tensor,
     gather_single,
 )
+from safecoll._dropin.lifecycle import destroy_process_group, init_device_mesh, init_process_group
 from safecoll._dropin.p2p import P2POp, batch_isend_irecv, irecv, isend, recv, send
 from safecoll._dropin.reduce import all_reduce, all_reduce_coalesced, reduce
 from safecoll._dropin.reduce_scatter import (
@@ -34,9 +35,12 @@ __all__ = [
     "barrier",
     "batch_isend_irecv",
     "broadcast",
+    "destroy_process_group",
     "gather",
     "gather_into_tensor",
     "gather_single",
+    "init_device_mesh",
+    "init_process_group",
     "irecv",
     "isend",
     "recv",
@@ -48,7 +52,7 @@ __all__ = [
     "send",
 ]
 
-SAFE_CALLS = {name: globals()[name] for name in __all__ if hasattr(c10d, name)}
+SAFE_CALLS = {name: globals()[name] for name in __all__ if hasattr(torch_dist, name)}
 
 for _call in SAFE_CALLS.values():
     if not isinstance(_call, type):

@@ -11,6 +11,7 @@ from safecoll._backends.route import Route, fast_route, options
 from safecoll._buffers.layout import is_tracked
 from safecoll._buffers.overlap import overlap, overlapping_pair, region_of
 from safecoll._buffers.reductions import NAME_BY_ID, Op, known_op_name
+from safecoll._checks.fingerprint import of_tensor, of_tensors
 from safecoll._compat import ReduceOp, is_compiling
 from safecoll._dropin.call import Call, Group, MaybeWork, entries, is_outsider
 from safecoll._dropin.compiled import traced
@@ -45,6 +46,8 @@ def all_reduce(
         return traced(all_reduce, writes, reads, {}, op, group, async_op, kwargs)
     route = fast_route(group, tensor) if out is None and not kwargs else None
     if route and (name := native_op(route, op, tensor)):
+        if route.ledger:
+            route.ledger.post_tensor("all_reduce", tensor, name, None)
         work = route.group.allreduce([tensor], options("Allreduce", async_op, name))
         return route.finish(work, async_op)
 
@@ -53,6 +56,7 @@ def all_reduce(
     with Call("all_reduce", group, async_op, kwargs) as call:
         call.tensor("tensor", tensor)
         call.reducing(op)
+        call.identify(of_tensor, "all_reduce", tensor, call.op_name)
         if out is None or _is_the_input(call, out, tensor):
             buffer = call.writes({"tensor": tensor}).updated(tensor, "tensor")
         else:
@@ -95,6 +99,7 @@ def all_reduce_coalesced(
     with Call("all_reduce_coalesced", group, async_op, kwargs) as call:
         call.tensors("tensors", tensors)
         call.reducing(op, tensors)
+        call.identify(of_tensors, "all_reduce", tensors, call.op_name)
         named = entries("tensors", tensors)
         regions = call.regions(named)
         stage = call.open_stage(regions)
@@ -122,6 +127,8 @@ def reduce(
     if route and (name := native_op(route, op, tensor)):
         root = route.peer(dst, group_dst)
         if root == route.rank or (root is not None and route.backend == "nccl"):
+            if route.ledger:
+                route.ledger.post_tensor("reduce", tensor, name, root)
             work = route.group.reduce([tensor], options("Reduce", async_op, name, root))
             return route.finish(work, async_op)
 
@@ -131,6 +138,7 @@ def reduce(
         call.tensor("tensor", tensor)
         call.reducing(op)
         root = call.peer("dst", dst, group_dst)
+        call.identify(of_tensor, "reduce", tensor, call.op_name, root)
         if root == call.route.rank:
             buffer = call.writes({"tensor": tensor}).updated(tensor, "tensor")
         elif call.route.backend == "nccl":

@@ -16,6 +16,7 @@ from safecoll import _compat
 from safecoll._backends.route import Route, fast_route, options
 from safecoll._buffers.layout import is_safe_list, is_safe_whole, is_tracked
 from safecoll._buffers.reductions import Op, known_op_name
+from safecoll._checks.fingerprint import of_list, of_tensor
 from safecoll._compat import REDUCE_SCATTER_METHOD, REDUCE_SCATTER_SINGLE, ReduceOp, is_compiling
 from safecoll._dropin.call import Call, Group, MaybeWork, entries, is_outsider, shaped
 from safecoll._dropin.compiled import traced
@@ -41,6 +42,8 @@ def reduce_scatter(
         and (route.backend != "gloo" or _compat.GLOO_REDUCE_SCATTER_HONOURS_OP)
         and is_safe_list(input_list, route.size, output, route.rank)
     ):
+        if route.ledger:
+            route.ledger.post_tensor("reduce_scatter", output, name, None)
         reducing = options("ReduceScatter", async_op, name)
         return route.finish(route.group.reduce_scatter([output], [input_list], reducing), async_op)
 
@@ -53,6 +56,7 @@ def reduce_scatter(
         own = call.route.rank
         call.same_size("output", output, f"input_list[{own}]", input_list[own])
         call.reducing(op)
+        call.identify(of_list, "reduce_scatter", input_list, call.op_name)
         stage, inputs = call.writes({"output": output}), entries("input_list", input_list)
         if call.route.backend == "gloo":
             buffers = [
@@ -115,6 +119,8 @@ def _reduce_scatter_flat(
         and is_safe_whole(input, output, route.size, route.rank)
         and not input.requires_grad
     ):
+        if route.ledger:
+            route.ledger.post_tensor("reduce_scatter", output, name, None)
         method = getattr(route.group, REDUCE_SCATTER_METHOD)
         work = method(output, input, options("ReduceScatter", async_op, name))
         return route.finish(work, async_op)
@@ -126,6 +132,7 @@ def _reduce_scatter_flat(
         call.tensor("input", input, exact=True)
         call.same_size("input", input, "output", output, call.route.size)
         call.reducing(op)
+        call.identify(of_tensor, "reduce_scatter", output, call.op_name)
         stage = call.writes({"output": output})
         # A coalescing block has to queue the call as what it is.
         is_queued = call.queue is not None and _honours(call.route, known_op_name(call.op))

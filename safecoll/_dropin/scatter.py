@@ -9,6 +9,7 @@ from torch import Tensor
 
 from safecoll._backends.route import fast_route, options
 from safecoll._buffers.layout import is_safe_list, is_tracked
+from safecoll._checks.fingerprint import of_tensor
 from safecoll._compat import is_compiling
 from safecoll._dropin.call import Call, Group, MaybeWork, is_outsider, shaped
 from safecoll._dropin.compiled import traced
@@ -28,6 +29,8 @@ def broadcast(
         return traced(broadcast, {"tensor": tensor}, {}, ranks, None, group, async_op, kwargs)
     route = None if kwargs else fast_route(group, tensor)
     if route and (root := route.peer(src, group_src)) is not None:
+        if route.ledger:
+            route.ledger.post_tensor("broadcast", tensor, None, root)
         work = route.group.broadcast([tensor], options("Broadcast", async_op, None, root))
         return route.finish(work, async_op)
 
@@ -36,6 +39,7 @@ def broadcast(
     with Call("broadcast", group, async_op, kwargs) as call:
         call.tensor("tensor", tensor)
         root = call.peer("src", src, group_src)
+        call.identify(of_tensor, "broadcast", tensor, None, root)
         if root == call.route.rank:
             buffer = call.writes({}).read(tensor, "tensor")
             call.stage.results.append(tensor)
@@ -68,6 +72,8 @@ def scatter(
             if is_root
             else scatter_list is None
         ):
+            if route.ledger:
+                route.ledger.post_tensor("scatter", tensor, None, root)
             scattering = options("Scatter", async_op, None, root)
             work = route.group.scatter([tensor], [scatter_list] if is_root else [], scattering)
             return route.finish(work, async_op)
@@ -77,6 +83,7 @@ def scatter(
     with Call("scatter", group, async_op, kwargs) as call:
         call.tensor("tensor", tensor)
         root = call.peer("src", src, group_src)
+        call.identify(of_tensor, "scatter", tensor, None, root)
         inputs = call.list_on_root("scatter_list", scatter_list, root, "source", tensor)
         stage = call.writes({"tensor": tensor})
         output = stage.written(tensor, "tensor")

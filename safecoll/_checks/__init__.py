@@ -1,0 +1,1 @@
+"""Finds ranks that disagree: intercept, fingerprint, board, watchdog, report."""

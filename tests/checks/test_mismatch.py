@@ -1,0 +1,270 @@
+"""Ranks that disagree are told so."""
+
+import inspect
+import pickle
+import re
+import time
+
+import pytest
+import torch
+import torch.distributed as torch_dist
+from torch import ones, zeros
+from torch.nn.parallel import DistributedDataParallel
+
+import safecoll as dist
+from safecoll import ReduceOp, _compat
+from tests.programs import torchrun
+from tests.ranks import eventually, on_ranks, record_log
+
+# From a module, whether this is the odd rank, and a tensor factory; then words of the report.
+FAULTS = {
+    "dtype": (lambda d, odd, t: d.all_reduce(t(2, dtype=torch.int32 if odd else None)), "int32[2]"),
+    "shape": (lambda d, odd, t: d.all_reduce(t(3, 2) if odd else t(2, 3)), "float32[3,2]"),
+    "size": (lambda d, odd, t: d.all_reduce(t(8 if odd else 4)), "float32[8]"),
+    "larger": (lambda d, odd, t: d.broadcast(t(8 if odd else 4), 0), "float32[8] root 0"),
+    "barrier": (lambda d, odd, t: d.barrier() if odd else d.all_reduce(t(1)), "loop early"),
+    "object": (
+        lambda d, odd, t: (
+            d.all_gather_object([0, 0], 1) if odd else d.all_gather([t(2), t(2)], t(2))
+        ),
+        "inside all_gather_object",
+    ),
+    "max": (lambda d, odd, t: d.all_reduce(t(2), ReduceOp.MAX if odd else ReduceOp.SUM), "MAX"),
+    "avg": (lambda d, odd, t: d.all_reduce(t(2), ReduceOp.AVG if odd else ReduceOp.SUM), "AVG"),
+    "root": (lambda d, odd, t: d.broadcast(t(2), int(odd)), "different roots"),
+    "uneven": (lambda d, odd, t: dist.all_gather([t(1), t(2 + odd)], t(1 + 2 * odd)), "[1,3]"),
+    "splits": (
+        lambda d, odd, t: d.all_to_all_single(t(2 + odd), t(2), [1 + odd, 1], [1, 1]),
+        "receives [2,1]",
+    ),
+    "names": (lambda d, odd, t: dist.barrier(name="save" if odd else "eval"), "barrier 'save'"),
+}
+
+
+def assert_stopped_before_data_moves(module, fault, rank):
+    call, words = FAULTS[fault]
+    made = []
+
+    def tensor(*shape, dtype=None):
+        made.append(torch.full(shape, rank + 1, dtype=dtype or torch.float32))
+        return made[-1]
+
+    with pytest.raises(RuntimeError) as first:
+        call(module, rank == 1, tensor)
+    # A rank that waits in plain torch gets Gloo's error first, and ours from its next call.
+    assert isinstance(first.value, dist.MismatchError) or module is torch_dist or fault == "object"
+    with pytest.raises(dist.MismatchError, match=re.escape(words)) as later:
+        dist.all_reduce(ones(1))
+    assert sorted(later.value.calls) == [0, 1]
+    assert all((each == rank + 1).all() for each in made)
+
+
+def cases():
+    unreadable = pytest.mark.skipif(
+        not _compat._can_read_boxed_ops(), reason="this torch hides a plain call's reduce op"
+    )
+    for fault in FAULTS:
+        yield fault, "safecoll"
+        yield pytest.param(fault, "torch", marks=[unreadable] * (fault in ("max", "avg")))
+
+
+@pytest.mark.parametrize(("fault", "module"), list(cases()))
+@on_ranks(2)
+def test_on_one_host(rank, join, fault, module):
+    join()
+    assert_stopped_before_data_moves(dist if module == "safecoll" else torch_dist, fault, rank)
+
+
+@pytest.mark.parametrize("fault", ["size", "splits", "names"])
+@on_ranks(2)
+def test_strict_across_hosts(rank, join, fault):
+    dist.configure(checks="strict")
+    join(hosts=2)
+    assert_stopped_before_data_moves(dist, fault, rank)
+    dist.destroy_process_group()
+
+
+@on_ranks(4)
+def test_the_report_names_ranks_calls_and_lines(rank, join, tmp_path):
+    join()
+    model = DistributedDataParallel(torch.nn.BatchNorm1d(2))
+    lines = record_log()
+    first = inspect.currentframe().f_lineno
+    dist.all_reduce(ones(74))
+    with pytest.raises(RuntimeError):
+        if rank == 1:
+            dist.barrier()
+        model(ones(2, 2))
+    with pytest.raises(dist.MismatchError) as caught:
+        torch_dist.barrier()
+
+    error, here = (
+        pickle.loads(pickle.dumps(caught.value)),
+        "test_the_report_names_ranks_calls_and_lines",
+    )
+    assert isinstance(error, RuntimeError) and error.ranks == (0, 1, 2, 3)
+    assert [" ".join(line.split()) for line in str(error).splitlines()] == [
+        f"ranks disagree on collective #{error.number} of the default group (4 ranks)",
+        f"rank 1 barrier test_mismatch.py:{first + 4} in {here}",
+        f"ranks 0,2-3 broadcast float32[4] root 0 test_mismatch.py:{first + 5} in {here}, "
+        "inside DistributedDataParallel.forward",
+        f"Last agreed: #{error.number - 1} all_reduce float32[74] SUM, "
+        f"test_mismatch.py:{first + 1} in {here}",
+        "Likely cause: rank 1 left the training loop early (fewer batches, or a stop decided on "
+        "one rank).",
+        "Try: safecoll.in_lockstep(loader), or safecoll.any_rank(should_stop).",
+    ]
+    assert [call["call"] for call in error.calls.values()] == [
+        "broadcast",
+        "barrier",
+        *["broadcast"] * 2,
+    ]
+    assert (error.calls[0]["shape"], error.calls[0]["root"]) == ((4,), 0)
+    assert all(str(error) in line for line in lines)
+
+
+WAITS = {
+    "sync": lambda: dist.all_reduce(ones(2)),
+    "staged": lambda: dist.all_reduce(ones(2, 2)[:, 0]),
+    "async": lambda: dist.all_reduce(ones(2), async_op=True).wait(),
+    "async staged": lambda: dist.all_reduce(ones(2, 2)[:, 0], async_op=True).wait(),
+    "reduce_scatter": lambda: dist.reduce_scatter_tensor(ones(1), ones(2)),
+    "recv": lambda: (dist.barrier(async_op=True), dist.recv(ones(1), 1)),
+    "irecv": lambda: (dist.barrier(async_op=True), dist.irecv(ones(1), 1).wait()),
+}
+
+
+@pytest.mark.parametrize("wait", WAITS)
+@on_ranks(2)
+def test_a_rank_that_is_already_waiting_raises_too(rank, join, wait):
+    join()
+    side = dist.new_group()
+    dist.barrier()
+    time.sleep(0.1 * rank)
+    start = time.monotonic()
+    with pytest.raises(dist.MismatchError) as caught:
+        dist.broadcast(ones(1), 1, async_op=True) if rank else WAITS[wait]()
+    assert time.monotonic() - start < 5
+    for later in (dist.barrier, lambda: dist.send(ones(1), 1 - rank)):
+        with pytest.raises(dist.MismatchError):
+            later()
+    dist.all_gather_object(reports := [None, None], str(caught.value), side)
+    assert reports[0] == reports[1]
+    dist.destroy_process_group()
+
+
+@on_ranks(2)
+def test_a_rank_blocked_in_cpp_logs_the_report(rank, join):
+    join()
+    lines = record_log()
+    time.sleep(0.2 * rank)
+    with pytest.raises(RuntimeError):
+        dist.barrier() if rank else torch_dist.all_reduce(ones(1))
+    if rank == 0:
+        assert "ranks disagree on collective #1" in eventually(lambda: lines)[0]
+
+
+@on_ranks(4)
+def test_a_silent_mismatch_across_hosts_is_found_in_a_busy_job(rank, join):
+    join(hosts=2)
+    dist.barrier()
+    start = time.monotonic()
+    with pytest.raises(dist.MismatchError, match=r"#302 of the default group") as caught:
+        for step in range(10**6):
+            dist.all_reduce(zeros(1), "max" if step == 300 and rank > 1 else "sum")
+    assert time.monotonic() - start < 10
+    assert [call["op"] for call in caught.value.calls.values()] == ["SUM", "SUM", "MAX", "MAX"]
+    dist.destroy_process_group()
+
+
+@on_ranks(2)
+def test_a_hang_across_hosts_is_ended(rank, join):
+    join(hosts=2)
+    start = time.monotonic()
+    with pytest.raises(dist.MismatchError, match="rank 1 left the training loop"):
+        dist.barrier() if rank else dist.all_reduce(ones(1))
+    assert time.monotonic() - start < 10
+    dist.destroy_process_group()
+
+
+@on_ranks(2)
+def test_a_silent_mismatch_in_the_last_call_is_reported_at_the_end(rank, join):
+    join(hosts=2)
+    lines = record_log()
+    dist.all_reduce(ones(1), "max" if rank else "sum")
+    if rank == 0:
+        eventually(lambda: lines)
+        assert "ranks disagree on collective #1" in lines[0]
+    dist.destroy_process_group()
+
+
+@on_ranks(4)
+def test_a_device_mesh_group_is_covered_and_the_others_go_on(rank, join):
+    join(init=torch_dist.init_process_group)
+    dist.watch()
+    rows = dist.init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp")).get_group("tp")
+    if rank < 2:
+        dist.all_reduce(ones(1), group=rows)
+    else:
+        with pytest.raises(dist.MismatchError, match=r"of group \w+ \(mesh_tp\)") as caught:
+            dist.broadcast(ones(1), rank, rows)
+        assert [(r, call["root"]) for r, call in caught.value.calls.items()] == [(2, 2), (3, 3)]
+    dist.barrier()
+
+
+@on_ranks(2)
+def test_a_widened_mean_against_a_plain_one_is_a_mismatch_and_not_an_abort(rank, join):
+    join()
+    time.sleep(0.2 * rank)
+    with pytest.raises(RuntimeError) as caught:
+        (dist if rank else torch_dist).all_reduce(
+            ones(64).half(), ReduceOp.AVG if rank else ReduceOp.SUM
+        )
+    assert not rank or "float16->float32[64] AVG" in str(caught.value)
+
+
+@pytest.mark.parametrize("source", ["dtensor", "fsdp2", "compiled"])
+@on_ranks(2, timeout=120)
+def test_collectives_issued_below_python_are_covered(rank, join, source):
+    from tests.checks.torch_parts import Replicate, Shard, distribute_tensor, fully_shard
+
+    join()
+    mesh = dist.init_device_mesh("cpu", (2,))
+    if source == "dtensor":
+        sharded = distribute_tensor(ones(4), mesh, [Shard(0)])
+        issue = lambda: sharded.redistribute(mesh, [Replicate()]).to_local().sum().item()  # noqa: E731
+    elif source == "fsdp2":
+        model = fully_shard(torch.nn.Linear(2, 2), mesh=mesh)
+        issue = lambda: model(ones(2)).sum().backward()  # noqa: E731
+    else:
+        compiled = torch.compile(lambda x: (torch_dist.all_reduce(x), x + 1), backend="aot_eager")
+        issue = lambda: compiled(ones(2))  # noqa: E731
+    issue()
+    with pytest.raises(RuntimeError):
+        dist.barrier(mesh.get_group()) if rank else issue()
+    with pytest.raises(dist.MismatchError, match=r"rank 0 +all_\w+ float32"):
+        dist.barrier(mesh.get_group())
+
+
+@pytest.mark.parametrize("hosts", [1, 2])
+def test_a_torchrun_job_ends_promptly_with_the_report(hosts, tmp_path):
+    output = torchrun(
+        f"""
+        import os, time, torch, safecoll as dist
+        os.makedirs(shm := f"{tmp_path}/{{int(os.environ['RANK']) % {hosts}}}", exist_ok=True)
+        dist.configure(shm_dir=shm)
+        dist.init_process_group("gloo")
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
+        for step in range(3 - dist.get_rank()):
+            model(torch.ones(2)).sum().backward()
+        dist.barrier()
+        """,
+        status=1,
+        timeout=60,
+    )
+    assert "MismatchError: ranks disagree" in output
+    assert re.search(
+        r"rank 0 +all_reduce float32\[6\].* train.py:8 in <module>, inside .*backward", output
+    )
+    assert re.search(r"rank 1 +barrier +train.py:9 in <module>", output)
+    assert "SIGABRT" not in output and "SIGSEGV" not in output

@@ -40,6 +40,8 @@ class Route:
         self.native = native_reductions(self.backend)
         self.accelerator = devices.accelerator(device_type)
         self.backlog: Backlog = {}
+        # By id(op), dtype and async_op: the op's name and the options of an all_reduce seen before.
+        self.all_reduces: dict[tuple[int, object, bool], tuple[str, Any]] = {}
         served = _compat.device_types(group)
         self.is_served = not served or device_type in served
         self.is_only_backend = {_compat.backend_name(group, other) for other in served} == {name}
@@ -123,15 +125,11 @@ def fast_route(group: Any, tensor: Any) -> Route | None:
             return None
     except RuntimeError:  # Compressed sparse tensors cannot answer.
         return None
-    return open_route(group, "cpu" if tensor.is_cpu else tensor.device.type)
-
-
-def open_route(group: Any, device_type: str) -> Route | None:
-    """The route, unless the state of torch or of the group needs the slow path."""
     if coalescing_queues or c10d._world is not world:
         return None
     if group is None:
         group = world._default_pg
+    device_type = "cpu" if tensor.is_cpu else tensor.device.type
     try:
         route = _routes[id(group)][device_type]
     except KeyError:

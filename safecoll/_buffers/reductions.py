@@ -18,7 +18,7 @@ _BITWISE = ("BAND", "BOR", "BXOR")
 OP_NAMES = ("SUM", "AVG", "PRODUCT", "MIN", "MAX", *_BITWISE)
 OPS: dict[str, Any] = {name: getattr(ReduceOp, name) for name in OP_NAMES}
 _NAME_BY_WORD = {name.lower(): name for name in OP_NAMES} | {"mean": "AVG"}
-NAME_BY_ID = {id(op): name for name, op in OPS.items()}
+_NAME_BY_ID = {id(op): name for name, op in OPS.items()}
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _FLOAT8S = ("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz")
@@ -43,7 +43,7 @@ class Reduction(NamedTuple):
 
 def known_op_name(op: Any) -> str | None:
     """The name, in capitals, of any spelling of a reduce op."""
-    if name := NAME_BY_ID.get(id(op)):
+    if name := _NAME_BY_ID.get(id(op)):
         return name
     if isinstance(op, str):
         return _NAME_BY_WORD.get(op.lower())

@@ -39,8 +39,10 @@ _SUFFIX = ".board"
 def text_in(slot: bytes, tag: int) -> bytes | None:
     """None if the slot holds another call, or its owner is writing it and so has yet to read."""
     found, seal, padded = SLOT.unpack(slot)
-    text: bytes = padded.rstrip(b"\0")
-    return text if found == tag and seal == tag ^ zlib.crc32(text) else None
+    if found != tag:
+        return None
+    text: bytes = padded.partition(b"\0")[0]
+    return text if seal == tag ^ zlib.crc32(text) else None
 
 
 class Board:

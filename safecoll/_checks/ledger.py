@@ -27,7 +27,7 @@ from safecoll._errors import MismatchError
 HISTORY = 32768
 _STRICT_SLOTS = 1024
 _MAX_KNOWN_EVENTS = 2048
-_pack, _SLOT_SIZE = SLOT.pack, SLOT.size
+_pack_into, _SLOT_SIZE = SLOT.pack_into, SLOT.size
 
 
 class Event(NamedTuple):
@@ -157,7 +157,7 @@ class Ledger:
     def _post(self, event: Event) -> None:
         if self.error:
             raise copy.copy(self.error)
-        board = self._board
+        board, (found, _, text, checksum) = self._board, event
         ring = board.ring
         # Releasing the lock is also the memory fence between this write and the reads below.
         with self._lock:
@@ -165,16 +165,14 @@ class Ledger:
             self._history.append(event)
             tag = self._base + count
             start = HEADER + tag % SLOTS * _SLOT_SIZE
-            end = start + _SLOT_SIZE
-            ring[start:end] = ours = _pack(tag, tag ^ event.checksum, event.text)
+            _pack_into(ring, start, tag, tag ^ checksum, text)
         self._court.last = self
         if ring[0] or board.is_refreshing or board.peers is not self._roster:
             self._find_neighbours()
         for index, peer_ring in self._neighbours:
-            theirs = peer_ring[start:end]
-            # Equal split sizes still have to pair up.
-            if (theirs != ours or event.fingerprint.sends) and (text := text_in(theirs, tag)):
-                self._compare(count, event, index, fingerprint.decode(text), is_certain=True)
+            theirs = text_in(peer_ring[start : start + _SLOT_SIZE], tag)
+            if theirs and (theirs != text or found.sends):  # Equal splits still have to pair up.
+                self._compare(count, event, index, fingerprint.decode(theirs), is_certain=True)
         if settings.checks == "strict":
             self._post_to_store(count, event)
         if self.is_disputed:

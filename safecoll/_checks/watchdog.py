@@ -9,6 +9,7 @@ healthy rank only publishes its windows, reads two neighbours', and asks for the
 
 from __future__ import annotations
 
+import collections
 import threading
 import time
 from dataclasses import dataclass, field
@@ -29,6 +30,7 @@ _ANSWER_SECONDS = 2.5
 # If the opener has died, the others conclude.
 _TAKEOVER_SECONDS = 3.5
 _GIVE_UP_SECONDS = 6.0
+_PUBLIC_FIELDS = ("call", "dtype", "shape", "op", "root", "name")
 
 
 @dataclass
@@ -256,9 +258,10 @@ class Watchdog:
         if not subject["is_certain"] and not accused:
             doubt = f"Rank {pair[1]} has ended or does not answer, so this raises no error."
             return verdict | {"warning": f"safecoll: {text}\n{doubt}"}
-        by_rank = [
-            [r, report.as_users_see_it(c, members), where] for r, (c, where) in calls.items()
-        ]
+        alike = collections.defaultdict(list)
+        for rank, (call, where) in calls.items():
+            alike[report.as_users_see_it(call, members), where].append(rank)
+        by_rank = [[report.to_ranges(ranks), *said] for said, ranks in alike.items()]
         return verdict | {"error": text, "calls": by_rank, "count": count, "members": members}
 
     def _why_silent(self, ranks: list[int]) -> dict[int, str]:
@@ -285,11 +288,10 @@ class Watchdog:
 
 
 def _error(verdict: dict[str, Any]) -> MismatchError:
-    calls = {}
-    for rank, data, where in sorted(verdict["calls"]):
+    calls: dict[int, dict[str, Any]] = {}
+    for ranges, data, where in verdict["calls"]:
         call = fingerprint.from_data(data)
-        known = {
-            name: getattr(call, name) for name in ("call", "dtype", "shape", "op", "root", "name")
-        }
-        calls[rank] = known | {"site": where}
-    return MismatchError(verdict["error"], calls, verdict["count"], tuple(verdict["members"]))
+        known = {name: getattr(call, name) for name in _PUBLIC_FIELDS} | {"site": where}
+        calls |= dict.fromkeys(report.from_ranges(ranges), known)
+    members = tuple(verdict["members"])
+    return MismatchError(verdict["error"], dict(sorted(calls.items())), verdict["count"], members)

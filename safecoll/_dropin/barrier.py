@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from safecoll import _compat
-from safecoll._backends.route import Route, finish_all_backlogs, open_route, route_of
+from safecoll._backends.route import Route, fast_route, finish_all_backlogs, route_of
 from safecoll._backends.senders import already_posted
 from safecoll._buffers import devices
 from safecoll._buffers.devices import Accelerator
@@ -23,6 +23,7 @@ from safecoll._dropin.call import Group, MaybeWork, check_keywords, is_outsider,
 from safecoll._dropin.compiled import traced
 
 _UNNAMED = Fingerprint("barrier")
+_ON_THE_CPU = torch.empty(0, dtype=torch.uint8, device="cpu")
 
 
 def barrier(
@@ -89,7 +90,7 @@ def barrier(
 
 def _cpu_job_route(group: Any) -> Route | None:
     """The route of a Gloo group, if this process has no device work to finish."""
-    route = open_route(group, "cpu")
+    route = fast_route(group, _ON_THE_CPU)
     if route is None or route.backend != "gloo" or not route.is_only_backend:
         return None
     accelerator = devices.default_accelerator()

@@ -10,7 +10,7 @@ from torch import Tensor
 from safecoll._backends.route import Route, fast_route, options
 from safecoll._buffers.layout import is_tracked
 from safecoll._buffers.overlap import overlap, overlapping_pair, region_of
-from safecoll._buffers.reductions import NAME_BY_ID, Op, known_op_name
+from safecoll._buffers.reductions import OPS, Op, known_op_name
 from safecoll._checks.fingerprint import of_tensor, of_tensors
 from safecoll._compat import ReduceOp, is_compiling
 from safecoll._dropin.call import Call, Group, MaybeWork, entries, is_outsider
@@ -19,7 +19,7 @@ from safecoll._dropin.compiled import traced
 
 def native_op(route: Route, op: Any, destination: Tensor) -> str | None:
     """The op's name, if the backend gets it right in `destination` without help."""
-    name = NAME_BY_ID.get(id(op)) or known_op_name(op)
+    name = known_op_name(op)
     if (name, destination.dtype) not in route.native:
         return None
     # Gloo averages with an in-place division, which autograd refuses on tracked tensors.
@@ -45,11 +45,13 @@ def all_reduce(
         reads = {} if out is None else {"tensor": tensor}
         return traced(all_reduce, writes, reads, {}, op, group, async_op, kwargs)
     route = fast_route(group, tensor) if out is None and not kwargs else None
-    if route and (name := native_op(route, op, tensor)):
+    if route and (
+        plan := route.all_reduces.get((id(op), tensor.dtype, async_op))
+        or _plan_all_reduce(route, op, tensor, async_op)
+    ):
         if route.ledger:
-            route.ledger.post_tensor("all_reduce", tensor, name, None)
-        work = route.group.allreduce([tensor], options("Allreduce", async_op, name))
-        return route.finish(work, async_op)
+            route.ledger.post_tensor("all_reduce", tensor, plan[0], None)
+        return route.finish(route.group.allreduce([tensor], plan[1]), async_op)
 
     if is_outsider("all_reduce", group):
         return None
@@ -63,6 +65,18 @@ def all_reduce(
             buffer = call.writes({"out": out}).updated(out, "out", source=tensor)
         call.collective("all_reduce", buffer, call.op)
         return call.finish()
+
+
+def _plan_all_reduce(
+    route: Route, op: Any, tensor: Tensor, async_op: bool
+) -> tuple[str, Any] | None:
+    if (name := native_op(route, op, tensor)) is None:
+        return None
+    plan = name, options("Allreduce", async_op, name)
+    # Only the enum's members keep their id, and on Gloo AVG depends on the tensor too.
+    if op is OPS[name] and (name != "AVG" or route.backend != "gloo"):
+        route.all_reduces[id(op), tensor.dtype, async_op] = plan
+    return plan
 
 
 def _is_the_input(call: Call, out: Tensor, tensor: Tensor) -> bool:

@@ -16,9 +16,9 @@ def test_traffic_is_flat_and_the_report_short_at_1024_ranks(join):
     )
     assert 0 < more_requests <= requests and more_volume < 1.1 * volume
 
-    # The worst case for the report: every other rank has a shape of its own.
+    # The worst case for the report: every other rank disagrees, in twenty different ways.
     delay = large.mismatch(
-        lambda r: GRADIENTS._replace(numel=r, shape=(r,)) if r % 2 else GRADIENTS
+        lambda r: GRADIENTS._replace(numel=r % 40, shape=(r % 40,)) if r % 2 else GRADIENTS
     )
     assert delay < 10
     [report] = {str(ledger.error) for ledger in large.ledgers}

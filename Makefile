@@ -4,7 +4,7 @@ PYTHON ?= python3
 VENV := .venv-$(TORCH)
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench clean
+.PHONY: demo test test-integration lint bench clean
 
 demo: $(VENV)/installed
 	$(BIN)/safecoll selftest
@@ -12,16 +12,23 @@ demo: $(VENV)/installed
 		--nproc-per-node 2 docs/train.py
 
 test: lint
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest -n 2 $(ARGS)
+
+test-integration: $(VENV)/trainers
+	$(BIN)/python -m pytest tests/integration $(ARGS)
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: $(VENV)/installed
+bench: $(VENV)/trainers
 	$(BIN)/python -m benchmarks.host_time
 	$(BIN)/python -m benchmarks.large
+	$(BIN)/python -m benchmarks.checks_cost
+	$(BIN)/python -m benchmarks.faults
+	$(BIN)/python -m benchmarks.many_ranks
+	$(BIN)/python -m benchmarks.helpers
 
 clean:
 	rm -rf .venv-* .mypy_cache .pytest_cache .ruff_cache dist
@@ -29,4 +36,8 @@ clean:
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet "torch==$(TORCH)" --editable ".[test]"
+	touch $@
+
+$(VENV)/trainers: $(VENV)/installed
+	$(BIN)/python -m pip install --quiet "torch==$(TORCH)" --editable ".[integration]"
 	touch $@

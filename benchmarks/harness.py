@@ -26,6 +26,9 @@ def serve_store():
 
 def join_group(rank, ranks, port, module):
     torch.set_num_threads(1)
+    if ranks > 1 and sys.platform == "linux":
+        # Gloo's socket thread spins. With few cores, letting it preempt adds milliseconds of noise.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     store = torch.distributed.TCPStore("127.0.0.1", port)
     module.init_process_group("gloo", store=store, rank=rank, world_size=ranks)

@@ -16,16 +16,18 @@ if _typing.TYPE_CHECKING:
     from safecoll._unexported import *  # noqa: F403
     from torch.distributed import *  # type: ignore[assignment, no-redef, unused-ignore] # noqa: F403
     from safecoll._dropin.public import *  # noqa: F403
-    from safecoll._checks.session import watch as watch
+    from safecoll._additions import *  # noqa: F403
     # isort: on
 else:
     # Copied rather than left to __getattr__, which costs a microsecond on each use.
     globals().update({name: v for name, v in vars(_dist).items() if not name.startswith("_")})
     if _dist.is_available():
-        from safecoll._checks.session import watch as watch
+        from safecoll._additions import *  # noqa: F403
         from safecoll._dropin.public import SAFE_CALLS as _SAFE_CALLS
 
         globals().update(_SAFE_CALLS)
+        if globals().pop("_patch_when_loaded", False):  # Set under `safecoll run`.
+            globals()["patch"]()
 
     def __getattr__(name: str) -> object:
         """Torch's private names, and its submodules once they have been imported."""

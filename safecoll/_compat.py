@@ -19,6 +19,7 @@ from torch._C._distributed_c10d import ProcessGroup as ProcessGroup
 from torch._C._distributed_c10d import ReduceOp as ReduceOp
 from torch._C._distributed_c10d import Work as Work
 from torch.distributed import distributed_c10d
+from torch.utils import _pytree
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
@@ -29,6 +30,7 @@ c10d: Any = distributed_c10d
 torch_dist: Any = torch.distributed
 _C: Any = torch._C
 _torch: Any = torch
+pytree: Any = _pytree
 
 GLOO_AVERAGES = TORCH >= (2, 8)
 GLOO_REDUCE_SCATTER_HONOURS_OP = TORCH >= (2, 10)
@@ -45,6 +47,11 @@ NO_TIMEOUT = timedelta(0)
 _RENAMED = hasattr(c10d, "all_gather_single")
 ALL_GATHER_SINGLE = "all_gather_single" if _RENAMED else "all_gather_into_tensor"
 REDUCE_SCATTER_SINGLE = "reduce_scatter_single" if _RENAMED else "reduce_scatter_tensor"
+RENAMED = {
+    "all_gather_into_tensor": ALL_GATHER_SINGLE,
+    "reduce_scatter_tensor": REDUCE_SCATTER_SINGLE,
+}
+P2P_OP_CHECK = "_check_op"
 # The names that groups and backends share on every version.
 ALL_GATHER_METHOD = "_allgather_base"
 REDUCE_SCATTER_METHOD = "_reduce_scatter_base"
@@ -144,6 +151,12 @@ def new_options(kind: str, async_op: bool, op: str | None = None, root: int | No
 @functools.cache
 def parameters_of(function_name: str) -> frozenset[str]:
     return frozenset(inspect.signature(getattr(c10d, function_name)).parameters)
+
+
+@functools.cache
+def offers_torch_function(function_name: str) -> bool:
+    code = inspect.unwrap(getattr(c10d, function_name)).__code__
+    return "handle_torch_function" in code.co_names
 
 
 def group_title(group: Any) -> str:
@@ -326,6 +339,14 @@ def nccl_averages() -> bool:
 
 def operators(namespace: str) -> Any:
     return getattr(_torch.ops, namespace)
+
+
+def traceable_remaps() -> tuple[dict[str, Any], dict[Any, Any]]:
+    """The namespace of torch's functional collectives, and what Dynamo swaps for which call."""
+    from torch.distributed import _functional_collectives
+
+    namespace = vars(_functional_collectives)
+    return namespace, namespace["traceable_collective_remaps"]
 
 
 def never_compiled(function: _F) -> _F:

@@ -68,6 +68,8 @@ def record_log(level=logging.WARNING):
 def _serve(rank, size, folder, pipe, joined):
     torch.set_num_threads(1)
     gc.freeze()
+    if sys.platform == "linux":  # Gloo's socket thread spins; this keeps it from preempting others.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     if joined:
         join(rank, size, folder)

@@ -72,7 +72,7 @@ def _grouped(cells: Mapping[int, tuple[str, ...]]) -> list[tuple[tuple[str, ...]
     return sorted(groups.items(), key=lambda group: (len(group[1]), group[1][0]))
 
 
-def _table(cells: Mapping[int, tuple[str, ...]]) -> list[str]:
+def table(cells: Mapping[int, tuple[str, ...]]) -> list[str]:
     groups, hidden = _grouped(cells), []
     if len(groups) > _MAX_ROWS:
         hidden = [rank for _, ranks in groups[_MAX_ROWS - 1 : -1] for rank in ranks]
@@ -103,8 +103,8 @@ def mismatch(
     return "\n".join(
         [
             f"ranks disagree on collective #{count} of {title} ({len(members)} ranks)",
-            *_table(cells),
-            *(["Not there yet:", *_table({r: (w,) for r, w in absent.items()})] if absent else []),
+            *table(cells),
+            *(["Not there yet:", *table({r: (w,) for r, w in absent.items()})] if absent else []),
             f"Last agreed: #{count - 1} {last_agreed}" if last_agreed else "Last agreed: none",
             f"Likely cause: {cause.format(odd=name_ranks(odd))}",
             f"Try: {remedy}",
@@ -155,8 +155,8 @@ def stall(seconds: float, statements: Mapping[int, Any], silent: Mapping[int, st
     return "\n".join(
         [
             f"safecoll: ranks have been waiting for over {seconds:g} s. Waiting:",
-            *_table(waits),
-            *(["Not arrived:", *_table({r: (s,) for r, s in states.items()})] if states else []),
+            *table(waits),
+            *(["Not arrived:", *table({r: (s,) for r, s in states.items()})] if states else []),
             "This is only a warning: a rank that is slow on purpose is correct."
             if states or not awaited
             else "The waiting ranks wait for each other: put their calls in one order.",

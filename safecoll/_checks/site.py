@@ -96,7 +96,8 @@ def blocked_threads() -> dict[int, tuple[Place, Site]]:
 def _waits_for_peers(frame: FrameType, is_top: bool) -> bool:
     file = frame.f_code.co_filename
     if owner_of(file) == "safecoll":
-        return os.sep + "_checks" + os.sep not in file
+        # Waiting for a turn of run_on_main is the program's own wish.
+        return os.sep + "_checks" + os.sep not in file and not file.endswith("turns.py")
     if not is_top:
         return False
     if owner_of(file) == "torch" and file.endswith(_WAITS_FOR_PEERS):

@@ -113,6 +113,7 @@ def _child(job: Job, rank: int, prefix: str, backend: str, library: str, pipe: A
     _keep_crashes_quiet()
     torch.set_num_threads(1)
     os.environ.update({name: value.format(rank=rank) for name, value in job.environment.items()})
+    safecoll.unpatch()  # Under `safecoll run`, plain torch must still be plain.
     if settings.checks == "off":
         safecoll.configure(checks="on")
     dist: Any = safecoll if library == "safecoll" else torch_dist

@@ -11,8 +11,9 @@ from safecoll._backends.route import Route, fast_route, options
 from safecoll._buffers.layout import is_safe_pair
 from safecoll._checks.fingerprint import of_all_to_all_lists, of_all_to_all_single
 from safecoll._compat import ALL_TO_ALL_METHOD, is_compiling
-from safecoll._dropin.call import Call, Group, MaybeWork, byte_size, entries, is_outsider
+from safecoll._dropin.call import Call, Group, MaybeWork, byte_size, entries
 from safecoll._dropin.compiled import traced
+from safecoll._dropin.elsewhere import answered_elsewhere
 
 
 def all_to_all_single(
@@ -43,8 +44,8 @@ def all_to_all_single(
         work = method(output, input, *splitting, options("AllToAll", async_op))
         return route.finish(work, async_op)
 
-    if is_outsider("all_to_all_single", group):
-        return None
+    if answer := answered_elsewhere("all_to_all_single", locals()):
+        return answer.value
     with Call("all_to_all_single", group, async_op, kwargs) as call:
         call.tensor("input", input)
         call.tensor("output", output)
@@ -105,8 +106,8 @@ def all_to_all(
         writes = {"output_tensor_list": output_tensor_list}
         reads = {"input_tensor_list": input_tensor_list}
         return traced(all_to_all, writes, reads, {}, None, group, async_op, kwargs)
-    if is_outsider("all_to_all", group):
-        return None
+    if answer := answered_elsewhere("all_to_all", locals()):
+        return answer.value
     with Call("all_to_all", group, async_op, kwargs) as call:
         lists = {"input_tensor_list": input_tensor_list, "output_tensor_list": output_tensor_list}
         for name, tensors in lists.items():

@@ -19,8 +19,9 @@ from safecoll._buffers.work import Handle, finish_backlog
 from safecoll._checks.fingerprint import Fingerprint, shortened
 from safecoll._compat import NO_TIMEOUT, c10d, is_compiling
 from safecoll._config import settings
-from safecoll._dropin.call import Group, MaybeWork, check_keywords, is_outsider, resolve_group
+from safecoll._dropin.call import Group, MaybeWork, check_keywords, resolve_group
 from safecoll._dropin.compiled import traced
+from safecoll._dropin.elsewhere import is_outsider
 
 _UNNAMED = Fingerprint("barrier")
 _ON_THE_CPU = torch.empty(0, dtype=torch.uint8, device="cpu")
@@ -63,7 +64,7 @@ def barrier(
     accelerator = route.accelerator or devices.default_accelerator()
     index = None
     if accelerator and (route.accelerator or accelerator.is_in_use()):
-        index = _device_index(accelerator, group, device_ids)
+        index = device_index(accelerator, group, device_ids)
     if route.ledger:  # First: a mismatch can leave the device with work that never ends.
         route.ledger.post(found)
     if accelerator and index is not None and sync_device and settings.sync_device:
@@ -131,7 +132,7 @@ def _route(group: Any, device_ids: list[int] | None) -> Route:
     return route if follows else on_cpu
 
 
-def _device_index(accelerator: Accelerator, group: Any, device_ids: list[int] | None) -> int:
+def device_index(accelerator: Accelerator, group: Any, device_ids: list[int] | None) -> int:
     """`device_ids`, else a bound device, else the one that this rank works on."""
     count = accelerator.count()
     if device_ids:

@@ -28,15 +28,6 @@ MaybeWork: TypeAlias = "Work | Any"
 _warned_of_truncation = False
 
 
-def is_outsider(call: str, group: Any) -> bool:
-    """Whether this rank is not in the group, in which case it is warned, as in torch."""
-    if not (isinstance(group, int) and group == _compat.NON_MEMBER):
-        return False
-    rank = c10d.get_rank() if c10d.is_initialized() else -1
-    warn_user(f"Running {call} on global rank {rank} which does not belong to the given group.")
-    return True
-
-
 def resolve_group(call: str, group: Any) -> Any:
     if group is None:
         return _compat.default_group()

@@ -36,7 +36,7 @@ def traced(
     # Importing registers the operator, which a program that never compiles should not pay for.
     from safecoll._dropin import graph_op
 
-    name = None if op is None else _op_name(op)
+    name = None if op is None else op_name(op)
     if async_op or kwargs or (op is not None and name is None):
         extras: dict[str, Any] = {} if op is None else {"op": op}
         if label is not None:
@@ -66,7 +66,7 @@ def traced(
     return None
 
 
-def _op_name(op: Any) -> str | None:
+def op_name(op: Any) -> str | None:
     if isinstance(op, str):
         return op
     for name in OP_NAMES:

@@ -11,8 +11,9 @@ from safecoll._backends.route import fast_route, options
 from safecoll._buffers.layout import is_safe_list, is_safe_whole, is_tracked
 from safecoll._checks.fingerprint import of_list, of_tensor, of_tensors
 from safecoll._compat import ALL_GATHER_METHOD, ALL_GATHER_SINGLE, is_compiling
-from safecoll._dropin.call import Call, Group, MaybeWork, byte_size, entries, is_outsider, shaped
+from safecoll._dropin.call import Call, Group, MaybeWork, byte_size, entries, shaped
 from safecoll._dropin.compiled import traced
+from safecoll._dropin.elsewhere import answered_elsewhere
 
 
 def all_gather(
@@ -33,8 +34,8 @@ def all_gather(
         work = route.group.allgather([tensor_list], [tensor], options("Allgather", async_op))
         return route.finish(work, async_op)
 
-    if is_outsider("all_gather", group):
-        return None
+    if answer := answered_elsewhere("all_gather", locals()):
+        return answer.value
     with Call("all_gather", group, async_op, kwargs) as call:
         call.tensor("tensor", tensor)
         call.tensors("tensor_list", tensor_list)
@@ -87,24 +88,37 @@ def all_gather_into_tensor(
 
 
 def _all_gather_flat(
-    name: str, output: Tensor, tensor: Tensor, group: Group, async_op: bool, kwargs: dict[str, Any]
+    name: str,
+    output_tensor: Tensor,
+    input_tensor: Tensor,
+    group: Group,
+    async_op: bool,
+    kwargs: dict[str, Any],
 ) -> MaybeWork:
     if is_compiling():
-        writes, reads = {"output_tensor": output}, {"input_tensor": tensor}
+        writes, reads = {"output_tensor": output_tensor}, {"input_tensor": input_tensor}
         return traced(all_gather_into_tensor, writes, reads, {}, None, group, async_op, kwargs)
-    route = None if kwargs else fast_route(group, tensor)
-    if route and is_safe_whole(output, tensor, route.size, route.rank) and not is_tracked(output):
+    route = None if kwargs else fast_route(group, input_tensor)
+    if (
+        route
+        and is_safe_whole(output_tensor, input_tensor, route.size, route.rank)
+        and not is_tracked(output_tensor)
+    ):
         if route.ledger:
-            route.ledger.post_tensor("all_gather", tensor, None, None)
+            route.ledger.post_tensor("all_gather", input_tensor, None, None)
         method = getattr(route.group, ALL_GATHER_METHOD)
-        return route.finish(method(output, tensor, options("Allgather", async_op)), async_op)
+        return route.finish(
+            method(output_tensor, input_tensor, options("Allgather", async_op)), async_op
+        )
 
-    if is_outsider(name, group):
-        return None
+    if answer := answered_elsewhere(name, locals()):
+        return answer.value
     with Call(name, group, async_op, kwargs) as call:
-        call.tensor("input_tensor", tensor)
-        call.identify(of_tensor, "all_gather", tensor)
-        whole, source = _stage_whole(call, "output_tensor", output, "input_tensor", tensor)
+        call.tensor("input_tensor", input_tensor)
+        call.identify(of_tensor, "all_gather", input_tensor)
+        whole, source = _stage_whole(
+            call, "output_tensor", output_tensor, "input_tensor", input_tensor
+        )
         call.collective(ALL_GATHER_SINGLE, whole, source)
         return call.finish()
 
@@ -131,8 +145,8 @@ def all_gather_coalesced(
         writes = {"output_tensor_lists": output_tensor_lists}
         reads = {"input_tensor_list": input_tensor_list}
         return traced(all_gather_coalesced, writes, reads, {}, None, group, async_op, kwargs)
-    if is_outsider("all_gather_coalesced", group):
-        return None
+    if answer := answered_elsewhere("all_gather_coalesced", locals()):
+        return answer.value
     with Call("all_gather_coalesced", group, async_op, kwargs) as call:
         call.tensors("input_tensor_list", input_tensor_list)
         call.sequence("output_tensor_lists", output_tensor_lists)
@@ -185,8 +199,8 @@ def gather(
             work = route.group.gather([gather_list] if is_root else [], [tensor], gathering)
             return route.finish(work, async_op)
 
-    if is_outsider("gather", group):
-        return None
+    if answer := answered_elsewhere("gather", locals()):
+        return answer.value
     with Call("gather", group, async_op, kwargs) as call:
         call.tensor("tensor", tensor)
         root = call.peer("dst", dst, group_dst)
@@ -214,8 +228,8 @@ def gather_single(
         writes, ranks = {"gather_tensor": gather_tensor}, {"dst": dst, "group_dst": group_dst}
         reads = {"tensor": tensor}
         return traced(gather_single, writes, reads, ranks, None, group, async_op, kwargs)
-    if is_outsider("gather_single", group):
-        return None
+    if answer := answered_elsewhere("gather_single", locals()):
+        return answer.value
     with Call("gather_single", group, async_op, kwargs) as call:
         call.tensor("tensor", tensor)
         root = call.peer("dst", dst, group_dst)

@@ -13,8 +13,9 @@ from safecoll._backends.route import Route, fast_route
 from safecoll._buffers.staging import Stage
 from safecoll._buffers.transfer import Transfer
 from safecoll._compat import Work, c10d, is_compiling
-from safecoll._dropin.call import Call, Group, MaybeWork, is_outsider
+from safecoll._dropin.call import Call, Group, MaybeWork
 from safecoll._dropin.compiled import run_eagerly, traced
+from safecoll._dropin.elsewhere import answered_elsewhere, is_outsider
 
 _MAX_TAG = 2**31 - 1
 
@@ -35,7 +36,7 @@ def send(
     route = None if kwargs else fast_route(group, tensor)
     if route and (peer := _fast_peer(route, dst, group_dst, tag, True)) is not None:
         route.finish(route.group.send([tensor], peer, tag), False)
-    elif not is_outsider("send", group):
+    elif not answered_elsewhere("send", locals()):
         _staged(Call("send", group, False, kwargs), tensor, dst, group_dst, tag)
 
 
@@ -69,8 +70,8 @@ def recv(
     ):
         route.finish(route.group.recv([tensor], peer, tag), False)
         return src
-    if is_outsider("recv", group):
-        return -1
+    if answer := answered_elsewhere("recv", locals()):
+        return answer.value  # type: ignore[no-any-return]
     sender: int = _staged(Call("recv", group, False, kwargs), tensor, src, group_src, tag)
     return sender
 
@@ -91,8 +92,8 @@ def isend(
     route = None if kwargs else fast_route(group, tensor)
     if route and (peer := _fast_peer(route, dst, group_dst, tag, True)) is not None:
         return _fast_handle(route, route.group.send([tensor], peer, tag), None)
-    if is_outsider("isend", group):
-        return None
+    if answer := answered_elsewhere("isend", locals()):
+        return answer.value
     return _staged(Call("isend", group, True, kwargs), tensor, dst, group_dst, tag)
 
 
@@ -110,8 +111,8 @@ def irecv(
     route = None if kwargs else fast_route(group, tensor)
     if route and (peer := _fast_peer(route, src, group_src, tag, False)) is not None:
         return _fast_handle(route, route.group.recv([tensor], peer, tag), tensor)
-    if is_outsider("irecv", group):
-        return None
+    if answer := answered_elsewhere("irecv", locals()):
+        return answer.value
     return _staged(Call("irecv", group, True, kwargs), tensor, src, group_src, tag)
 
 
@@ -179,6 +180,11 @@ def _handle(call: Call, work: Any, is_send: bool) -> MaybeWork:
     return work if call.queue is not None else call.handle([work], None)
 
 
+def check_op(op: object) -> None:
+    if op not in (isend, irecv, c10d.isend, c10d.irecv):
+        raise ValueError(f"Invalid ``op``: {op!r}. Pass isend or irecv.")
+
+
 class P2POp(c10d.P2POp):  # type: ignore[misc]
     """One entry of `batch_isend_irecv`. `op` is `isend` or `irecv`, safecoll's or torch's."""
 
@@ -194,8 +200,7 @@ class P2POp(c10d.P2POp):  # type: ignore[misc]
         tag: int = 0,
         group_peer: int | None = None,
     ) -> None:
-        if op not in (isend, irecv, c10d.isend, c10d.irecv):
-            raise ValueError(f"Invalid ``op``: {op!r}. Pass isend or irecv.")
+        check_op(op)
         if not isinstance(tensor, Tensor):
             raise TypeError(
                 f"P2POp: tensor is of type {type(tensor).__name__}. Pass a torch.Tensor."

@@ -13,8 +13,9 @@ from safecoll._buffers.overlap import overlap, overlapping_pair, region_of
 from safecoll._buffers.reductions import OPS, Op, known_op_name
 from safecoll._checks.fingerprint import of_tensor, of_tensors
 from safecoll._compat import ReduceOp, is_compiling
-from safecoll._dropin.call import Call, Group, MaybeWork, entries, is_outsider
+from safecoll._dropin.call import Call, Group, MaybeWork, entries
 from safecoll._dropin.compiled import traced
+from safecoll._dropin.elsewhere import answered_elsewhere
 
 
 def native_op(route: Route, op: Any, destination: Tensor) -> str | None:
@@ -53,8 +54,8 @@ def all_reduce(
             route.ledger.post_tensor("all_reduce", tensor, plan[0], None)
         return route.finish(route.group.allreduce([tensor], plan[1]), async_op)
 
-    if is_outsider("all_reduce", group):
-        return None
+    if answer := answered_elsewhere("all_reduce", locals()):
+        return answer.value
     with Call("all_reduce", group, async_op, kwargs) as call:
         call.tensor("tensor", tensor)
         call.reducing(op)
@@ -108,8 +109,8 @@ def all_reduce_coalesced(
         return traced(
             all_reduce_coalesced, {"tensors": tensors}, {}, {}, op, group, async_op, kwargs
         )
-    if is_outsider("all_reduce_coalesced", group):
-        return None
+    if answer := answered_elsewhere("all_reduce_coalesced", locals()):
+        return answer.value
     with Call("all_reduce_coalesced", group, async_op, kwargs) as call:
         call.tensors("tensors", tensors)
         call.reducing(op, tensors)
@@ -146,8 +147,8 @@ def reduce(
             work = route.group.reduce([tensor], options("Reduce", async_op, name, root))
             return route.finish(work, async_op)
 
-    if is_outsider("reduce", group):
-        return None
+    if answer := answered_elsewhere("reduce", locals()):
+        return answer.value
     with Call("reduce", group, async_op, kwargs) as call:
         call.tensor("tensor", tensor)
         call.reducing(op)

@@ -18,8 +18,9 @@ from safecoll._buffers.layout import is_safe_list, is_safe_whole, is_tracked
 from safecoll._buffers.reductions import Op, known_op_name
 from safecoll._checks.fingerprint import of_list, of_tensor
 from safecoll._compat import REDUCE_SCATTER_METHOD, REDUCE_SCATTER_SINGLE, ReduceOp, is_compiling
-from safecoll._dropin.call import Call, Group, MaybeWork, entries, is_outsider, shaped
+from safecoll._dropin.call import Call, Group, MaybeWork, entries, shaped
 from safecoll._dropin.compiled import traced
+from safecoll._dropin.elsewhere import answered_elsewhere
 from safecoll._dropin.reduce import native_op
 
 
@@ -47,8 +48,8 @@ def reduce_scatter(
         reducing = options("ReduceScatter", async_op, name)
         return route.finish(route.group.reduce_scatter([output], [input_list], reducing), async_op)
 
-    if is_outsider("reduce_scatter", group):
-        return None
+    if answer := answered_elsewhere("reduce_scatter", locals()):
+        return answer.value
     with Call("reduce_scatter", group, async_op, kwargs) as call:
         call.tensor("output", output)
         call.tensors("input_list", input_list, exact=True)
@@ -125,8 +126,8 @@ def _reduce_scatter_flat(
         work = method(output, input, options("ReduceScatter", async_op, name))
         return route.finish(work, async_op)
 
-    if is_outsider(function, group):
-        return None
+    if answer := answered_elsewhere(function, locals()):
+        return answer.value
     with Call(function, group, async_op, kwargs) as call:
         call.tensor("output", output)
         call.tensor("input", input, exact=True)

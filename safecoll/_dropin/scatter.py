@@ -11,8 +11,9 @@ from safecoll._backends.route import fast_route, options
 from safecoll._buffers.layout import is_safe_list, is_tracked
 from safecoll._checks.fingerprint import of_tensor
 from safecoll._compat import is_compiling
-from safecoll._dropin.call import Call, Group, MaybeWork, is_outsider, shaped
+from safecoll._dropin.call import Call, Group, MaybeWork, shaped
 from safecoll._dropin.compiled import traced
+from safecoll._dropin.elsewhere import answered_elsewhere
 
 
 def broadcast(
@@ -34,8 +35,8 @@ def broadcast(
         work = route.group.broadcast([tensor], options("Broadcast", async_op, None, root))
         return route.finish(work, async_op)
 
-    if is_outsider("broadcast", group):
-        return None
+    if answer := answered_elsewhere("broadcast", locals()):
+        return answer.value
     with Call("broadcast", group, async_op, kwargs) as call:
         call.tensor("tensor", tensor)
         root = call.peer("src", src, group_src)
@@ -78,8 +79,8 @@ def scatter(
             work = route.group.scatter([tensor], [scatter_list] if is_root else [], scattering)
             return route.finish(work, async_op)
 
-    if is_outsider("scatter", group):
-        return None
+    if answer := answered_elsewhere("scatter", locals()):
+        return answer.value
     with Call("scatter", group, async_op, kwargs) as call:
         call.tensor("tensor", tensor)
         root = call.peer("src", src, group_src)

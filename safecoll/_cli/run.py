@@ -1,0 +1,31 @@
+"""`safecoll run`: becomes the command, with every Python process under it patched."""
+
+from __future__ import annotations
+
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Sequence
+
+_BOOT = os.path.join(os.path.dirname(os.path.abspath(__file__)), "boot")
+
+
+def run(command: Sequence[str], checks: str | None) -> int:
+    inherited = os.environ.get("PYTHONPATH")
+    environment = {
+        **os.environ,
+        "PYTHONPATH": _BOOT + (os.pathsep + inherited if inherited else ""),
+    }
+    if checks:
+        environment["SAFECOLL_CHECKS"] = checks
+    try:
+        if sys.platform == "win32":  # It has no real exec.
+            return subprocess.call(command, env=environment)
+        # Python ignores these at start-up, and an ignored signal stays ignored across exec.
+        for number in (signal.SIGPIPE, signal.SIGXFSZ):
+            signal.signal(number, signal.SIG_DFL)
+        os.execvpe(command[0], list(command), environment)
+    except OSError as error:
+        print(f"safecoll: cannot run {command[0]}: {error.strerror}", file=sys.stderr)
+        return 127 if isinstance(error, FileNotFoundError) else 126

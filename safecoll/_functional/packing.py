@@ -1,0 +1,84 @@
+"""Nested data as a sorted list of tensors, and those tensors as one flat buffer per dtype."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from safecoll._compat import pytree
+from safecoll._functional.agreement import Leaf
+
+Rebuild = Callable[[Sequence[Any]], Any]
+_NUMBERS: list[tuple[Any, torch.dtype]] = [
+    (bool, torch.bool),
+    (numbers.Integral, torch.int64),
+    (numbers.Real, torch.float64),
+    (numbers.Complex, torch.complex128),
+]
+
+
+def flatten(call: str, data: Any) -> tuple[list[Leaf], Rebuild]:
+    """The leaves in an order that ignores the order of keys, and the way back."""
+    found, structure = pytree.tree_flatten_with_path(data)
+    leaves = [_leaf(call, pytree.keystr(path), value) for path, value in found]
+    order = sorted(range(len(leaves)), key=lambda index: leaves[index].path)
+
+    def rebuild(values: Sequence[Any]) -> Any:
+        by_index = dict(zip(order, values, strict=True))
+        return pytree.tree_unflatten([by_index[index] for index in range(len(order))], structure)
+
+    return [leaves[index] for index in order], rebuild
+
+
+def _leaf(call: str, path: str, value: Any) -> Leaf:
+    if isinstance(value, Tensor):
+        check_dense(call, path, value)
+        return Leaf(path, value)
+    for kind, dtype in _NUMBERS:
+        if isinstance(value, kind):
+            return Leaf(path, torch.tensor(value, dtype=dtype, device="cpu"), is_number=True)
+    raise TypeError(
+        f"{call}: data{path} is of type {type(value).__name__}. Pass tensors or numbers, alone or "
+        "in dicts, lists and tuples."
+    )
+
+
+def check_dense(call: str, path: str, tensor: Tensor) -> None:
+    if tensor.layout != torch.strided:
+        raise TypeError(f"{call}: data{path} is sparse. Pass data{path}.to_dense().")
+
+
+def by_bucket(
+    tensors: Sequence[Tensor], send: Callable[[list[Tensor], list[int]], Sequence[Tensor]]
+) -> list[Tensor]:
+    """Call `send(tensors, their indices)` once per dtype, and put its results back in order."""
+    buckets: dict[torch.dtype, list[int]] = {}
+    for index, tensor in enumerate(tensors):
+        buckets.setdefault(tensor.dtype, []).append(index)
+    results = {}
+    for indices in buckets.values():
+        # Which device a rank keeps a value on must not change what is sent.
+        homes = [tensors[index].device for index in indices]
+        device = next((home for home in homes if home.type != "cpu"), homes[0])
+        sent = send([tensors[index].to(device) for index in indices], indices)
+        for index, home, result in zip(indices, homes, sent, strict=True):
+            results[index] = (result if tensors[index].requires_grad else result.detach()).to(home)
+    return [results[index] for index in range(len(tensors))]
+
+
+def joined(tensors: Sequence[Tensor]) -> Tensor:
+    return torch.cat([tensor.reshape(-1) for tensor in tensors])
+
+
+def pieces(flat: Tensor, shapes: Sequence[Sequence[int]]) -> list[Tensor]:
+    """Cut the last dimension of `flat` into these shapes. The dimensions before it stay."""
+    found, start = [], 0
+    for shape in shapes:
+        size = torch.Size(shape).numel()
+        found.append(flat.narrow(-1, start, size).reshape((*flat.shape[:-1], *shape)).contiguous())
+        start += size
+    return found

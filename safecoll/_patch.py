@@ -1,0 +1,136 @@
+"""Puts the safe calls into `torch.distributed`."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from safecoll import _compat
+from safecoll._checks import session, site
+from safecoll._compat import c10d, torch_dist
+from safecoll._dropin import p2p
+from safecoll._dropin.compiled import op_name
+from safecoll._dropin.elsewhere import patched
+from safecoll._dropin.public import SAFE_CALLS
+from safecoll._errors import warn_user
+
+# Torch's P2POp stays, so that isinstance holds for all of them. It learns to accept our isend.
+_CALLS = {name: call for name, call in SAFE_CALLS.items() if name != "P2POp"}
+_ABSENT = object()
+
+_lock = threading.RLock()
+# A namespace, a key in it, what was there, and what we put there.
+_changes: list[tuple[dict[Any, Any], Any, Any, Any]] = []
+_were_checks_running = False
+_has_warned = False
+
+
+class _Scope:
+    """Leaving the `with` block undoes the patch, unless it was in place before."""
+
+    def __init__(self, undoes: bool) -> None:
+        self._undoes = undoes
+
+    def __enter__(self) -> None:
+        return None
+
+    def __exit__(self, *_: object) -> None:
+        if self._undoes:
+            unpatch()
+
+
+def is_patched() -> bool:
+    return bool(patched)
+
+
+def patch() -> _Scope:
+    """Make `torch.distributed` safe for all code in this process, and start the checks.
+
+    Call it before importing the code that communicates. After `init_process_group`, every rank
+    must call it at the same point. Calling it again does nothing. It is also a context manager.
+    """
+    global _were_checks_running
+    with _lock:
+        if patched:
+            return _Scope(undoes=False)
+        _warn_of_stale_references()
+        for name, call in _CALLS.items():
+            _replace(vars(torch_dist), name, call)
+        # A DeviceMesh initialises the default group through its own reference.
+        _replace(vars(torch_dist.device_mesh), "init_process_group", _CALLS["init_process_group"])
+        _replace(vars(c10d), _compat.P2P_OP_CHECK, p2p.check_op)
+        _keep_originals_compilable()
+        patched.append(True)
+        _were_checks_running = session.current is not None
+        if c10d.is_initialized():
+            session.watch()
+        return _Scope(undoes=True)
+
+
+def unpatch() -> None:
+    """Undo `patch()`, and end the checks that it started. What others replaced since is kept."""
+    with _lock:
+        if not patched:
+            return
+        patched.clear()
+        while _changes:
+            namespace, key, before, ours = _changes.pop()
+            if namespace.get(key) is ours:
+                if before is _ABSENT:
+                    del namespace[key]
+                else:
+                    namespace[key] = before
+        if not _were_checks_running:
+            session.stop()
+
+
+def _replace(namespace: dict[Any, Any], key: Any, ours: Any) -> None:
+    _changes.append((namespace, key, namespace.get(key, _ABSENT), ours))
+    namespace[key] = ours
+
+
+def _keep_originals_compilable() -> None:
+    """Let Dynamo trace a reference to torch's reducing calls that was bound before the patch.
+
+    It turns the op into a string only for functions that `torch.distributed` still names.
+    """
+    namespace, remaps = _compat.traceable_remaps()
+    for name, call in _CALLS.items():
+        original = getattr(c10d, name, None)
+        if original in remaps and "op" in _compat.parameters_of(name):
+            remap = _naming_its_op(remaps[original])
+            # Dynamo looks the replacement up by name in that module.
+            remap.__name__ = f"_safecoll_{call.__name__}"
+            _replace(namespace, remap.__name__, remap)
+            _replace(remaps, original, remap)
+
+
+def _naming_its_op(traceable: Callable[..., Any]) -> Callable[..., Any]:
+    def remap(*args: Any, **kwargs: Any) -> Any:
+        if "op" in kwargs:
+            kwargs["op"] = (op_name(kwargs["op"]) or "premul_sum").lower()
+        return traceable(*args, **kwargs)
+
+    return remap
+
+
+def _warn_of_stale_references() -> None:
+    global _has_warned
+    if _has_warned:
+        return
+    originals = {id(getattr(c10d, name)): name for name in _CALLS if hasattr(c10d, name)}
+    holders = []
+    for module_name, module in list(sys.modules.items()):
+        names = vars(module) if issubclass(type(module), type(sys)) else {}
+        file = names.get("__file__")
+        if module_name == "__main__" or (isinstance(file, str) and site.owner_of(file) == "user"):
+            held = sorted({originals[id(v)] for v in list(names.values()) if id(v) in originals})
+            holders += [f"{module_name} ({', '.join(held)})"] if held else []
+    if holders:
+        _has_warned = True
+        warn_user(
+            "safecoll.patch() came after these modules took functions from torch.distributed, and "
+            f"they keep the unsafe ones: {'; '.join(holders)}. Call patch() before importing them."
+        )

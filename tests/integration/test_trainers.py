@@ -1,0 +1,66 @@
+"""Unmodified jobs on the real packages, with and without `safecoll run`."""
+
+import json
+import re
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.programs import TORCHRUN, run
+
+JOBS = Path(__file__).with_name("jobs.py")
+TORCH_PARTS = (
+    "ddp ddp_static_graph ddp_join ddp_comm_hook zero_optimizer fsdp2_with_checkpoint dtensor"
+)
+
+
+def launch(folder, names, patched, **options):
+    folder.mkdir()
+    prefix = [sys.executable, "-m", "safecoll", "run"] if patched else []
+    command = [*prefix, *TORCHRUN, "--nproc-per-node=2", JOBS, folder, *names.split()]
+    output = run(command, env={"HF_HUB_OFFLINE": "1"}, **options)
+    return output, {path.stem: json.loads(path.read_text()) for path in folder.glob("*-[01].json")}
+
+
+def warnings_in(output):
+    return set(re.findall(r"\w*Warning: .{0,40}", re.sub(r"[\d/]\S*", "", output)))
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        f"{TORCH_PARTS} torchmetrics",
+        "lightning_trainer",
+        "fabric",
+        "accelerate",
+        "transformers_trainer",
+    ],
+    ids=lambda names: names.split()[0],
+)
+def test_results_are_bit_identical_and_no_warning_is_added(tmp_path, names):
+    plain_output, plain = launch(tmp_path / "plain", names, patched=False)
+    safe_output, safe = launch(tmp_path / "safe", names, patched=True)
+    assert len(plain) == 2 * len(names.split())
+    assert {job.pop("module").split(".")[0] for job in plain.values()} == {"torch"}
+    assert {job.pop("module").split(".")[0] for job in safe.values()} == {"safecoll"}
+    assert all(
+        job["parameters"] and (job["metrics"] or "join" in name) for name, job in plain.items()
+    )
+    assert safe == plain  # JSON keeps every bit of a float.
+    assert warnings_in(safe_output) <= warnings_in(plain_output)
+    assert not re.search("safecoll[.:] ?[A-Za-z]", safe_output)
+
+
+def test_fabric_reduces_a_column_rightly_only_under_safecoll(tmp_path):
+    right = [[0, 4, 8], [[0, 1], [4, 3], [8, 5]]]
+    for patched in (False, True):
+        _, results = launch(tmp_path / str(patched), "fabric_column", patched)
+        assert [job["metrics"] == right for job in results.values()] == [patched] * 2
+
+
+def test_a_transformers_rank_that_stops_early_is_named(tmp_path):
+    output, _ = launch(tmp_path / "safe", "transformers_stopping_early", patched=True, status=1)
+    assert "MismatchError: ranks disagree" in output and "SIGABRT" not in output
+    for rank in (0, 1):
+        assert re.search(rf"rank {rank} +\w+ .*jobs.py:\d+ in transformers_trainer, via ", output)

@@ -106,7 +106,7 @@ def outcome(context, mode, fault):
 
 if __name__ == "__main__":
     forks = multiprocessing.get_context("forkserver")
-    forks.set_forkserver_preload(["benchmarks.faults"])
+    forks.set_forkserver_preload(["benchmarks.harness"])
     heading("Fault", "torch", "torch, DETAIL", "safecoll")
     for name in FAULTS:
         say(name, *(outcome(forks, mode, name) for mode in ("torch", "DETAIL", "safecoll")))

@@ -1,4 +1,4 @@
-"""safecoll.functional beside other libraries' helpers, on two ranks: python -m benchmarks.helpers"""
+"""safecoll.functional beside other libraries, on two ranks: python -m benchmarks.helpers"""
 
 import functools
 import os

@@ -73,7 +73,8 @@ def is_integer(dtype: torch.dtype) -> bool:
 def plan(call: str, backend: Backend, op: str, dtype: torch.dtype) -> Reduction:
     """Decide what goes on the wire, from facts that all ranks share."""
     if reason := _why_undefined(op, dtype):
-        raise DtypeError(f"{call} does not support op {op} on {dtype} tensors: {reason}.")
+        family = call.removesuffix("_coalesced")  # Torch's wording, which programs match on.
+        raise DtypeError(f"{family} does not support op {op} on {dtype} tensors: {reason}.")
     if op == "PREMUL_SUM" and backend == "gloo":
         raise ValueError(f"{call}: Gloo has no op PREMUL_SUM. Multiply first, then use SUM.")
     if dtype is torch.bool:

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from safecoll._backends.route import Route, fast_route, options
-from safecoll._buffers.layout import is_tracked
+from safecoll._buffers.layout import is_safe_list, is_tracked
 from safecoll._buffers.overlap import overlap, overlapping_pair, region_of
 from safecoll._buffers.reductions import OPS, Op, known_op_name
 from safecoll._checks.fingerprint import of_tensor, of_tensors
@@ -45,13 +45,18 @@ def all_reduce(
         writes = {"tensor": tensor} if out is None else {"out": out}
         reads = {} if out is None else {"tensor": tensor}
         return traced(all_reduce, writes, reads, {}, op, group, async_op, kwargs)
-    route = fast_route(group, tensor) if out is None and not kwargs else None
+    route = None if kwargs else fast_route(group, tensor)
+    if route and out is not None and not is_safe_list([out], 1, tensor, 0):
+        route = None
     if route and (
         plan := route.all_reduces.get((id(op), tensor.dtype, async_op))
         or _plan_all_reduce(route, op, tensor, async_op)
     ):
         if route.ledger:
             route.ledger.post_tensor("all_reduce", tensor, plan[0], None)
+        if out is not None:
+            out.data.copy_(tensor.data)  # Through `data`, which autograd does not watch.
+            tensor = out
         return route.finish(route.group.allreduce([tensor], plan[1]), async_op)
 
     if answer := answered_elsewhere("all_reduce", locals()):

@@ -23,8 +23,12 @@ _NUMBERS: list[tuple[Any, torch.dtype]] = [
 
 def flatten(call: str, data: Any) -> tuple[list[Leaf], Rebuild]:
     """The leaves in an order that ignores the order of keys, and the way back."""
-    found, structure = pytree.tree_flatten_with_path(data)
-    leaves = [_leaf(call, pytree.keystr(path), value) for path, value in found]
+    values, structure = pytree.tree_flatten(data)
+    if type(data) is dict and structure.num_nodes == len(data) + 1 == len(values) + 1:
+        paths = [f"[{key!r}]" for key in data]  # A flat dict, whose paths need no second walk.
+    else:
+        paths = [pytree.keystr(path) for path, _ in pytree.tree_flatten_with_path(data)[0]]
+    leaves = [_leaf(call, path, value) for path, value in zip(paths, values, strict=True)]
     order = sorted(range(len(leaves)), key=lambda index: leaves[index].path)
 
     def rebuild(values: Sequence[Any]) -> Any:
@@ -64,18 +68,27 @@ def by_bucket(
         # Which device a rank keeps a value on must not change what is sent.
         homes = [tensors[index].device for index in indices]
         device = next((home for home in homes if home.type != "cpu"), homes[0])
-        sent = send([tensors[index].to(device) for index in indices], indices)
-        for index, home, result in zip(indices, homes, sent, strict=True):
-            results[index] = (result if tensors[index].requires_grad else result.detach()).to(home)
+        bucket = [_on(device, tensors[index]) for index in indices]
+        for index, home, result in zip(indices, homes, send(bucket, indices), strict=True):
+            is_bystander = result.requires_grad and not tensors[index].requires_grad
+            results[index] = _on(home, result.detach() if is_bystander else result)
     return [results[index] for index in range(len(tensors))]
 
 
-def joined(tensors: Sequence[Tensor]) -> Tensor:
+def _on(device: torch.device, tensor: Tensor) -> Tensor:
+    return tensor if tensor.device == device else tensor.to(device)
+
+
+def joined(tensors: list[Tensor]) -> Tensor:
+    if not any(tensor.dim() for tensor in tensors):
+        return torch.stack(tensors)
     return torch.cat([tensor.reshape(-1) for tensor in tensors])
 
 
 def pieces(flat: Tensor, shapes: Sequence[Sequence[int]]) -> list[Tensor]:
     """Cut the last dimension of `flat` into these shapes. The dimensions before it stay."""
+    if flat.dim() == 1 and not (flat.requires_grad or any(shapes)):
+        return list(flat.unbind())  # Metrics are mostly scalars, and this is one call for them all.
     found, start = [], 0
     for shape in shapes:
         size = torch.Size(shape).numel()

@@ -177,7 +177,7 @@ def accelerate():
     return model, logged
 
 
-def transformers_trainer(stop_early=False):
+def transformers_trainer(stop_early=False, length=24):
     import transformers
 
     class StopOnOneRank(transformers.TrainerCallback):
@@ -188,7 +188,7 @@ def transformers_trainer(stop_early=False):
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2}
     config = transformers.BertConfig(vocab_size=16, num_hidden_layers=1, **sizes)
     model = transformers.BertForSequenceClassification(config)
-    examples = [{"input_ids": torch.randint(16, (5,)), "labels": n % 2} for n in range(24)]
+    examples = [{"input_ids": torch.randint(16, (5,)), "labels": n % 2} for n in range(length)]
     arguments = transformers.TrainingArguments(
         str(FOLDER), use_cpu=True, ddp_backend="gloo", per_device_train_batch_size=2,
         num_train_epochs=1, logging_steps=2, eval_strategy="epoch", report_to=[], disable_tqdm=True,
@@ -204,6 +204,10 @@ def transformers_trainer(stop_early=False):
 
 def transformers_stopping_early():
     return transformers_trainer(stop_early=True)
+
+
+def transformers_with_fewer_batches():
+    return transformers_trainer(length=24 - 8 * RANK)
 
 
 def as_lists(tensors):

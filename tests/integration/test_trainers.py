@@ -59,8 +59,19 @@ def test_fabric_reduces_a_column_rightly_only_under_safecoll(tmp_path):
         assert [job["metrics"] == right for job in results.values()] == [patched] * 2
 
 
-def test_a_transformers_rank_that_stops_early_is_named(tmp_path):
-    output, _ = launch(tmp_path / "safe", "transformers_stopping_early", patched=True, status=1)
+@pytest.mark.parametrize("job", ["transformers_stopping_early", "transformers_with_fewer_batches"])
+def test_a_transformers_rank_that_leaves_the_loop_is_named(tmp_path, job):
+    output, _ = launch(tmp_path / "safe", job, patched=True, status=1)
     assert "MismatchError: ranks disagree" in output and "SIGABRT" not in output
     for rank in (0, 1):
         assert re.search(rf"rank {rank} +\w+ .*jobs.py:\d+ in transformers_trainer, via ", output)
+
+
+def test_accelerate_launch_is_patched(tmp_path):
+    (script := tmp_path / "train.py").write_text(
+        "import torch; print('all_reduce is from', torch.distributed.all_reduce.__module__)"
+    )
+    launcher = [sys.executable, "-m", "accelerate.commands.launch", "--cpu", script]
+    assert "all_reduce is from safecoll" in run(
+        [sys.executable, "-m", "safecoll", "run", *launcher]
+    )

@@ -38,6 +38,7 @@ NCCL_PREMULTIPLIES_BFLOAT16 = TORCH >= (2, 14, 1)
 # Earlier, a group with a CPU backend always ran its barrier there.
 BARRIER_FOLLOWS_DEVICE = TORCH >= (2, 8)
 
+DYNAMO_GUARDS_REDUCE_OPS = TORCH >= (2, 13)
 GROUPS_HAVE_HOOKS = hasattr(ProcessGroup, "register_pre_hook")
 
 NON_MEMBER: int = c10d.GroupMember.NON_GROUP_MEMBER
@@ -347,6 +348,21 @@ def traceable_remaps() -> tuple[dict[str, Any], dict[Any, Any]]:
 
     namespace = vars(_functional_collectives)
     return namespace, namespace["traceable_collective_remaps"]
+
+
+def recompile_if_replaced(op: object) -> None:
+    """While tracing: older Dynamo guards a reduce op by type, and would run MIN's graph for SUM."""
+    from torch._dynamo.comptime import comptime
+
+    comptime(_guard_identity_of_op)
+
+
+def _guard_identity_of_op(context: Any) -> None:
+    from torch._dynamo.guards import GuardBuilder, install_guard
+
+    source = context.get_local("op")._i_will_not_complain_if_bc_breaks_VariableTracker().source
+    if source is not None:
+        install_guard(source.make_guard(GuardBuilder.ID_MATCH))
 
 
 def never_compiled(function: _F) -> _F:

@@ -12,7 +12,13 @@ from typing import Any
 from torch import Tensor
 
 from safecoll._buffers.reductions import OP_NAMES
-from safecoll._compat import ReduceOp, never_compiled
+from safecoll._compat import (
+    DYNAMO_GUARDS_REDUCE_OPS,
+    ReduceOp,
+    is_compiling,
+    never_compiled,
+    recompile_if_replaced,
+)
 
 
 @never_compiled
@@ -69,6 +75,8 @@ def traced(
 def op_name(op: Any) -> str | None:
     if isinstance(op, str):
         return op
+    if not DYNAMO_GUARDS_REDUCE_OPS and is_compiling():
+        recompile_if_replaced(op)
     for name in OP_NAMES:
         if op is getattr(ReduceOp, name):
             return name

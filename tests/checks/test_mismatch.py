@@ -59,6 +59,9 @@ def assert_stopped_before_data_moves(module, fault, rank):
     assert all((each == rank + 1).all() for each in made)
 
 
+NEEDS_CPU_FSDP = pytest.mark.skipif(torch.__version__ < "2.6", reason="its FSDP2 needs a GPU")
+
+
 def cases():
     unreadable = pytest.mark.skipif(
         not _compat._can_read_boxed_ops(), reason="this torch hides a plain call's reduce op"
@@ -206,7 +209,8 @@ def test_a_device_mesh_group_is_covered_and_the_others_go_on(rank, join):
     if rank < 2:
         dist.all_reduce(ones(1), group=rows)
     else:
-        with pytest.raises(dist.MismatchError, match=r"of group \w+ \(mesh_tp\)") as caught:
+        title = "mesh_tp" if rows.group_desc == "mesh_tp" else f"of group {rows.group_name} "
+        with pytest.raises(dist.MismatchError, match=title) as caught:
             dist.broadcast(ones(1), rank, rows)
         assert [(r, call["root"]) for r, call in caught.value.calls.items()] == [(2, 2), (3, 3)]
     dist.barrier()
@@ -223,7 +227,9 @@ def test_a_widened_mean_against_a_plain_one_is_a_mismatch_and_not_an_abort(rank,
     assert not rank or "float16->float32[64] AVG" in str(caught.value)
 
 
-@pytest.mark.parametrize("source", ["dtensor", "fsdp2", "compiled"])
+@pytest.mark.parametrize(
+    "source", ["dtensor", pytest.param("fsdp2", marks=NEEDS_CPU_FSDP), "compiled"]
+)
 @on_ranks(2, timeout=120)
 def test_collectives_issued_below_python_are_covered(rank, join, source):
     from tests.checks.torch_parts import Replicate, Shard, distribute_tensor, fully_shard

@@ -94,7 +94,7 @@ def is_group(value: object) -> bool:
 def is_resizable(group: Any) -> bool:
     """Whether the group's size and this rank's place in it can change, as for fault tolerance."""
     return type(group) is not ProcessGroup or any(
-        getattr(getattr(backend_of(group, served), "options", None), "enable_reconfigure", False)
+        _backend_option(group, served, "enable_reconfigure", False)
         for served in device_types(group)
     )
 
@@ -118,9 +118,15 @@ def backend_name(group: Any, device_type: str) -> str:
         return "custom"
 
 
+def _backend_option(group: Any, device_type: str, name: str, default: Any) -> Any:
+    try:
+        return getattr(backend_of(group, device_type).options, name)
+    except (AttributeError, RuntimeError, TypeError):  # Not every backend exposes its options.
+        return default
+
+
 def group_timeout(group: Any, device_type: str) -> timedelta:
-    backend_options = getattr(backend_of(group, device_type), "options", None)
-    timeout: timedelta = getattr(backend_options, "_timeout", c10d.default_pg_timeout)
+    timeout: timedelta = _backend_option(group, device_type, "_timeout", c10d.default_pg_timeout)
     return timeout
 
 
@@ -177,7 +183,7 @@ def abort_backend(group: Any, device_type: str) -> None:
         return
     # Gloo has no abort, but a receive that times out closes all connections of its context.
     # There is one context per network device, chosen by the tag.
-    contexts = len(getattr(getattr(backend, "options", None), "_devices", "1"))
+    contexts = len(_backend_option(group, device_type, "_devices", [None]))
     for tag in range(2**30, 2**30 + contexts):
         for peer in set(range(group.size())) - {group.rank()}:
             with contextlib.suppress(RuntimeError):

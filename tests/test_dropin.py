@@ -257,3 +257,36 @@ def test_a_destroyed_group_is_not_kept_alive(join):
     assert group() is None
     with pytest.raises(ValueError, match="not been initialized"):
         dist.all_reduce(ones(1))
+
+
+@on_ranks(1)
+def test_the_fake_backend_and_meta_tensors_pass_through(join):
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    dist.init_process_group("fake", store=FakeStore(), rank=1, world_size=4)
+    for device in ("cpu", "meta") if torch.__version__ >= "2.8" else ("cpu",):
+        whole = ones(4, 2, device=device)
+        dist.all_gather_into_tensor(whole.t(), ones(2, device=device))
+        assert dist.all_reduce(whole, async_op=True).wait()
+    assert dist.barrier() is None
+
+
+@on_ranks(2)
+def test_torchs_detail_mode(rank, join):
+    dist.set_debug_level(dist.DebugLevel.DETAIL)
+    join()
+    matrix, part = ones(2, 2), zeros(1)
+    dist.all_reduce(matrix[:, 0])
+    dist.all_reduce(matrix)
+    dist.reduce_scatter_tensor(part, matrix[0], async_op=True).wait()
+    dist.barrier()
+    assert part.item() == [8, 4][rank]
+
+
+@on_ranks(2)
+def test_a_group_used_without_torchs_registry(rank, join, tmp_path):
+    store = dist.FileStore(str(tmp_path / "store"), 2)
+    group, matrix = dist.ProcessGroupGloo(store, rank, 2), ones(2, 2)
+    dist.all_reduce(matrix[:, 0], "mean", group, out=matrix[:, 1])
+    dist.all_reduce(matrix[:, 0], group=group)
+    assert matrix.tolist() == [[2, 1], [2, 1]]

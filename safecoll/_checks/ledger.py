@@ -96,7 +96,10 @@ class Ledger:
 
     def post_tensor(self, call: str, tensor: Tensor, op: str | None, root: int | None) -> None:
         """`post` for the fast path: one look-up finds both the fingerprint and the site."""
-        frame = sys._getframe(2)
+        try:
+            frame = sys._getframe(2)
+        except ValueError:  # Called straight from C, as an atexit handler is.
+            frame = sys._getframe(1)
         key = id(frame.f_code), frame.f_lasti, call, tensor.dtype, tensor.shape, op, root
         event = self._events.get(key)
         if event is None:

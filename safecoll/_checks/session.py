@@ -157,6 +157,7 @@ class Session:
         while watchdog.is_busy and time.monotonic() < self._deadline:
             time.sleep(_BUSY_TICK_SECONDS)
             self._step()
+        watchdog.has_stopped = True
         refusal = watchdog.stalls.refusal(watchdog.ledgers)
         watchdog.channel.put(f"left/{watchdog.rank}", {"refusal": refusal})
         if watchdog.concluded_at is not None:

@@ -36,10 +36,13 @@ class Stalls:
 
     def observe(self, now: float, ledgers: Sequence[Ledger], windows: Mapping[str, Window]) -> bool:
         """Whether this rank has a long wait that no report has covered yet."""
-        for ledger in ledgers:
-            if self._counts.get(ledger.key, (-1,))[0] != ledger.count:
-                self._counts[ledger.key] = ledger.count, now
+        before, self._counts = self._counts, {}
+        for ledger in list(ledgers):
+            count, since = before.get(ledger.key, (-1, now))
+            if count != ledger.count:
+                count, since = ledger.count, now
                 self._reported.discard(ledger.key)
+            self._counts[ledger.key] = count, since
         if (progress := _progress(ledgers)) != self._progress:
             self._progress, threads = progress, {}
         else:

@@ -47,6 +47,7 @@ class Watchdog:
         self.ledgers: list[Ledger] = []
         self.last: Ledger | None = None
         self.number = 0
+        self.has_stopped = False
         self.stalls = Stalls()
         self.wake = threading.Event()
         self.concluded_at: float | None = None
@@ -75,6 +76,8 @@ class Watchdog:
 
     def dispute(self, ledger: Ledger, conflict: Conflict | None) -> None:
         """Called on a program's thread. Without a conflict, it asks whether a peer has one."""
+        if self.has_stopped:
+            return
         with self._settled:
             if conflict:
                 self._conflicts.setdefault(ledger, conflict)

@@ -74,7 +74,8 @@ def _run(supervisor: Supervisor, has_gpus: bool) -> int:
             plain, safe = (supervisor.outcomes(backend, name) for name in ("torch", "safecoll"))
         except CannotStart as error:
             lines += ["", f"{backend}: the ranks could not form a group. {error}"]
-            status = 1
+            # Two NCCL ranks on one GPU are a trick, which says nothing of safecoll if it fails.
+            status |= backend == "gloo" or "NCCL_HOSTID" not in supervisor.job.environment
             continue
         table, is_right = report(backend, plain, safe)
         lines += ["", *table]

@@ -59,7 +59,7 @@ def assert_stopped_before_data_moves(module, fault, rank):
     assert all((each == rank + 1).all() for each in made)
 
 
-NEEDS_CPU_FSDP = pytest.mark.skipif(torch.__version__ < "2.6", reason="its FSDP2 needs a GPU")
+NEEDS_CPU_FSDP = pytest.mark.skipif(torch.__version__ < "2.8", reason="its FSDP2 needs a GPU")
 
 
 def cases():

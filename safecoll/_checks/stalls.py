@@ -87,11 +87,16 @@ class Stalls:
         ]
         return {
             "where": str(self._blocked[blocked[0]][1] if blocked else site.of_main_thread()),
-            "is_blocked": bool(blocked),
+            "is_blocked": bool(transfer) or any(map(self._is_in_a_call, blocked)),
             "transfer": transfer,
             "counts": {ledger.key: ledger.count for ledger in ledgers},
             "waits": waits,
         }
+
+    def _is_in_a_call(self, thread: int) -> bool:
+        """False for a bare `wait()`, which need have nothing to do with other ranks."""
+        (code, _), *_ = self._blocked[thread]
+        return site.owner_of(code.co_filename) in ("safecoll", "torch")
 
     def _blocked_for(self, now: float, seconds: float) -> list[int]:
         return [thread for thread, (*_, since) in self._blocked.items() if now - since >= seconds]

@@ -11,7 +11,8 @@ from safecoll._backends.route import Route, fast_route, options
 from safecoll._buffers.layout import is_safe_pair
 from safecoll._checks.fingerprint import of_all_to_all_lists, of_all_to_all_single
 from safecoll._compat import ALL_TO_ALL_METHOD, is_compiling
-from safecoll._dropin.call import Call, Group, MaybeWork, byte_size, entries
+from safecoll._dropin.arguments import byte_size, entries
+from safecoll._dropin.call import Call, Group, MaybeWork
 from safecoll._dropin.compiled import traced
 from safecoll._dropin.elsewhere import answered_elsewhere
 

@@ -19,7 +19,8 @@ from safecoll._buffers.work import Handle, finish_backlog
 from safecoll._checks.fingerprint import Fingerprint, shortened
 from safecoll._compat import NO_TIMEOUT, c10d, is_compiling
 from safecoll._config import settings
-from safecoll._dropin.call import Group, MaybeWork, check_keywords, resolve_group
+from safecoll._dropin.arguments import check_keywords, resolve_group
+from safecoll._dropin.call import Group, MaybeWork
 from safecoll._dropin.compiled import traced
 from safecoll._dropin.elsewhere import is_outsider
 

@@ -11,7 +11,8 @@ from safecoll._backends.route import fast_route, options
 from safecoll._buffers.layout import is_safe_list, is_safe_whole, is_tracked
 from safecoll._checks.fingerprint import of_list, of_tensor, of_tensors
 from safecoll._compat import ALL_GATHER_METHOD, ALL_GATHER_SINGLE, is_compiling
-from safecoll._dropin.call import Call, Group, MaybeWork, byte_size, entries, shaped
+from safecoll._dropin.arguments import byte_size, entries
+from safecoll._dropin.call import Call, Group, MaybeWork, shaped
 from safecoll._dropin.compiled import traced
 from safecoll._dropin.elsewhere import answered_elsewhere
 

@@ -13,7 +13,8 @@ from safecoll._buffers.overlap import overlap, overlapping_pair, region_of
 from safecoll._buffers.reductions import OPS, Op, known_op_name
 from safecoll._checks.fingerprint import of_tensor, of_tensors
 from safecoll._compat import ReduceOp, is_compiling
-from safecoll._dropin.call import Call, Group, MaybeWork, entries
+from safecoll._dropin.arguments import entries
+from safecoll._dropin.call import Call, Group, MaybeWork
 from safecoll._dropin.compiled import traced
 from safecoll._dropin.elsewhere import answered_elsewhere
 

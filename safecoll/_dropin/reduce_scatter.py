@@ -18,7 +18,8 @@ from safecoll._buffers.layout import is_safe_list, is_safe_whole, is_tracked
 from safecoll._buffers.reductions import Op, known_op_name
 from safecoll._checks.fingerprint import of_list, of_tensor
 from safecoll._compat import REDUCE_SCATTER_METHOD, REDUCE_SCATTER_SINGLE, ReduceOp, is_compiling
-from safecoll._dropin.call import Call, Group, MaybeWork, entries, shaped
+from safecoll._dropin.arguments import entries
+from safecoll._dropin.call import Call, Group, MaybeWork, shaped
 from safecoll._dropin.compiled import traced
 from safecoll._dropin.elsewhere import answered_elsewhere
 from safecoll._dropin.reduce import native_op

@@ -9,8 +9,8 @@ import torch
 from safecoll import _compat
 from safecoll._buffers import devices
 from safecoll._compat import c10d
+from safecoll._dropin.arguments import resolve_group
 from safecoll._dropin.barrier import device_index
-from safecoll._dropin.call import resolve_group
 
 
 class Team(NamedTuple):

@@ -8,6 +8,7 @@ import threading
 import time
 
 import pytest
+import torch
 import torch.distributed as torch_dist
 from torch import ones
 
@@ -59,7 +60,9 @@ def test_idle_and_busy_ranks_get_no_warning(rank, join, tmp_path):
     for _ in range(30):  # Always in the same receive, but never for long.
         time.sleep(0.05 * rank)
         (torch_dist.send if rank else torch_dist.recv)(ones(1), 1 - rank)
-    time.sleep(2)
+    dist.barrier()
+    threading.Timer(2, (unrelated := torch.futures.Future()).set_result, [0]).start()
+    torch._C.Future.wait(unrelated)
     dist.barrier()
     assert not warnings()
 

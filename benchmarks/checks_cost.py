@@ -3,7 +3,6 @@
 import functools
 import os
 import tempfile
-import time
 
 import torch
 import torch.distributed as torch_dist
@@ -19,7 +18,7 @@ def at_level(checks, call, repeats):
         safecoll.configure(checks=checks)
         safecoll.watch()
         torch_dist.barrier()
-        for _ in range(min(repeats, 20)):
+        for _ in range(min(repeats // 4, 20)):
             call()
         return timed(call, repeats)()
 
@@ -61,13 +60,13 @@ def small_all_reduce(join, case, targets, separate_memory=False):
         safecoll.configure(checks="off")
 
 
-def ddp_step(join):
+def ddp_step(join, case, options):
     join(torch_dist)
     if hasattr(os, "sched_setaffinity"):
         cores = sorted(os.sched_getaffinity(0))
         os.sched_setaffinity(0, {cores[torch_dist.get_rank() % len(cores)]})
     layers = [m for _ in range(4) for m in (torch.nn.Linear(512, 512), torch.nn.BatchNorm1d(512))]
-    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(*layers), bucket_cap_mb=1)
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(*layers), **options)
     optimizer, batch = torch.optim.SGD(model.parameters(), lr=0), torch.randn(768, 512)
 
     def step():
@@ -75,20 +74,8 @@ def ddp_step(join):
         model(batch).square().mean().backward()
         optimizer.step()
 
-    def sample(checks):
-        def measure():
-            safecoll.configure(checks=checks)
-            safecoll.watch()
-            step()
-            start = time.perf_counter()
-            for _ in range(5):
-                step()
-            return (time.perf_counter() - start) / 5
-
-        return measure
-
-    measures = {"torch": sample("off"), "checks on": sample("on")}
-    report("DDP step, 2 ranks", measures, 120, {"checks on": 1.01})
+    measures = {"torch": at_level("off", step, 12), "checks on": at_level("on", step, 12)}
+    report(case, measures, 40, {"checks on": 1.01})
 
 
 if __name__ == "__main__":
@@ -97,4 +84,5 @@ if __name__ == "__main__":
     strict = {"safecoll, strict": 1.40}
     launch(small_all_reduce, 2, "`all_reduce`, 2 ranks", strict)
     launch(small_all_reduce, 2, "the same, no shared memory", strict, True)
-    launch(ddp_step, 2)
+    launch(ddp_step, 2, "DDP step, 3 collectives", {})
+    launch(ddp_step, 2, "the same in small buckets, 6 collectives", {"bucket_cap_mb": 1})

@@ -68,9 +68,11 @@ def _kernel(
     has_op, below = "reduce_op" in operator.arguments, _compat.KEYS_BELOW_BACKEND_SELECT
 
     def kernel(keys: Any, *args: Any) -> Any:
-        # The last tensor argument is the input; only scatter's can be empty.
-        tensor = None if posted.by_caller else _first(args[group_at - 1]) or _first(args[0])
-        ledger = tensor and ledger_of(_compat.unbox_group(args[group_at]), tensor[0].device.type)
+        tensor = None if posted.by_caller else _first(args[:group_at])
+        if tensor is None:
+            return redispatch(keys & below, *args)
+        device_type = "cpu" if tensor.is_cpu else tensor.device.type
+        ledger = ledger_of(_compat.unbox_group(args[group_at]), device_type)
         if not ledger:
             return redispatch(keys & below, *args)
         if describe is None:
@@ -91,8 +93,10 @@ def _kernel(
     return kernel
 
 
-def _first(value: Any) -> list[torch.Tensor]:
-    """The first tensor in nested lists, in a list of its own; or an empty list."""
-    while isinstance(value, list) and value:
-        value = value[0]
-    return [value] if isinstance(value, torch.Tensor) else []
+def _first(values: Any) -> torch.Tensor | None:
+    """The first tensor in nested lists, some of which may be empty."""
+    for value in values:
+        tensor = _first(value) if type(value) is list else value
+        if tensor is not None:
+            return tensor
+    return None

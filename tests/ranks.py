@@ -24,6 +24,7 @@ GROUP_TIMEOUT = timedelta(seconds=40)
 _FORK = multiprocessing.get_context("fork")
 _bodies = {}
 _pools = {}
+_servers = []
 
 
 def join(rank, size, folder, backend="gloo", *, hosts=1, init=None, **options):
@@ -42,6 +43,7 @@ def tcp_store(rank, folder):
     port = Path(folder, "port")
     if rank == 0:
         server = torch_dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+        _servers.append(server)  # It must outlast rank 0's group, as a launcher's does.
         port.with_name("draft").write_text(str(server.port))
         port.with_name("draft").rename(port)
         return server

@@ -97,7 +97,7 @@ def test_the_report_names_ranks_calls_and_lines(rank, join, tmp_path):
     with pytest.raises(RuntimeError):
         if rank == 1:
             dist.barrier()
-        model(ones(2, 2))
+        model(ones(2, 2)).sum().backward()  # A broadcast alone can finish without rank 1.
     with pytest.raises(dist.MismatchError) as caught:
         torch_dist.barrier()
 
@@ -146,7 +146,7 @@ def test_a_rank_that_is_already_waiting_raises_too(rank, join, wait):
     time.sleep(0.1 * rank)
     start = time.monotonic()
     with pytest.raises(dist.MismatchError) as caught:
-        dist.broadcast(ones(1), 1, async_op=True) if rank else WAITS[wait]()
+        dist.broadcast(ones(1), 1) if rank else WAITS[wait]()
     assert time.monotonic() - start < 5
     for later in (dist.barrier, lambda: dist.send(ones(1), 1 - rank)):
         with pytest.raises(dist.MismatchError):

@@ -146,7 +146,7 @@ def test_no_tensor_is_kept_alive(rank, join):
 
 
 @on_ranks(2)
-def test_a_rank_in_a_round_left_over_from_before_a_restart_raises_nothing(rank, join):
+def test_a_rank_in_a_round_left_over_from_before_a_restart_raises_nothing(rank, join, tmp_path):
     lines = record_log()
     dist.configure(checks="strict")
     join(hosts=2)
@@ -155,7 +155,8 @@ def test_a_rank_in_a_round_left_over_from_before_a_restart_raises_nothing(rank, 
         [ledger] = session.current.watchdog.ledgers
         ledger.post(ledger.event_at(1).fingerprint)
         session.stop()
-    time.sleep(0 if rank else 0.5)
+        (tmp_path / "stopped").touch()
+    eventually((tmp_path / "stopped").exists)
     dist.all_reduce(ones(1))
     assert rank or "raises no error" in lines[0]
 

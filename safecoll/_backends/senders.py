@@ -31,7 +31,7 @@ def already_posted(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -
 
 
 class ThroughDispatcher:
-    """The group's own methods. The kernel runs, at some 20 µs, but does not post again."""
+    """The group's own methods. The kernel runs, but does not post again."""
 
     def __init__(self, group: Any) -> None:
         self._group = weakref.proxy(group)

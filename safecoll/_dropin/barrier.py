@@ -69,7 +69,7 @@ def barrier(
     if route.ledger:  # First: a mismatch can leave the device with work that never ends.
         route.ledger.post(found)
     if accelerator and index is not None and sync_device and settings.sync_device:
-        _finish_device_work(accelerator, device_ids or [index])
+        finish_device_work(accelerator, device_ids or [index])
     finish_backlog(route.backlog)
 
     barrier_options = _compat.new_options("Barrier", bool(async_op))
@@ -169,7 +169,7 @@ def _backend_knows_better(accelerator: Accelerator, group: Any) -> bool:
     )
 
 
-def _finish_device_work(accelerator: Accelerator, indices: list[int]) -> None:
+def finish_device_work(accelerator: Accelerator, indices: list[int]) -> None:
     if accelerator.is_in_use() and accelerator.is_capturing():
         return
     finish_all_backlogs()

@@ -43,7 +43,6 @@ class Call(Arguments):
         self.queue = _compat.coalescing_queue(self.group)
         self.op: Any = None
         self._reduction: reductions.Reduction | None = None
-        self._is_mean_of_integers = False
         self._returned: list[Any] = []
         self._describe: Callable[[], Fingerprint] | None = None
         self._has_posted = False
@@ -77,7 +76,6 @@ class Call(Arguments):
             self.refuse("op PREMUL_SUM needs a factor. Pass the ReduceOp that carries one.")
         self.op_name = name
         self._reduction, self.op = plan, reductions.OPS.get(plan.op, op)
-        self._is_mean_of_integers = name == "AVG" and reductions.is_integer(lead.dtype)
 
     def writes(self, destinations: Mapping[str, Tensor]) -> Stage:
         """Check the tensors that the call writes to, and open its stage."""
@@ -156,7 +154,9 @@ class Call(Arguments):
         global _warned_of_truncation
         if self.queue is not None:
             self._check_coalescing(function)
-        if self._is_mean_of_integers and not _warned_of_truncation:
+        assert self._lead is not None
+        truncates = self.op_name == "AVG" and reductions.is_integer(self._lead[1].dtype)
+        if truncates and not _warned_of_truncation:
             _warned_of_truncation = True
             warn_user(
                 f"{self.name}: AVG of an integer tensor is truncated toward zero. "

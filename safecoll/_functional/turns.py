@@ -24,7 +24,7 @@ from safecoll import _compat
 from safecoll._buffers import devices
 from safecoll._checks import session
 from safecoll._config import settings
-from safecoll._dropin.barrier import barrier, device_index
+from safecoll._dropin.barrier import barrier, device_index, finish_device_work
 from safecoll._functional.agreement import exchange
 from safecoll._functional.primitives import run
 from safecoll._functional.team import Team, team_of
@@ -76,7 +76,7 @@ class Meeting:
             try:
                 with _pulsing(store):
                     yield True
-                    _finish_device_work()
+                    _finish_own_device()
             except BaseException as error:
                 self._tell(store, error, len(ranks))
                 raise
@@ -140,12 +140,10 @@ def _pulsing(store: Any) -> Iterator[None]:
         thread.join()
 
 
-def _finish_device_work() -> None:
+def _finish_own_device() -> None:
     accelerator = devices.default_accelerator()
     if accelerator and accelerator.is_in_use() and settings.sync_device:
-        index = device_index(accelerator, None, None)
-        if accelerator.has_context(index):
-            accelerator.synchronize(index)
+        finish_device_work(accelerator, [device_index(accelerator, None, None)])
 
 
 def _has_died(ranks: Sequence[int]) -> bool:

@@ -6,11 +6,12 @@ import contextlib
 import functools
 import gc
 import inspect
+import os
 import weakref
 from collections.abc import Callable
 from datetime import timedelta
 from types import GeneratorType
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import torch
 from packaging.version import Version
@@ -62,6 +63,8 @@ ALL_TO_ALL_METHOD = "alltoall_base"
 is_compiling: Callable[[], bool] = torch.compiler.is_dynamo_compiling
 has_torch_function: Callable[[object], bool] = _C._has_torch_function_unary
 dispatch_modes: Callable[[], int] = _C._len_torch_dispatch_stack
+# Under `torch.func`, a tensor of the plain type may be a wrapper with no memory of its own.
+is_transforming: Callable[[], bool] = _C._are_functorch_transforms_active
 profiler: Any = torch.autograd.profiler
 # Torch's threaded test harness swaps `c10d._world` for another kind, which takes the slow path.
 world: Any = c10d._world if type(c10d._world) is c10d._World else None
@@ -219,6 +222,10 @@ def store_connector(store: Any) -> Callable[[], Any]:
 
 KEYS_BELOW_BACKEND_SELECT = _C._dispatch_keyset_full_after(_C.DispatchKey.BackendSelect)
 _OP_NAMES = {int(op): name for name, op in c10d.ReduceOp.RedOpType.__members__.items()}
+# Torch 2.14 cannot box an op, so there the checks' kernel keeps one of each that passes it.
+seen_boxed_ops: dict[str | None, Any] | None = (
+    {} if GROUPS_HAVE_HOOKS and not hasattr(ReduceOp, "boxed") else None
+)
 unbox_group: Callable[[Any], Any] = c10d.ProcessGroup.unbox
 unbox_work: Callable[[Any], Any] = c10d.Work.unbox
 
@@ -249,6 +256,11 @@ def boxed_op_name(op: Any) -> str | None:
 @functools.cache
 def _can_read_boxed_ops() -> bool:
     return bool(_torch.classes.c10d.ReduceOp()._has_method("op"))
+
+
+def boxed_op(op: Any) -> Any:
+    """The op as operators take it. Raises KeyError if `seen_boxed_ops` lacks it so far."""
+    return op.boxed() if seen_boxed_ops is None else seen_boxed_ops[op.op.name]
 
 
 def destroy_library(library: Any) -> None:
@@ -295,7 +307,7 @@ def owns_plain_memory(tensor: Tensor) -> bool:
         tensor.layout is torch.strided
         and type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
         and tensor.device.type not in ("meta", "xla", "lazy")
-        and not (tensor.is_quantized or tensor.is_nested)
+        and not (tensor.is_quantized or tensor.is_nested or _torch._is_functional_tensor(tensor))
         and _C._has_storage(tensor)
     )
 
@@ -312,6 +324,12 @@ def untracked_alias(tensor: Tensor) -> Tensor:
         _C._set_conj(alias, tensor.is_conj())
         _C._set_neg(alias, tensor.is_neg())
         return alias if type(tensor) is Tensor else alias.as_subclass(type(tensor))
+
+
+def without_math_bits(tensor: Tensor) -> Tensor:
+    """The same memory, without the conj and neg bits."""
+    tensor = tensor.conj() if tensor.is_conj() else tensor
+    return _torch._neg_view(tensor) if tensor.is_neg() else tensor
 
 
 # Accelerators
@@ -337,8 +355,62 @@ def has_context(device: torch.device) -> bool:
     return device.type != "cuda" or bool(_C._cuda_hasPrimaryContext(device.index))
 
 
+def raw_cuda_getters() -> tuple[Callable[[], int], Callable[[int], int]]:
+    return _C._cuda_getDevice, _C._cuda_getCurrentRawStream
+
+
+# NCCL
+
+NCCL_SHOWS_COMMUNICATOR = TORCH >= (2, 8)
+# These backends work on the group's bound device, whatever a barrier's `device_ids` say.
+NCCL_ONE_DEVICE_BACKENDS = ("nccl2", "nccl-lazy")
+# By the backend's name: how it sends a list all_gather of equal sizes, as seen up to torch 2.16.
+_NCCL_LIST_FORMS: dict[str, Literal["flat", "broadcasts"]] = {
+    "nccl": "flat",
+    "nccl2": "broadcasts",
+    "nccl-lazy": "broadcasts",
+}
+# Each asks for something that only torch's backend does.
+_NCCL_BACKEND_SWITCHES = (
+    "TORCH_NCCL_BLOCKING_WAIT",
+    "NCCL_BLOCKING_WAIT",
+    "TORCH_NCCL_NAN_CHECK",
+    "TORCH_DIST_NAN_CHECK",
+    "ENABLE_INTRA_NODE_COMM",
+)
+
+
+class NcclBackend(NamedTuple):
+    # The current device's, or 0 if there is none. After an abort, some backends raise instead.
+    communicator: Callable[[], int]
+    calls_so_far: Callable[[], int]
+    list_form: Literal["flat", "broadcasts"] | None
+
+
+def nccl_backend(group: Any, device_type: str) -> NcclBackend:
+    """Raises OSError, saying why, if calls must not go round the group's backend."""
+    backend, name = backend_of(group, device_type), backend_name(group, device_type)
+    if not NCCL_SHOWS_COMMUNICATOR:
+        raise OSError("torch before 2.8 does not show its communicator")
+    if type(backend).__name__ == "_ProcessGroupWrapper":
+        raise OSError("TORCH_DISTRIBUTED_DEBUG is DETAIL")
+    for variable in _NCCL_BACKEND_SWITCHES:
+        if os.environ.get(variable, "").lower() in ("1", "y", "yes", "t", "true"):
+            raise OSError(f"{variable} is set")
+    if name not in _NCCL_LIST_FORMS or not hasattr(backend, "_comm_ptr"):
+        raise OSError(f"this torch's {name} backend does not show its communicator")
+    list_form = _NCCL_LIST_FORMS[name] if TORCH < (2, 17) else None
+    return NcclBackend(backend._comm_ptr, backend._get_sequence_number_for_group, list_form)
+
+
+def nccl_version() -> tuple[int, ...]:
+    """The version that torch was built with; empty if it has no NCCL."""
+    return tuple(_torch.cuda.nccl.version()[:3]) if hasattr(_C, "_nccl_version") else ()
+
+
 def nccl_averages() -> bool:
-    return not hasattr(_C, "_nccl_version") or _torch.cuda.nccl.version() >= (2, 10)
+    version = nccl_version()
+    return not version or version >= (2, 10)
 
 
 # Compilation

@@ -20,6 +20,7 @@ class Settings:
     stall_after: float = 60.0
     shm_dir: str = "/dev/shm" if sys.platform == "linux" else tempfile.gettempdir()
     sync_device: bool = True
+    nccl: str = "torch"
 
 
 def _one_of(choices: Mapping[str, object]) -> Callable[[str, object], object]:
@@ -50,6 +51,7 @@ _PARSERS: dict[str, Callable[[str, Any], object]] = {
     "stall_after": _seconds,
     "shm_dir": _folder,
     "sync_device": _one_of(_SWITCH),
+    "nccl": _one_of({path: path for path in ("torch", "direct")}),
 }
 
 
@@ -73,6 +75,7 @@ def configure(
     stall_after: float | timedelta | None = None,
     shm_dir: str | os.PathLike[str] | None = None,
     sync_device: bool | None = None,
+    nccl: Literal["torch", "direct"] | None = None,
 ) -> None:
     """Change settings for this process. An argument left out keeps its value.
 
@@ -82,8 +85,10 @@ def configure(
         stall_after: the seconds that a rank may wait before a warning says for whom.
         shm_dir: where one host's ranks share memory. Read when the checks start.
         sync_device: False stops every `barrier()` from waiting for the whole device.
+        nccl: "direct" sends the main synchronous collectives straight to libnccl, without torch's
+            timeout or flight recorder. Every rank needs the same value.
     """
-    given = dict(zip(_PARSERS, (checks, stall_after, shm_dir, sync_device), strict=True))
+    given = dict(zip(_PARSERS, (checks, stall_after, shm_dir, sync_device, nccl), strict=True))
     parsed = {name: _PARSERS[name](name, v) for name, v in given.items() if v is not None}
     vars(settings).update(parsed)
     for listener in listeners:

@@ -7,7 +7,8 @@ import functools
 import weakref
 from typing import Any
 
-from safecoll import _compat
+from safecoll import _compat, _config
+from safecoll._backends.direct import Direct
 from safecoll._backends.senders import BelowKernel, ThroughDispatcher
 from safecoll._buffers import devices
 from safecoll._buffers.layout import PLAIN_TYPES, WIRE_DTYPES
@@ -19,9 +20,11 @@ from safecoll._compat import (
     coalescing_queues,
     dispatch_modes,
     has_torch_function,
+    is_transforming,
     profiler,
     world,
 )
+from safecoll._errors import log
 
 # Groups only read their options, so one object serves every call.
 options = functools.cache(_compat.new_options)
@@ -37,6 +40,7 @@ class Route:
         name = _compat.backend_name(group, device_type)
         self.backend: Backend = "nccl" if "nccl" in name else "gloo" if name == "gloo" else "other"
         self.device_type = device_type
+        self.has_one_device = name in _compat.NCCL_ONE_DEVICE_BACKENDS
         self.native = native_reductions(self.backend)
         self.accelerator = devices.accelerator(device_type)
         self.backlog: Backlog = {}
@@ -48,15 +52,17 @@ class Route:
         self.timeout = _compat.group_timeout(group, device_type)
         self.is_fast = self.is_served and not _compat.needs_torch_wrappers(group)
         self.is_resizable = _compat.is_resizable(group)
+        self.detour: str | None = None
         self.refresh(group)
 
     def refresh(self, group: Any) -> None:
-        """Read what can change: the group's ranks, and whether the checks are running."""
+        """Read what can change: the group's ranks, the settings and whether the checks run."""
         self.needs_refresh = self.is_resizable
         self.size: int = group.size()
         self.rank: int = group.rank()
         self.group_ranks = _compat.group_ranks(group)
         self.ledger = session.ledger_of(group, self.device_type)
+        self.direct = self._open_direct_path(group)
         # What the fast path calls. Every choice has the methods of a process group.
         self.group: Any = ThroughDispatcher(group) if self.ledger else weakref.proxy(group)
         # The route for when a dispatch mode or the profiler must see the call, if that differs.
@@ -68,6 +74,26 @@ class Route:
             elif self.ledger:  # Torch's flight recorder is such a hook, so do not skip them.
                 self.group = BelowKernel(group, self.device_type)
 
+    def _open_direct_path(self, group: Any) -> Direct | None:
+        """If there is none, `detour` says why calls go through torch."""
+        if self.backend != "nccl" or self.accelerator is None:
+            self.detour = f"NCCL does not carry this group's {self.device_type} tensors"
+            return None
+        if _config.settings.nccl != "direct":
+            self.detour = 'the setting nccl is "torch", not "direct"'
+            return None
+        try:
+            if self.is_resizable or not self.is_fast:
+                raise OSError("the group can be reconfigured, or is not one of torch's own")
+            direct = Direct(group, self.accelerator, self.ledger)
+        except OSError as obstacle:
+            if self.detour != str(obstacle):
+                log.info("safecoll: NCCL calls go through torch, because %s.", obstacle)
+            self.detour = str(obstacle)
+            return None
+        self.detour = None
+        return direct
+
     def peer(self, global_rank: object, group_rank: object) -> int | None:
         """The group rank named by exactly one of the two; None if it needs a closer look."""
         if group_rank is None:
@@ -76,6 +102,10 @@ class Route:
         elif global_rank is None and type(group_rank) is int and 0 <= group_rank < self.size:
             return group_rank
         return None
+
+    def serves_off_root(self, async_op: bool) -> bool:
+        """Whether a gather or scatter may return the backend's own handle off its root."""
+        return not async_op or self.backend != "nccl"  # There its future can hold a false error.
 
     def finish(self, work: Any, async_op: bool) -> Any:
         """Turn what a group's method returned into what the fast path returns."""
@@ -93,6 +123,11 @@ class Route:
     def explain(self) -> None:
         """A wait failed. Raise the mismatch behind that, if there is one."""
         if self.ledger:
+            self.ledger.explain()
+
+    def check_not_aborted(self) -> None:
+        """After a wait for the device, which returns as if done when a mismatch ends its work."""
+        if self.ledger and self.ledger.is_disputed:
             self.ledger.explain()
 
 
@@ -125,7 +160,7 @@ def fast_route(group: Any, tensor: Any) -> Route | None:
             return None
     except RuntimeError:  # Compressed sparse tensors cannot answer.
         return None
-    if coalescing_queues or c10d._world is not world:
+    if coalescing_queues or c10d._world is not world or is_transforming():
         return None
     if group is None:
         group = world._default_pg
@@ -156,7 +191,14 @@ def finish_all_backlogs() -> None:
 
 def _drop_ledgers() -> None:
     for route in _all_routes():
-        route.needs_refresh, route.ledger, route.observable = True, None, None
+        route.needs_refresh = True
+        route.ledger = route.direct = route.observable = None
+
+
+def _reread_settings() -> None:
+    for route in _all_routes():
+        route.needs_refresh = True
 
 
 session.listeners.append(_drop_ledgers)
+_config.listeners.append(_reread_settings)

@@ -37,7 +37,8 @@ class ThroughDispatcher:
         self._group = weakref.proxy(group)
 
     def __getattr__(self, method: str) -> Callable[..., Any]:
-        return functools.partial(already_posted, getattr(self._group, method))
+        group = self._group  # A bound method would keep the group alive.
+        return lambda *args, **kwargs: already_posted(getattr(group, method), *args, **kwargs)
 
 
 class BelowKernel(ThroughDispatcher):
@@ -48,22 +49,32 @@ class BelowKernel(ThroughDispatcher):
         boxed, keys = group.boxed(), _compat.device_keys(device_type)
         for method, name in _OPERATORS.items():
             if operator := _compat.c10d_operator(name):
-                setattr(self, method, _redispatching(operator, boxed, keys))
+                setattr(self, method, _redispatching(operator, boxed, keys, getattr(self, method)))
 
 
-def _redispatching(operator: _compat.Operator, group: Any, keys: Any) -> Callable[..., Any]:
+def _redispatching(
+    operator: _compat.Operator, group: Any, keys: Any, through_dispatcher: Callable[..., Any]
+) -> Callable[..., Any]:
     names = operator.arguments
     redispatch, wanted = operator.redispatch, names[names.index("process_group") + 1 :]
 
     @functools.cache  # The options are cached objects themselves.
     def arguments_from(options: Any) -> tuple[Any, ...]:
         op, root = getattr(options, "reduceOp", None), getattr(options, "rootRank", None)
-        values = {"reduce_op": op and op.boxed(), "sparse_indices": None, "root_rank": root}
+        values = {
+            "reduce_op": op and _compat.boxed_op(op),
+            "sparse_indices": None,
+            "root_rank": root,
+        }
         values |= {"root_tensor": 0, "async_op": options.asyncOp}
         return group, *(values[name] for name in wanted[: wanted.index("async_op") + 1])
 
     def method(*args: Any) -> Any:
-        returned = redispatch(keys, *args[:-1], *arguments_from(args[-1]))
+        try:
+            rest = arguments_from(args[-1])
+        except KeyError:
+            return through_dispatcher(*args)
+        returned = redispatch(keys, *args[:-1], *rest)
         return _compat.unbox_work(returned[1] if type(returned) is tuple else returned)
 
     return method

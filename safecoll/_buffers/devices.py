@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -45,9 +46,20 @@ class Accelerator:
     def stream(self, index: int | None) -> Any:
         return self._module.current_stream(index)
 
+    def completed_future(self, index: Any) -> Any:
+        """Its callbacks run at once, on a spare stream of the device."""
+        future: Any = torch.futures.Future(devices=[torch.device(self.type, index)])
+        future.set_result([])
+        return future
+
+    def raw_getters(self) -> tuple[Callable[[], int], Callable[[int], int]]:
+        """The cheapest ways to read the current device, and the handle of a device's stream."""
+        return _compat.raw_cuda_getters()
+
     def keep_alive(self, tensor: Tensor, stream: Any) -> None:
         """Stop the allocator from reusing the tensor's memory while `stream` still needs it."""
-        tensor.record_stream(stream)
+        # With a conj or neg bit, torch would record a copy instead, and corrupt its own heap.
+        _compat.without_math_bits(tensor).record_stream(stream)
 
 
 @functools.cache

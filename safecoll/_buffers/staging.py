@@ -79,6 +79,15 @@ class Stage:
             return self._destination(tensor, name, tensor, copy)
         return self._destination(tensor, name, source, self._meets_a_destination(source))
 
+    def apart(
+        self, source: Tensor, source_name: str, tensor: Tensor, name: str
+    ) -> tuple[Tensor, Tensor]:
+        """The backend reads the first buffer and overwrites the second, which may be the same."""
+        if self._is_usable(source):
+            return self.read(source, source_name), self.written(tensor, name)
+        buffer = self.updated(tensor, name, source)  # It needs a copy anyway.
+        return buffer, buffer
+
     def unpacked(self, tensors: Sequence[Tensor], name: str) -> tuple[Tensor, list[int]]:
         """The backend writes them all into one flat buffer. Also returns their lengths in it."""
         flat, pieces = self._flat_temporary(tensors, name)

@@ -78,7 +78,8 @@ class Handle(Work):
         self._stage.land()
 
     def _new_future(self) -> Future:
-        return _when_done(self._works, self._stage.land, self._stage.results)
+        futures = [work.get_future() for work in self._works]
+        return _when_done(futures, self._stage.land, self._stage.results)
 
 
 class Relay(Handle):
@@ -108,9 +109,7 @@ for _name in ("exception", "is_success", "source_rank", "_source_rank", "get_fut
         _delegate(_name)
 
 
-def _when_done(works: Sequence[Any], land: Callable[[], None], results: list[Tensor]) -> Future:
-    futures = [work.get_future() for work in works]
-
+def _when_done(futures: list[Any], land: Callable[[], None], results: list[Tensor]) -> Future:
     def finish(_: object) -> list[Tensor]:
         for future in futures:
             future.wait()  # Raises if the call failed, and then nothing is written back.
@@ -190,15 +189,19 @@ class DeviceHandle(Handle):
 
     def _new_future(self) -> Future:
         def land() -> None:
-            if self._on_stream:  # Such a future is complete as soon as the call is queued.
+            if self._on_stream:
                 for work in self._works:
                     work.wait()
             self._land()
             if not self._on_stream and self._landed is not None:
                 self._landed.synchronize()
 
-        works = self._works[-1:] if self._on_stream else self._works
-        return _when_done(works, land, self._stage.results)
+        if self._on_stream:
+            # NCCL's own are complete at once too, but some are null and some hold a false error.
+            futures = [self._accelerator.completed_future(self._index)]
+        else:
+            futures = [work.get_future() for work in self._works]
+        return _when_done(futures, land, self._stage.results)
 
 
 def finish_backlog(backlog: Backlog, before: float = float("inf")) -> None:

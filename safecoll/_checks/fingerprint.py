@@ -28,6 +28,8 @@ class Fingerprint(NamedTuple):
     dtype: str | None = None
     root: int | None = None
     uneven: str | None = None
+    # The rank's setting, not the path that this call takes. Only the ledger sets it.
+    nccl_is_direct: bool = False
     # These are compared where both ranks know them.
     numel: int | None = None
     shape: Sizes | None = None
@@ -51,12 +53,14 @@ class Fingerprint(NamedTuple):
             words.append(repr(self.name))
         if self.sends and self.receives and self.numel is None:
             words.append(f"sends [{_brief(self.sends)}] receives [{_brief(self.receives)}]")
+        if self.nccl_is_direct:
+            words.append("(nccl=direct)")
         return " ".join(words)
 
 
 def difference(ours: Fingerprint, rank: int, theirs: Fingerprint, peer: int) -> str | None:
     """The field in which two group ranks disagree, if they do."""
-    for field in ("call", "dtype", "root", "uneven"):
+    for field in ("call", "dtype", "root", "uneven", "nccl_is_direct"):
         if getattr(ours, field) != getattr(theirs, field):
             return field
     for field in ("numel", "op", "name"):
@@ -183,7 +187,7 @@ def decode(encoded: bytes | str) -> Fingerprint:
     return from_data(json.loads(encoded))
 
 
-_KINDS = (str, str, int, str, int, tuple, str, str, tuple, tuple)
+_KINDS = (str, str, int, str, bool, int, tuple, str, str, tuple, tuple)
 
 
 def from_data(data: Any) -> Fingerprint:

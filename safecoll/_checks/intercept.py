@@ -66,8 +66,11 @@ def _kernel(
     describe, redispatch = _COLLECTIVES.get(name), operator.redispatch
     group_at = operator.arguments.index("process_group")
     has_op, below = "reduce_op" in operator.arguments, _compat.KEYS_BELOW_BACKEND_SELECT
+    seen_ops = _compat.seen_boxed_ops if has_op else None
 
     def kernel(keys: Any, *args: Any) -> Any:
+        if seen_ops is not None:
+            seen_ops.setdefault(_compat.boxed_op_name(args[group_at + 1]), args[group_at + 1])
         tensor = None if posted.by_caller else _first(args[:group_at])
         if tensor is None:
             return redispatch(keys & below, *args)

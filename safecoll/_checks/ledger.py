@@ -81,6 +81,7 @@ class Ledger:
         self._board, self._store, self._court = board, store, court
         self._lock = threading.Lock()
         self._events: dict[tuple[Any, ...], Event] = {}
+        self._nccl_is_direct = False
         self._roster: object = None
         self._neighbours: list[tuple[int, Any]] = []
         self._restart(key)
@@ -93,6 +94,11 @@ class Ledger:
         self._strict_seen: dict[int, bytes] = {}
 
     # Posting
+
+    def note_nccl_setting(self, is_direct: bool) -> None:
+        """Make the setting part of every later fingerprint."""
+        if is_direct != self._nccl_is_direct:
+            self._nccl_is_direct, self._events = is_direct, {}
 
     def post_tensor(self, call: str, tensor: Tensor, op: str | None, root: int | None) -> None:
         """`post` for the fast path: one look-up finds both the fingerprint and the site."""
@@ -153,6 +159,7 @@ class Ledger:
         if event is None:
             if len(self._events) >= _MAX_KNOWN_EVENTS:
                 self._events.clear()
+            found = found._replace(nccl_is_direct=self._nccl_is_direct)
             text = fingerprint.encode(found)
             event = self._events[key] = Event(found, where, text, zlib.crc32(text))
         return event

@@ -41,6 +41,10 @@ _CAUSES = {
         "ranks name different roots.",
         "pass the same global rank as src or dst on every rank, not the caller's own.",
     ),
+    "nccl_is_direct": (
+        'the setting nccl is "direct" on only some ranks.',
+        "give every rank the same SAFECOLL_NCCL, or call configure(nccl=) on all at one point.",
+    ),
     "sends": (
         "what one rank sends to a peer is not what that peer expects from it.",
         "exchange the split sizes first, with an even all_to_all_single.",

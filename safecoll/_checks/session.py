@@ -120,8 +120,13 @@ class Session:
             self.watchdog,
             functools.partial(_abort, weakref.ref(group), device_type),
         )
+        self.note_nccl_setting()
         self.watchdog.adopt(ledger)
         return ledger
+
+    def note_nccl_setting(self) -> None:
+        for (_, backend), ledger in list(self._by_backend.items()):
+            ledger.note_nccl_setting("nccl" in backend and settings.nccl == "direct")
 
     def forget(self, group_id: int) -> None:
         for key in [key for key in list(self._by_group) if key[0] == group_id]:
@@ -252,6 +257,8 @@ def _leave_to_the_parent() -> None:
 def _apply_settings() -> None:
     if settings.checks == "off":
         stop()
+    elif session := current:
+        session.note_nccl_setting()
 
 
 _config.listeners.append(_apply_settings)

@@ -12,13 +12,14 @@ from typing import Any
 import torch
 
 import safecoll
+from safecoll._checks.report import name_ranks
 from safecoll._cli.hazards import HAZARDS, Hazard
 from safecoll._cli.teams import PATIENCE, CannotStart, Job, Supervisor
 from safecoll._compat import torch_dist
 
 _LOOPBACK = {"linux": "lo", "darwin": "lo0"}.get(sys.platform)
 # NCCL refuses two ranks on one GPU unless it takes them for two hosts.
-_SHARED_GPU = {
+SHARED_GPU = {
     "NCCL_HOSTID": "safecoll-selftest-{rank}",
     "NCCL_SOCKET_IFNAME": "lo",
     "NCCL_NET": "Socket",
@@ -36,7 +37,7 @@ def selftest() -> int:
     environment = {"GLOO_SOCKET_IFNAME": _LOOPBACK} if _LOOPBACK else {}
     with tempfile.TemporaryDirectory() as folder:
         connect = functools.partial(_file_store, os.path.join(folder, "store"))
-        job = Job(2, {0: 0, 1: 1}, connect, environment | (_SHARED_GPU if gpus == 1 else {}))
+        job = Job(2, {0: 0, 1: 1}, connect, environment | (SHARED_GPU if gpus == 1 else {}))
         return _run(Supervisor(job, connect()), has_gpus=gpus > 0)
 
 
@@ -78,13 +79,21 @@ def _run(supervisor: Supervisor, has_gpus: bool) -> int:
             status |= backend == "gloo" or "NCCL_HOSTID" not in supervisor.job.environment
             continue
         table, is_right = report(backend, plain, safe)
-        lines += ["", *table]
+        lines += ["", *table, *_paths(supervisor.paths[backend])]
         status |= not is_right
     if not has_gpus:
         lines += ["", "nccl: skipped, as there is no GPU for each rank."]
     if 0 in supervisor.job.local_ranks:
         print("\n".join(lines), flush=True)
     return status
+
+
+def _paths(by_rank: list[str]) -> list[str]:
+    ranks = {path: [r for r, own in enumerate(by_rank) if own == path] for path in by_rank}
+    return [
+        f"Path{f' on {name_ranks(taking)}' if len(ranks) > 1 else ''}: {path}."
+        for path, taking in ranks.items()
+    ]
 
 
 def report(backend: str, plain: list[list[Any]], safe: list[list[Any]]) -> tuple[list[str], bool]:

@@ -18,15 +18,17 @@ from typing import Any
 import torch
 
 import safecoll
+from safecoll._backends.route import route_of
 from safecoll._checks import board
 from safecoll._cli.hazards import HAZARDS, Rank
-from safecoll._compat import torch_dist
+from safecoll._compat import default_group, torch_dist
 from safecoll._config import settings
 
 PATIENCE = timedelta(minutes=5)
 _START_SECONDS = 120.0
 # Plain torch is expected to hang. safecoll gets time to be right on a busy machine.
 _CASE_SECONDS = {"torch": 3.0, "safecoll": 60.0}
+_PATH = "path"
 _READY = "ready"
 
 
@@ -48,6 +50,8 @@ class Supervisor:
     def __init__(self, job: Job, store: Any) -> None:
         self.job, self._store = job, store
         self._rounds = itertools.count()
+        # By backend: the path that each rank's safecoll took, and why.
+        self.paths: dict[str, list[str]] = {}
         # A fork server imports torch once and never touches CUDA, so a new team starts at once.
         can_fork = "forkserver" in multiprocessing.get_all_start_methods()
         self._context: Any = multiprocessing.get_context("forkserver" if can_fork else "spawn")
@@ -66,10 +70,10 @@ class Supervisor:
         found: list[list[Any]] = []
         while len(found) < len(HAZARDS):
             with self._team(backend, library) as team:
+                if library == "safecoll" and not found:
+                    self.paths[backend] = self._ask(team, _PATH, _CASE_SECONDS[library])
                 for index in range(len(found), len(HAZARDS)):
-                    for _, pipe in team.values():
-                        pipe.send(index)
-                    found.append(self._collect(team, _CASE_SECONDS[library]))
+                    found.append(self._ask(team, index, _CASE_SECONDS[library]))
                     if HAZARDS[index].is_corrupting or any(isinstance(v, str) for v in found[-1]):
                         break
         return found
@@ -94,6 +98,12 @@ class Supervisor:
                 process.kill()
                 process.join()
             board.sweep(settings.shm_dir)
+
+    def _ask(self, team: dict[int, Any], question: int | str, seconds: float) -> list[Any]:
+        for _, pipe in team.values():
+            with contextlib.suppress(ConnectionError):  # A crash shows when collecting.
+                pipe.send(question)
+        return self._collect(team, seconds)
 
     def _collect(self, team: dict[int, Any], seconds: float) -> list[Any]:
         deadline, own = time.monotonic() + seconds, {}
@@ -131,11 +141,22 @@ def _child(job: Job, rank: int, prefix: str, backend: str, library: str, pipe: A
         return
     pipe.send(_READY)
     while True:
-        hazard = HAZARDS[pipe.recv()]
+        question, own = pipe.recv(), Rank(dist, rank, job.size, device)
         try:
-            pipe.send(hazard.run(Rank(dist, rank, job.size, device)).flatten().tolist())
+            if question == _PATH:
+                pipe.send(_path_of_a_call(device))
+            else:
+                pipe.send(HAZARDS[question].run(own).flatten().tolist())
         except Exception as error:
             pipe.send(type(error).__name__)
+
+
+def _path_of_a_call(device: torch.device) -> str:
+    safecoll.all_reduce(torch.zeros(1, device=device))
+    route = route_of(default_group(), device.type)
+    if reason := route.direct.declined if route.direct else route.detour:
+        return f"through torch, because {reason}"
+    return 'direct to libnccl, because the setting nccl is "direct"'
 
 
 def _keep_crashes_quiet() -> None:

@@ -50,6 +50,7 @@ class Arguments:
         self.name, self._keywords = name, keywords
         self.group = resolve_group(name, group)
         self._lead: tuple[str, Tensor] | None = None
+        self._tensors: list[Tensor] = []
 
     def refuse(self, problem: str, error: type[Exception] = ValueError) -> NoReturn:
         raise error(f"{self.name}: {problem}")
@@ -61,6 +62,7 @@ class Arguments:
         """
         if not isinstance(value, Tensor):
             self.refuse(f"{name} is {_kind(value)}. Pass a torch.Tensor.", TypeError)
+        self._tensors.append(value)
         if self._lead is None:
             self._lead = name, value
             self._open_route(name, value)

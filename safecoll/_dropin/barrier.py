@@ -70,6 +70,7 @@ def barrier(
         route.ledger.post(found)
     if accelerator and index is not None and sync_device and settings.sync_device:
         finish_device_work(accelerator, device_ids or [index])
+        route.check_not_aborted()
     finish_backlog(route.backlog)
 
     barrier_options = _compat.new_options("Barrier", bool(async_op))
@@ -81,6 +82,8 @@ def barrier(
     if not route.accelerator or index is None:
         return route.finish(already_posted(group.barrier, opts=barrier_options), async_op)
 
+    if route.has_one_device:  # The host must wait on the stream that the barrier really uses.
+        index, device_ids = device_index(route.accelerator, group, None), None
     barrier_options.device = torch.device(route.device_type, index)
     if device_ids or not _backend_knows_better(route.accelerator, group):
         barrier_options.device_ids = device_ids or [index]
@@ -187,15 +190,14 @@ class _DeviceBarrier(Handle):
     ) -> None:
         super().__init__(works, Stage("barrier"))
         self._accelerator, self._index = accelerator, index
-        self._ledger, self.explain = route.ledger, route.explain
+        self._route, self.explain = route, route.explain
 
     def wait(self, timeout: timedelta = NO_TIMEOUT) -> bool:
         with self._accelerator.using(self._index):
             is_done = super().wait(timeout)
             if not self._accelerator.is_capturing():
                 self._accelerator.stream(self._index).synchronize()
-        if self._ledger and self._ledger.is_disputed:  # An aborted wait returns as if done.
-            self.explain()
+        self._route.check_not_aborted()
         return is_done
 
     def is_completed(self) -> bool:

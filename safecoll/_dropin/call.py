@@ -1,4 +1,4 @@
-"""One call off the fast path: its tensors are staged, and torch's function sends them."""
+"""One call off the fast path: its tensors are staged, then torch's function or NCCL sends them."""
 
 from __future__ import annotations
 
@@ -9,8 +9,10 @@ import torch
 from torch import Tensor
 
 from safecoll import _compat
+from safecoll._backends.direct import Direct
 from safecoll._backends.senders import already_posted
 from safecoll._buffers import reductions
+from safecoll._buffers.layout import PLAIN_TYPES
 from safecoll._buffers.overlap import Region
 from safecoll._buffers.staging import Stage
 from safecoll._buffers.work import Backlog, DeviceHandle, Handle, finish_backlog
@@ -42,10 +44,11 @@ class Call(Arguments):
         self.async_op = bool(async_op)
         self.queue = _compat.coalescing_queue(self.group)
         self.op: Any = None
+        self.sent_op_name = ""
         self._reduction: reductions.Reduction | None = None
         self._returned: list[Any] = []
         self._describe: Callable[[], Fingerprint] | None = None
-        self._has_posted = False
+        self._has_committed = self._has_posted = False
         self.op_name: str | None = None
 
     def __enter__(self) -> Call:
@@ -74,7 +77,7 @@ class Call(Arguments):
             plan = plan._replace(op="SUM", divides=True)
         if name == "PREMUL_SUM" and not issubclass(type(op), ReduceOp):
             self.refuse("op PREMUL_SUM needs a factor. Pass the ReduceOp that carries one.")
-        self.op_name = name
+        self.op_name, self.sent_op_name = name, plan.op
         self._reduction, self.op = plan, reductions.OPS.get(plan.op, op)
 
     def writes(self, destinations: Mapping[str, Tensor]) -> Stage:
@@ -91,10 +94,34 @@ class Call(Arguments):
         """Say how to build the fingerprint, from the user's tensors and not from their buffers."""
         self._describe = lambda: describe(*args)
 
+    @property
+    def direct(self) -> Direct | None:
+        """The direct path, if it is on and nothing about this call needs torch's function."""
+        direct = self.route.direct
+        if not direct or self.async_op or self._keywords or self.op_name == "PREMUL_SUM":
+            return None
+        are_plain = all(
+            type(tensor) in PLAIN_TYPES
+            and _compat.owns_plain_memory(tensor)
+            and not _compat.has_torch_function(tensor)
+            for tensor in self._tensors
+        )
+        return direct if are_plain and self.queue is None else None
+
+    def sent_directly(self, method: Callable[..., bool], *args: Any) -> bool:
+        """Try a method of `Direct`. If this is false, the call must be sent through torch."""
+        if not (direct := self.direct):
+            return False
+        self._commit()
+        if is_sent := method(direct, *args):
+            self._returned.append(None)
+        return is_sent
+
     def send(self, function: str, *args: Any, **kwargs: Any) -> Any:
         """Call torch's function. It serves subclasses, modes, coalescing and newer keywords."""
-        if not self._returned:
-            self._commit(function)
+        if self.queue is not None and not self._returned:
+            self._check_coalescing(function)
+        self._commit()
         original = getattr(c10d, function)
         kwargs |= {"group": self.group, **self._keywords}
         try:
@@ -149,11 +176,12 @@ class Call(Arguments):
         handle.land_unattended()
         return handle
 
-    def _commit(self, function: str) -> None:
-        """Make the last checks, then the first writes."""
+    def _commit(self) -> None:
+        """Once: make the last checks, then the first writes."""
         global _warned_of_truncation
-        if self.queue is not None:
-            self._check_coalescing(function)
+        if self._has_committed:
+            return
+        self._has_committed = True
         assert self._lead is not None
         truncates = self.op_name == "AVG" and reductions.is_integer(self._lead[1].dtype)
         if truncates and not _warned_of_truncation:

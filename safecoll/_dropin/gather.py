@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from safecoll._backends.direct import Direct
 from safecoll._backends.route import fast_route, options
 from safecoll._buffers.layout import is_safe_list, is_safe_whole, is_tracked
 from safecoll._checks.fingerprint import of_list, of_tensor, of_tensors
@@ -32,6 +33,8 @@ def all_gather(
     if route and is_safe_list(tensor_list, route.size, tensor, route.rank):
         if route.ledger:
             route.ledger.post_tensor("all_gather", tensor, None, None)
+        if route.direct and not async_op and route.direct.all_gather_list(tensor_list, tensor):
+            return None
         work = route.group.allgather([tensor_list], [tensor], options("Allgather", async_op))
         return route.finish(work, async_op)
 
@@ -45,15 +48,16 @@ def all_gather(
         call.same_size(f"tensor_list[{own}]", tensor_list[own], "tensor", tensor)
         call.identify(of_list, "all_gather", tensor_list)
         outputs, source = _stage_list(call, entries("tensor_list", tensor_list), tensor)
-        if len(set(map(byte_size, tensor_list))) == 1:
+        if is_even := len(set(map(byte_size, tensor_list))) == 1:
             outputs = [shaped(output, source.shape) for output in outputs]
-            call.collective("all_gather", outputs, source)
-        elif call.route.backend != "gloo":
-            call.collective("all_gather", outputs, shaped(source, outputs[own].shape))
-        else:  # Gloo refuses uneven sizes. NCCL serves them with broadcasts too.
+        source = shaped(source, outputs[own].shape)
+        if call.route.backend == "gloo" and not is_even:
+            # Gloo refuses uneven sizes. NCCL serves them with broadcasts too.
             call.stage.prefill(outputs[own], source)
             for root, output in enumerate(outputs):
                 call.collective("broadcast", output, **call.address("src", root))
+        elif not call.sent_directly(Direct.all_gather_list, outputs, source):
+            call.collective("all_gather", outputs, source)
         return call.finish()
 
 
@@ -107,6 +111,8 @@ def _all_gather_flat(
     ):
         if route.ledger:
             route.ledger.post_tensor("all_gather", input_tensor, None, None)
+        if route.direct and not async_op and route.direct.all_gather(output_tensor, input_tensor):
+            return None
         method = getattr(route.group, ALL_GATHER_METHOD)
         return route.finish(
             method(output_tensor, input_tensor, options("Allgather", async_op)), async_op
@@ -120,7 +126,8 @@ def _all_gather_flat(
         whole, source = _stage_whole(
             call, "output_tensor", output_tensor, "input_tensor", input_tensor
         )
-        call.collective(ALL_GATHER_SINGLE, whole, source)
+        if not call.sent_directly(Direct.all_gather, whole, source):
+            call.collective(ALL_GATHER_SINGLE, whole, source)
         return call.finish()
 
 
@@ -171,8 +178,14 @@ def all_gather_coalesced(
             ]
             for row in rows
         ]
-        call.collective("all_gather_coalesced", buffers, sources)
-        return call.finish()
+        if call.route.backend != "nccl":
+            call.collective("all_gather_coalesced", buffers, sources)
+            return call.finish()
+        # One NCCL backend lacks this call, and the other takes the lists by input, not by rank.
+        for source, *outputs in zip(sources, *buffers, strict=True):
+            call.collective("all_gather", outputs, source)
+        handle = call.finish()
+        return handle.get_future() if async_op and call.queue is None else handle
 
 
 def gather(
@@ -193,9 +206,16 @@ def gather(
     route = None if kwargs else fast_route(group, tensor)
     if route and (root := route.peer(dst, group_dst)) is not None:
         is_root = root == route.rank
-        if is_safe_list(gather_list, route.size, tensor, root) if is_root else gather_list is None:
+        if (
+            # NCCL's backend copies the root's own tensor where autograd would see it.
+            is_safe_list(gather_list, route.size, tensor, root) and not tensor.requires_grad
+            if is_root
+            else gather_list is None and route.serves_off_root(async_op)
+        ):
             if route.ledger:
                 route.ledger.post_tensor("gather", tensor, None, root)
+            if route.direct and not async_op and route.direct.gather(gather_list, tensor, root):
+                return None
             gathering = options("Gather", async_op, None, root)
             work = route.group.gather([gather_list] if is_root else [], [tensor], gathering)
             return route.finish(work, async_op)
@@ -209,7 +229,8 @@ def gather(
         destinations = call.list_on_root("gather_list", gather_list, root, "destination", tensor)
         outputs, source = _stage_list(call, destinations, tensor)
         outputs = [shaped(output, source.shape) for output in outputs]
-        call.collective("gather", source, outputs or None, **call.address("dst", root))
+        if not call.sent_directly(Direct.gather, outputs, source, root):
+            call.collective("gather", source, outputs or None, **call.address("dst", root))
         return call.finish()
 
 

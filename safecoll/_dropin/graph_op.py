@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from safecoll import _compat
+from safecoll._backends.direct import through_torch
 
 # Every call reads and rewrites this tensor, so the compiler can neither drop nor reorder calls.
 with torch.inference_mode(False):
@@ -24,6 +25,7 @@ def _fresh(tensors: list[Tensor]) -> list[Tensor]:
     return [torch.empty_like(tensor, memory_format=torch.contiguous_format) for tensor in tensors]
 
 
+@through_torch
 def _call(
     description: str, token: Tensor, outputs: list[Tensor], inputs: list[Tensor], numbers: list[int]
 ) -> list[Tensor]:

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from safecoll._backends.direct import Direct
 from safecoll._backends.route import Route, fast_route, options
 from safecoll._buffers.layout import is_safe_list, is_tracked
 from safecoll._buffers.overlap import overlap, overlapping_pair, region_of
@@ -55,6 +56,9 @@ def all_reduce(
     ):
         if route.ledger:
             route.ledger.post_tensor("all_reduce", tensor, plan[0], None)
+        direct = None if async_op else route.direct
+        if direct and direct.all_reduce(tensor, tensor if out is None else out, plan[0]):
+            return None
         if out is not None:
             out.data.copy_(tensor.data)  # Through `data`, which autograd does not watch.
             tensor = out
@@ -67,10 +71,15 @@ def all_reduce(
         call.reducing(op)
         call.identify(of_tensor, "all_reduce", tensor, call.op_name)
         if out is None or _is_the_input(call, out, tensor):
-            buffer = call.writes({"tensor": tensor}).updated(tensor, "tensor")
+            source = buffer = call.writes({"tensor": tensor}).updated(tensor, "tensor")
+        elif call.direct:
+            source, buffer = call.writes({"out": out}).apart(tensor, "tensor", out, "out")
         else:
-            buffer = call.writes({"out": out}).updated(out, "out", source=tensor)
-        call.collective("all_reduce", buffer, call.op)
+            source = buffer = call.writes({"out": out}).updated(out, "out", source=tensor)
+        if not call.sent_directly(Direct.all_reduce, source, buffer, call.sent_op_name):
+            if source is not buffer:
+                buffer.data.copy_(source)
+            call.collective("all_reduce", buffer, call.op)
         return call.finish()
 
 
@@ -150,6 +159,8 @@ def reduce(
         if root == route.rank or (root is not None and route.backend == "nccl"):
             if route.ledger:
                 route.ledger.post_tensor("reduce", tensor, name, root)
+            if route.direct and not async_op and route.direct.reduce(tensor, name, root):
+                return None
             work = route.group.reduce([tensor], options("Reduce", async_op, name, root))
             return route.finish(work, async_op)
 
@@ -166,5 +177,6 @@ def reduce(
             buffer = call.writes({}).read(tensor, "tensor")
         else:  # Gloo leaves partial sums in every rank's buffer.
             buffer = call.writes({}).scratch(tensor, "tensor")
-        call.collective("reduce", buffer, op=call.op, **call.address("dst", root))
+        if not call.sent_directly(Direct.reduce, buffer, call.sent_op_name, root):
+            call.collective("reduce", buffer, op=call.op, **call.address("dst", root))
         return call.finish()

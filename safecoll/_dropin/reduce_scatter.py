@@ -13,6 +13,7 @@ from typing import Any
 from torch import Tensor
 
 from safecoll import _compat
+from safecoll._backends.direct import Direct
 from safecoll._backends.route import Route, fast_route, options
 from safecoll._buffers.layout import is_safe_list, is_safe_whole, is_tracked
 from safecoll._buffers.reductions import Op, known_op_name
@@ -123,6 +124,8 @@ def _reduce_scatter_flat(
     ):
         if route.ledger:
             route.ledger.post_tensor("reduce_scatter", output, name, None)
+        if route.direct and not async_op and route.direct.reduce_scatter(output, input, name):
+            return None
         method = getattr(route.group, REDUCE_SCATTER_METHOD)
         work = method(output, input, options("ReduceScatter", async_op, name))
         return route.finish(work, async_op)
@@ -144,7 +147,8 @@ def _reduce_scatter_flat(
         else:
             result = stage.written(output, "output").view(-1)
             whole = stage.read(input, "input", (result, call.route.rank)).view(-1)
-            call.collective(REDUCE_SCATTER_SINGLE, result, whole, call.op)
+            if not call.sent_directly(Direct.reduce_scatter, result, whole, call.sent_op_name):
+                call.collective(REDUCE_SCATTER_SINGLE, result, whole, call.op)
         return call.finish()
 
 
@@ -153,7 +157,7 @@ def _honours(route: Route, op: str | None) -> bool:
 
 
 def _native_op(route: Route, op: Any, output: Tensor, async_op: bool) -> str | None:
-    if route.backend == "gloo" and (async_op or is_tracked(output)):
+    if is_tracked(output) or (async_op and route.backend == "gloo"):
         return None
     name = native_op(route, op, output)
     return name if _honours(route, name) else None

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from safecoll._backends.direct import Direct
 from safecoll._backends.route import fast_route, options
 from safecoll._buffers.layout import is_safe_list, is_tracked
 from safecoll._checks.fingerprint import of_tensor
@@ -32,6 +33,8 @@ def broadcast(
     if route and (root := route.peer(src, group_src)) is not None:
         if route.ledger:
             route.ledger.post_tensor("broadcast", tensor, None, root)
+        if route.direct and not async_op and route.direct.broadcast(tensor, root):
+            return None
         work = route.group.broadcast([tensor], options("Broadcast", async_op, None, root))
         return route.finish(work, async_op)
 
@@ -46,7 +49,8 @@ def broadcast(
             call.stage.results.append(tensor)
         else:
             buffer = call.writes({"tensor": tensor}).written(tensor, "tensor")
-        call.collective("broadcast", buffer, **call.address("src", root))
+        if not call.sent_directly(Direct.broadcast, buffer, root):
+            call.collective("broadcast", buffer, **call.address("src", root))
         return call.finish()
 
 
@@ -71,7 +75,7 @@ def scatter(
         if (
             is_safe_list(scatter_list, route.size, tensor, root)
             if is_root
-            else scatter_list is None
+            else scatter_list is None and route.serves_off_root(async_op)
         ):
             if route.ledger:
                 route.ledger.post_tensor("scatter", tensor, None, root)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from safecoll import _compat
+from safecoll._backends.direct import through_torch
 from safecoll._dropin.graph_op import order
 from safecoll._functional import agreement, primitives
 from safecoll._functional.team import Team
@@ -20,6 +21,7 @@ def traced(kind: str, tensor: Tensor, team: Team, op: str, root: int) -> Tensor:
     return returned[0]
 
 
+@through_torch
 def _run(
     tensor: Tensor, token: Tensor, kind: str, op: str, group: str, root: int, rank: int, size: int
 ) -> tuple[Tensor, Tensor]:

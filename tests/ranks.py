@@ -1,7 +1,8 @@
-"""Runs the body of a test on real processes joined in a real Gloo group."""
+"""Runs the body of a test on real processes, by default joined in a real Gloo group."""
 
 import functools
 import gc
+import importlib
 import inspect
 import logging
 import multiprocessing
@@ -10,9 +11,11 @@ import sys
 import tempfile
 import time
 import traceback
+from collections.abc import Callable
 from datetime import timedelta
 from multiprocessing.connection import wait
 from pathlib import Path
+from typing import NamedTuple
 
 import pytest
 import torch
@@ -21,7 +24,6 @@ import torch.distributed as torch_dist
 import safecoll
 
 GROUP_TIMEOUT = timedelta(seconds=40)
-_FORK = multiprocessing.get_context("fork")
 _bodies = {}
 _pools = {}
 _servers = []
@@ -37,6 +39,16 @@ def join(rank, size, folder, backend="gloo", *, hosts=1, init=None, **options):
     if "store" not in options:
         options.setdefault("init_method", f"file://{folder}/store")
     (init or safecoll.init_process_group)(backend, rank=rank, world_size=size, **options)
+
+
+class Fabric(NamedTuple):
+    """How ranks start, and the function like `join` that forms their group."""
+
+    join: Callable
+    start_method: str = "fork"
+
+
+GLOO = Fabric(join)
 
 
 def tcp_store(rank, folder):
@@ -67,7 +79,7 @@ def record_log(level=logging.WARNING):
     return lines
 
 
-def _serve(rank, size, folder, pipe, joined):
+def _serve(rank, size, folder, pipe, join, joined):
     torch.set_num_threads(1)
     gc.freeze()
     if sys.platform == "linux":  # Gloo's socket thread spins; this keeps it from preempting others.
@@ -77,6 +89,7 @@ def _serve(rank, size, folder, pipe, joined):
         join(rank, size, folder)
     while True:
         key, arguments = pipe.recv()
+        importlib.import_module(key[0])  # A rank that was not forked has yet to.
         body = _bodies[key]
         own = {"rank": rank, "size": size}
         own["join"] = functools.partial(join, rank, size, folder)
@@ -89,13 +102,14 @@ def _serve(rank, size, folder, pipe, joined):
 
 
 class Pool:
-    def __init__(self, size, joined):
+    def __init__(self, size, fabric, joined):
+        context = multiprocessing.get_context(fabric.start_method)
         self.folder = tempfile.TemporaryDirectory()
         self.pipes, self.processes = [], []
         for rank in range(size):
-            ours, theirs = _FORK.Pipe()
-            process = _FORK.Process(
-                target=_serve, args=(rank, size, self.folder.name, theirs, joined)
+            ours, theirs = context.Pipe()
+            process = context.Process(
+                target=_serve, args=(rank, size, self.folder.name, theirs, fabric.join, joined)
             )
             process.start()
             theirs.close()
@@ -133,7 +147,7 @@ def close_pools():
         _pools.popitem()[1].close()
 
 
-def on_ranks(*sizes, timeout=60):
+def on_ranks(*sizes, timeout=60, fabric=GLOO):
     """Run the test on every rank, once for each world size.
 
     The test may take `rank` and `size`. If it takes `join`, it gets new processes and calls
@@ -141,20 +155,22 @@ def on_ranks(*sizes, timeout=60):
     """
 
     def decorate(body):
-        key = f"{body.__module__}.{body.__qualname__}"
+        key = body.__module__, body.__qualname__
         _bodies[key] = body
         parameters = inspect.signature(body).parameters
         shared = "join" not in parameters
 
         @functools.wraps(body)
         def test(world_size, **arguments):
-            pool = (shared and _pools.pop(world_size, None)) or Pool(world_size, joined=shared)
+            pool = (shared and _pools.pop((world_size, fabric), None)) or Pool(
+                world_size, fabric, shared
+            )
             failures = {0: "interrupted"}
             try:
                 failures = pool.run(key, arguments, timeout)
             finally:
                 if shared and not failures:
-                    _pools[world_size] = pool
+                    _pools[world_size, fabric] = pool
                 else:
                     pool.close()
             if failures:

@@ -10,8 +10,9 @@ ALL_RIGHT = rf"plain torch \d of {len(HAZARDS)}, safecoll {len(HAZARDS)} of"
 
 
 def test_selftest_starts_its_own_ranks_and_survives_crashes():
-    output = run([sys.executable, "-m", "safecoll", "selftest"])
+    output = run([sys.executable, "-m", "safecoll", "selftest"], env={"SAFECOLL_NCCL": "direct"})
     assert re.search(ALL_RIGHT, output)
+    assert "Path: through torch, because NCCL does not carry this group's cpu tensors." in output
     assert re.search(r"to 0-dim.*WRONG crash \(SIG\w+\) +ok +2", output)
 
 

@@ -213,6 +213,22 @@ def test_modes_and_subclasses_reach_torchs_function_and_stay_safe():
     assert matrix.tolist() == tagged.tolist() == [[2, 1], [2, 1]]
 
 
+def assert_works_under_torch_func(device):
+    def loss(x, step):
+        dist.all_reduce(total := (x.detach() * 2).repeat_interleave(step)[::step])
+        return (x * total).sum()
+
+    x = torch.ones(2, device=device)
+    for step in (1, 2):
+        assert torch.func.grad(loss)(x, step).tolist() == [4, 4]
+        assert torch.func.functionalize(loss)(x, step).item() == 8
+
+
+@on_ranks(2)
+def test_calls_inside_torch_func():
+    assert_works_under_torch_func("cpu")
+
+
 @on_ranks(2)
 def test_sparse_tensors_are_reduced(rank):
     for op, expected in (("sum", [4, 4]), ("avg", [2, 2])):

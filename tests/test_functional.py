@@ -6,16 +6,13 @@ import random
 
 import pytest
 import torch
-from torch import ones, tensor, zeros
+from torch import ones, tensor
 from torch.testing import assert_close
 from torch.utils._pytree import tree_map
 
 import safecoll as dist
-from safecoll import _compat, functional
-from safecoll._buffers import devices
+from safecoll import functional
 from safecoll._checks import session
-from safecoll._functional import primitives
-from tests.gpu_double import GpuDouble, NcclDouble
 from tests.ranks import on_ranks, subgroup
 
 Pair = collections.namedtuple("Pair", "first second")
@@ -248,11 +245,3 @@ def test_a_contrastive_loss_under_ddp_has_the_gradient_of_one_process(rank):
     )
     loss(queries, functional.all_gather_cat(keys), 4 * rank).backward()
     assert_close([parameter.grad for parameter in model.parameters()], expected)
-
-
-def test_a_cpu_value_travels_on_the_gpu_of_an_nccl_only_group(monkeypatch):
-    """On the GPU test double, which cannot hold tensors: only the choice of device is tested."""
-    gpu = GpuDouble(current=2, contexts=[2])
-    monkeypatch.setattr(devices, "accelerator", lambda device_type: gpu)
-    monkeypatch.setattr(_compat, "device_types", lambda group: ["cuda"])
-    assert primitives.carrying_device(NcclDouble(gpu), zeros(1).device) == torch.device("cuda", 2)

@@ -1,0 +1,72 @@
+"""Runs the body of a test on ranks joined by NCCL. They share GPUs if there are too few."""
+
+import functools
+import multiprocessing
+import os
+
+import pytest
+import torch
+import torch.distributed as torch_dist
+
+import safecoll
+from safecoll._backends.route import route_of
+from safecoll._cli.selftest import SHARED_GPU
+from tests import ranks
+
+IS_DOUBLE = "CUDA_DOUBLE_DEVICES" in os.environ
+# Before, making a subgroup of a group that is bound to a device hangs in plain torch.
+CAN_BIND = torch.__version__ >= "2.6"
+
+
+def _why_not():
+    if not torch_dist.is_nccl_available():
+        return f"needs a GPU, and torch {torch.__version__} was built without NCCL"
+    return "" if torch.cuda.device_count() else "needs a GPU, and torch finds none"
+
+
+needs_a_gpu = pytest.mark.skipif(bool(_why_not()), reason=_why_not())
+needs_real_streams = pytest.mark.skipif(
+    IS_DOUBLE, reason="the CUDA test double has one stream and no graphs"
+)
+needs_the_direct_path = pytest.mark.skipif(
+    torch.__version__ < "2.8", reason="the direct path needs torch 2.8"
+)
+on_both_paths = pytest.mark.parametrize(
+    "path", ["torch", pytest.param("direct", marks=needs_the_direct_path)]
+)
+
+
+def join(rank, size, folder, backend="nccl", *, is_bound=CAN_BIND, **options):
+    gpus = torch.cuda.device_count()
+    if gpus < size:
+        os.environ.update({name: value.format(rank=rank) for name, value in SHARED_GPU.items()})
+    os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+    os.environ["LOCAL_RANK"] = str(rank % gpus)
+    torch.cuda.set_device(device := torch.device("cuda", rank % gpus))
+    ranks.join(
+        rank, size, folder, backend, **options, **({"device_id": device} if is_bound else {})
+    )
+
+
+def take(path):
+    """Choose a path, and make sure that calls take it. Every rank must call this."""
+    safecoll.configure(nccl=path)
+    torch_dist.all_reduce(torch.zeros(1, device="cuda"))
+    assert went_through_torch(safecoll.all_reduce, torch.zeros(1, device="cuda")) == (
+        path == "torch"
+    ), route_of(torch_dist.group.WORLD, "cuda").detour
+
+
+def went_through_torch(call, *args, **kwargs):
+    """Whether torch's backend counted the call."""
+    backend = torch_dist.group.WORLD._get_backend(torch.device("cuda"))
+    before = backend._get_sequence_number_for_group()
+    call(*args, **kwargs)
+    return backend._get_sequence_number_for_group() != before
+
+
+# CUDA does not survive a fork, so ranks come from a server that has never used it.
+multiprocessing.set_forkserver_preload(["safecoll", "pytest"])
+on_gpus = functools.partial(
+    ranks.on_ranks, timeout=60 if IS_DOUBLE else 240, fabric=ranks.Fabric(join, "forkserver")
+)

@@ -1,0 +1,72 @@
+"""Builds and drives the C test double for libnccl."""
+
+import atexit
+import ctypes
+import functools
+import tempfile
+from ctypes import c_char_p, c_int, c_long, c_size_t, c_void_p
+from pathlib import Path
+from typing import NamedTuple
+
+from safecoll._backends.libnccl import Library
+from tests.nccl import wheel
+
+LATE_STREAM = 2**64 - 1
+
+
+class _Record(ctypes.Structure):
+    _fields_ = (
+        *(("function", c_char_p), ("send", c_void_p), ("receive", c_void_p), ("count", c_size_t)),
+        *(("dtype", c_int), ("op", c_int), ("peer", c_int)),
+        *(("comm", c_void_p), ("stream", c_void_p), ("launch", c_long)),
+    )
+
+
+class Call(NamedTuple):
+    """`dtype` and `op` are numbers of nccl.h. `peer` is a collective's root."""
+
+    function: str
+    send: int | None
+    receive: int | None
+    count: int
+    dtype: int
+    op: int = -1
+    peer: int = -1
+
+
+class LibncclDouble(Library):
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.double_open.restype = c_void_p
+        self.double_finish.argtypes, self.ncclCommAbort.argtypes = [c_long], [c_void_p]
+
+    def variable(self, name, kind=c_long):
+        return kind.in_dll(self, f"double_{name}")
+
+    def records(self):
+        """The calls since they were last asked for."""
+        count = self.variable("call_count")
+        ring, end = self.variable("calls", _Record * 1024), count.value
+        count.value = 0
+        return [_Record.from_buffer_copy(ring[n % 1024]) for n in range(end)[-1024:]]
+
+    def calls(self):
+        return [
+            Call(r.function.decode(), *(getattr(r, field) for field in Call._fields[1:]))
+            for r in self.records()
+        ]
+
+    def script(self, *names, then="ncclSuccess"):
+        """Have the next calls return the results of these names."""
+        self.variable("usual_result", c_int).value = wheel.numbers()[then]
+        results = [wheel.numbers()[name] for name in reversed(names)]
+        self.variable("script", c_int * 64)[: len(results)] = results
+        self.variable("script_length", c_int).value = len(results)
+
+
+@functools.cache
+def load():
+    """Call this before forking ranks. Its name keeps it from passing for torch's libnccl."""
+    folder = tempfile.TemporaryDirectory()
+    atexit.register(folder.cleanup)
+    return LibncclDouble(wheel.build(Path(folder.name, "double.so"), "libnccl.c", "wire.c"))

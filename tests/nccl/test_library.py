@@ -1,0 +1,99 @@
+"""The binding, against the real libnccl.so.2 and nccl.h. None of this needs a GPU."""
+
+import ctypes
+import re
+
+import pytest
+import torch
+
+from safecoll import _compat
+from safecoll._backends import libnccl
+from safecoll._buffers.layout import WIRE_DTYPES
+from tests.nccl import wheel
+from tests.nccl.doubles.backend import DTYPE_NAMES, OP_NAMES
+from tests.ranks import on_ranks
+
+C_TYPES = {
+    **dict.fromkeys(["int", "ncclResult_t", "ncclDataType_t", "ncclRedOp_t"], ctypes.c_int),
+    **dict.fromkeys(["void*", "ncclComm_t", "cudaStream_t"], ctypes.c_void_p),
+    **dict.fromkeys(["int*", "ncclResult_t*"], ctypes.POINTER(ctypes.c_int)),
+    "size_t": ctypes.c_size_t,
+    "char*": ctypes.c_char_p,
+}
+
+
+@pytest.fixture
+def path():
+    wheel.header()
+    return wheel.library()
+
+
+def header_version():
+    return tuple(wheel.numbers()[f"NCCL_{part}"] for part in ("MAJOR", "MINOR", "PATCH"))
+
+
+def test_the_enums_are_the_headers():
+    numbers = wheel.numbers()
+    assert {dtype: numbers[DTYPE_NAMES[dtype]] for dtype in WIRE_DTYPES} == libnccl.DTYPES
+    ops = ("SUM", "PRODUCT", "MIN", "MAX", "AVG")
+    assert {op: numbers[OP_NAMES[op]] for op in ops} == libnccl.OPS
+    results = libnccl.SUCCESS, libnccl.IN_PROGRESS
+    assert results == (numbers["ncclSuccess"], numbers["ncclInProgress"])
+
+
+@pytest.mark.parametrize("symbol", libnccl.SIGNATURES)
+def test_the_signature_is_the_headers(symbol):
+    [(result, parameters)] = re.findall(rf"([\w *]+)\b{symbol}\(([^)]*)\);", wheel.header())
+    types = [result, *re.findall(r"([\w\s]+[\s*]+)\w+\s*(?:,|$)", parameters)]
+    declared = [C_TYPES[re.sub(r"\bconst\b|\s", "", each)] for each in types]
+    assert tuple(declared) == libnccl.SIGNATURES[symbol]
+
+
+def test_the_headers_types_have_the_sizes_that_the_binding_assumes(tmp_path):
+    checks = [
+        f'_Static_assert(sizeof({c}) == {ctypes.sizeof(t)}, "{c}");' for c, t in C_TYPES.items()
+    ]
+    (source := tmp_path / "sizes.c").write_text("\n".join(["#include <nccl.h>", *checks]))
+    assert wheel.compile_c("-fsyntax-only", source) == ""
+
+
+# These load the library, so each gets a process of its own.
+
+
+@on_ranks(1)
+def test_every_symbol_resolves_and_the_version_is_the_headers(join, path):
+    library = libnccl.Library(path)
+    assert library.version() == header_version()
+    for symbol, (result, *arguments) in libnccl.SIGNATURES.items():
+        function = getattr(library, symbol)
+        assert (function.restype, list(function.argtypes)) == (result, arguments)
+
+
+@on_ranks(1)
+def test_a_real_error_becomes_an_exception_with_nccls_text(join, path):
+    library, invalid = libnccl.Library(path), wheel.numbers()["ncclInvalidArgument"]
+    for symbol, (_, *arguments) in libnccl.SIGNATURES.items():
+        if len(arguments) > 2:  # A call that sends, given no communicator.
+            function = getattr(library, symbol)
+            with pytest.raises(torch.distributed.DistBackendError) as caught:
+                library.check(function, function(*[0] * len(arguments)))
+            assert str(caught.value).startswith(f"NCCL error {invalid} in {symbol}: invalid argum")
+    with pytest.raises(RuntimeError, match=r"(?s)ncclCommCuDevice: invalid.*comm argument is NULL"):
+        library.ask(library.ncclCommCuDevice, 0)
+
+
+@on_ranks(1)
+def test_only_the_library_that_torch_has_loaded_is_used(join, path):
+    if not _compat.nccl_version():
+        with pytest.raises(OSError, match="does not use a shared libnccl"):
+            libnccl.load()
+        ctypes.CDLL(path)  # As a CUDA build does on import.
+        _compat.nccl_version = header_version
+    loaded = libnccl.load()
+    assert loaded._handle == ctypes.CDLL(path)._handle
+    assert not torch.cuda.is_initialized()
+
+    libnccl.load.cache_clear()
+    _compat.nccl_version = lambda: (2, 11, 4)
+    with pytest.raises(OSError, match=r"is version 2\.\d+\.\d+, but torch was built with 2.11.4"):
+        libnccl.load()

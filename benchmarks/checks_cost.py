@@ -8,10 +8,11 @@ import torch
 import torch.distributed as torch_dist
 
 import safecoll
-from benchmarks.harness import compare, heading, launch, say, timed, verdict
+from benchmarks import harness
+from benchmarks.harness import heading, on_path, paths, report, timed
 
 
-def at_level(checks, call, repeats):
+def at_level(checks, call, repeats, path="torch", until_done=False):
     """Plain torch is measured with no trace of the checks, so they restart for each sample."""
 
     def measure():
@@ -20,9 +21,9 @@ def at_level(checks, call, repeats):
         torch_dist.barrier()
         for _ in range(min(repeats // 4, 20)):
             call()
-        return timed(call, repeats)()
+        return timed(call, repeats, until_done=until_done)()
 
-    return measure
+    return on_path(path, measure)
 
 
 def detail_group():
@@ -32,20 +33,15 @@ def detail_group():
     return group
 
 
-def report(case, measures, rounds, targets):
-    for name, (seconds, ratio) in compare(measures, rounds).items():
-        shown = f"{seconds * 1e3:.1f} ms" if seconds > 0.01 else f"{seconds * 1e6:.1f} µs"
-        say(
-            case, name, shown, verdict(ratio, targets[name]) if name in targets else f"{ratio:.2f}x"
-        )
-
-
 def small_all_reduce(join, case, targets, separate_memory=False):
-    join(torch_dist)
+    device = join(torch_dist)
     with tempfile.TemporaryDirectory(dir="/dev/shm") as own_folder:
         if separate_memory:
             safecoll.configure(shm_dir=own_folder)
-        tensor, repeats = torch.zeros(4), 400 if torch_dist.get_world_size() == 1 else 100
+        tensor, repeats = (
+            torch.zeros(4, device=device),
+            400 if torch_dist.get_world_size() == 1 else 100,
+        )
         plain, safe = (functools.partial(m.all_reduce, tensor) for m in (torch_dist, safecoll))
         measures = {
             "torch": at_level("off", plain, repeats),
@@ -56,29 +52,36 @@ def small_all_reduce(join, case, targets, separate_memory=False):
             "safecoll, checks on": at_level("on", safe, repeats),
             "safecoll, strict": at_level("strict", safe, repeats),
         }
+        if direct := paths(device).get("safecoll, direct"):
+            measures["safecoll, direct, checks on"] = at_level("on", safe, repeats, direct)
         report(case, measures, 80, targets)
         safecoll.configure(checks="off")
 
 
 def ddp_step(join, case, options):
-    join(torch_dist)
+    device = join(torch_dist)
     if hasattr(os, "sched_setaffinity"):
         cores = sorted(os.sched_getaffinity(0))
         os.sched_setaffinity(0, {cores[torch_dist.get_rank() % len(cores)]})
     layers = [m for _ in range(4) for m in (torch.nn.Linear(512, 512), torch.nn.BatchNorm1d(512))]
-    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(*layers), **options)
-    optimizer, batch = torch.optim.SGD(model.parameters(), lr=0), torch.randn(768, 512)
+    network = torch.nn.Sequential(*layers).to(device)
+    model = torch.nn.parallel.DistributedDataParallel(network, **options)
+    optimizer, batch = torch.optim.SGD(model.parameters(), lr=0), torch.randn(768, 512).to(device)
 
     def step():
         optimizer.zero_grad()
         model(batch).square().mean().backward()
         optimizer.step()
 
-    measures = {"torch": at_level("off", step, 12), "checks on": at_level("on", step, 12)}
+    measures = {
+        name: at_level(level, step, 12, until_done=True)
+        for name, level in (("torch", "off"), ("checks on", "on"))
+    }
     report(case, measures, 40, {"checks on": 1.01})
 
 
 if __name__ == "__main__":
+    launch = functools.partial(harness.launch, backend=harness.arguments(__doc__).backend)
     heading("Case", "Variant", "Time", "Ratio")
     launch(small_all_reduce, 1, "`all_reduce`, 1 rank", {"safecoll, checks on": 1.10})
     strict = {"safecoll, strict": 1.40}

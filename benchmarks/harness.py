@@ -1,5 +1,6 @@
 """Times variants of one operation side by side, on real ranks."""
 
+import argparse
 import functools
 import gc
 import os
@@ -12,38 +13,95 @@ import torch
 import torch.multiprocessing
 
 import safecoll
+from safecoll._backends.route import route_of
+from safecoll._cli.selftest import SHARED_GPU
 
 
-def launch(function, ranks, *args):
-    """Call `function(join, *args)` on new processes. `join(module)` forms a Gloo group."""
+def arguments(description, ranks=None):
+    """The command line. `ranks` has the default number for each backend, if it can be chosen."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--backend", choices=["gloo", "nccl"], default="gloo")
+    if ranks:
+        parser.add_argument("--ranks", type=int, help=f"default: {ranks}")
+    parsed = parser.parse_args()
+    parsed.ranks = (parsed.ranks or ranks[parsed.backend]) if ranks else 2
+    if parsed.backend == "nccl":
+        if not (torch.distributed.is_nccl_available() and torch.cuda.device_count()):
+            parser.error("--backend nccl needs a GPU and a CUDA build of torch")
+        if torch.cuda.device_count() < parsed.ranks:
+            print("Ranks share a GPU and take turns on it, so these times mean little.\n")
+    return parsed
+
+
+def launch(function, ranks, *args, backend="gloo"):
+    """Call `function(join, *args)` on new processes. `join(module)` returns the rank's device."""
     server = serve_store()
-    torch.multiprocessing.spawn(_start, (function, ranks, server.port, args), ranks)
+    torch.multiprocessing.spawn(_start, (function, ranks, server.port, backend, args), ranks)
 
 
 def serve_store():
     return torch.distributed.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
 
 
-def join_group(rank, ranks, port, module):
+def join_group(rank, ranks, port, module, backend="gloo"):
     torch.set_num_threads(1)
-    if ranks > 1 and sys.platform == "linux":
+    device = torch.device("cpu")
+    if backend == "nccl":
+        if torch.cuda.device_count() < ranks:
+            os.environ.update({name: value.format(rank=rank) for name, value in SHARED_GPU.items()})
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+        torch.cuda.set_device(device := torch.device("cuda", rank % torch.cuda.device_count()))
+    elif ranks > 1 and sys.platform == "linux":
         # Gloo's socket thread spins. With few cores, letting it preempt adds milliseconds of noise.
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     store = torch.distributed.TCPStore("127.0.0.1", port)
-    module.init_process_group("gloo", store=store, rank=rank, world_size=ranks)
+    bound = {"device_id": device} if backend == "nccl" else {}
+    module.init_process_group(backend, store=store, rank=rank, world_size=ranks, **bound)
+    return device
 
 
-def _start(rank, function, ranks, port, args):
-    function(functools.partial(join_group, rank, ranks, port), *args)
+def _start(rank, function, ranks, port, backend, args):
+    function(functools.partial(join_group, rank, ranks, port, backend=backend), *args)
     safecoll.destroy_process_group()
 
 
-def timed(call, repeats):
+def paths(device):
+    """By the name of each variant of safecoll that can run here: its value of the setting nccl."""
+    if device.type == "cpu":
+        return {"safecoll": "torch"}
+    safecoll.configure(nccl="direct")
+    detour = route_of(torch.distributed.group.WORLD, device.type).detour
+    if detour and torch.distributed.get_rank() == 0:
+        print(f"The direct path is left out, because {detour}.\n")
+    return {"safecoll": "torch"} | ({} if detour else {"safecoll, direct": "direct"})
+
+
+def on_path(path, measure):
+    def measure_on_path():
+        safecoll.configure(nccl=path)
+        # The first call after a change of setting looks the group up again.
+        safecoll.all_reduce(torch.zeros(1, device="cuda" if _has_gpu() else "cpu"))
+        return measure()
+
+    return measure_on_path
+
+
+def _has_gpu():
+    return torch.cuda.is_initialized()
+
+
+def timed(call, repeats, *, until_done=False):
+    """Seconds per call. That is the host's time alone, unless `until_done` waits for the GPU."""
+
     def measure():
+        if _has_gpu():
+            torch.cuda.synchronize()
         start = time.perf_counter()
         for _ in range(repeats):
             call()
+        if until_done and _has_gpu():
+            torch.cuda.synchronize()
         return (time.perf_counter() - start) / repeats
 
     return measure
@@ -83,3 +141,15 @@ def heading(*cells):
 
 def verdict(ratio, target):
     return f"{ratio:.2f}x (target {target:.2f}x{'' if round(ratio, 2) <= target else ', MISSED'})"
+
+
+def report(case, measures, rounds, targets, *more):
+    """Print a row for each variant. Each of `more` gives a further cell, from a name and a time."""
+    for name, (seconds, ratio) in compare(measures, rounds).items():
+        shown = f"{seconds * 1e3:.1f} ms" if seconds > 0.002 else f"{seconds * 1e6:.1f} µs"
+        judged = verdict(ratio, targets[name]) if name in targets else f"{ratio:.2f}x"
+        say(case, name, shown, judged, *(cell(name, seconds) for cell in more))
+
+
+def clone_then_reduce(tensor):
+    torch.distributed.all_reduce(tensor.clone())

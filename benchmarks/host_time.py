@@ -1,31 +1,41 @@
-"""Host time of small safe calls on one Gloo rank, checks off: python -m benchmarks.host_time"""
+"""Host time of small safe calls, with the checks off: python -m benchmarks.host_time"""
 
-import functools
+from functools import partial
 
 import torch
+import torch.distributed as torch_dist
 
 import safecoll
-from benchmarks.harness import compare, heading, launch, say, timed, verdict
+from benchmarks import harness
+from benchmarks.harness import clone_then_reduce, heading, on_path, report, timed
 
 
 def main(join):
-    join(torch.distributed)
-    tensor, outputs = torch.ones(4), [torch.ones(4)]
+    def compare(case, baseline, plain, safe, targets):
+        measures = {baseline: on_path("torch", timed(plain, 200))}
+        measures |= {name: on_path(path, timed(safe, 200)) for name, path in paths.items()}
+        report(case, measures, 200, targets)
+
+    device = join(torch_dist)
+    paths, tensor = harness.paths(device), torch.zeros(4, device=device)
+    outputs = [tensor.clone() for _ in range(torch_dist.get_world_size())]
     calls = {
         "all_reduce": (tensor,),
         "all_gather": (outputs, tensor),
-        "gather": (tensor, outputs),
-        "barrier": (),
+        "gather": (tensor, None if torch_dist.get_rank() else outputs),
     }
-    heading("Call", "torch", "safecoll", "Ratio")
+    if device.type == "cpu":  # On a GPU, a barrier is a wait and not host time.
+        calls["barrier"] = ()
+    heading("Call", "Variant", "Time", "Ratio")
     for name, args in calls.items():
-        measures = {
-            module: timed(functools.partial(getattr(module, name), *args), 200)
-            for module in (torch.distributed, safecoll)
-        }
-        (plain, _), (safe, ratio) = compare(measures, rounds=200).values()
-        say(f"`{name}`", f"{plain * 1e6:.1f} µs", f"{safe * 1e6:.1f} µs", verdict(ratio, 0.90))
+        on_nccl = {"safecoll, direct": 0.50} if name == "all_reduce" else {}
+        both = [partial(getattr(module, name), *args) for module in (torch_dist, safecoll)]
+        compare(f"`{name}`", "torch", *both, {"safecoll": 0.90} if tensor.is_cpu else on_nccl)
+    both = partial(clone_then_reduce, tensor), partial(safecoll.all_reduce, tensor, out=outputs[0])
+    compare("`all_reduce(out=)`", "torch, on a clone", *both, {})
 
 
 if __name__ == "__main__":
-    launch(main, 1)
+    # NCCL skips most of its work for a single rank.
+    chosen = harness.arguments(__doc__, ranks={"gloo": 1, "nccl": 2})
+    harness.launch(main, chosen.ranks, backend=chosen.backend)

@@ -54,7 +54,7 @@ def small_all_reduce(join, case, targets, separate_memory=False):
         }
         if direct := paths(device).get("safecoll, direct"):
             measures["safecoll, direct, checks on"] = at_level("on", safe, repeats, direct)
-        report(case, measures, 80, targets)
+        report(case, measures, 80, targets if tensor.is_cpu else {})  # They are set for Gloo.
         safecoll.configure(checks="off")
 
 

@@ -73,7 +73,7 @@ def paths(device):
     safecoll.configure(nccl="direct")
     detour = route_of(torch.distributed.group.WORLD, device.type).detour
     if detour and torch.distributed.get_rank() == 0:
-        print(f"The direct path is left out, because {detour}.\n")
+        print(f"The direct path is left out, because {detour}.", file=sys.stderr)
     return {"safecoll": "torch"} | ({} if detour else {"safecoll, direct": "direct"})
 
 

@@ -6,7 +6,8 @@ from xml.sax.saxutils import escape
 
 PAGE = Path(__file__).parent.parent / "docs" / "benchmarks.md"
 PLOT = PAGE.with_suffix(".svg")
-_ROW = re.compile(r"\| (.+?) \| (.+?) \| [^|]+ \| ([\d.]+)x \(target ([\d.]+)x(, MISSED)?\) \|")
+_RATIO = r"(\d\.\d\d)x \(target (\d\.\d\d)x(, MISSED)?\)"
+_ROW = re.compile(rf"^\| ([^|]+) \| ([^|]+) \| [^|]+ \| {_RATIO}", re.MULTILINE)
 _LEFT, _SCALE, _LINE, _WIDTH = 360, 260, 20, 840
 
 
@@ -30,7 +31,9 @@ def _line(x, top, bottom, style):
 
 
 def draw(page):
-    title = "Time against plain torch (dashed). Shorter is faster; a black mark is the target."
+    title = (
+        "Time on Gloo against plain torch (dashed). Shorter is faster; a black mark is the target."
+    )
     shapes, y = [_text(10, _LINE, title)], _LINE
     for heading, rows in sections(page):
         shapes.append(_text(10, y := y + _LINE + 10, heading, 'font-weight="bold"'))

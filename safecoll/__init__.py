@@ -7,7 +7,7 @@ import torch.distributed as _dist
 from safecoll._config import configure as configure
 from safecoll._errors import MismatchError as MismatchError
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 if _typing.TYPE_CHECKING:
     # mypy keeps a name's first definition and pyright its last, so ours go on both sides.

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import safecoll
+from benchmarks import plot
 from tests.programs import ROOT
 from tests.ranks import on_ranks
 
@@ -34,3 +35,10 @@ def test_links_lead_somewhere():
             )
             anchors = [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
             assert not anchor or anchor in anchors, f"{page.name}: {file}#{anchor}"
+
+
+def test_the_plot_shows_the_current_figures():
+    page = plot.PAGE.read_text("utf-8")
+    drawn = sum(len(rows) for _, rows in plot.sections(page))
+    assert drawn == len(re.findall(r"\(target \d\.\d\dx", page)) > 0
+    assert plot.PLOT.read_text("utf-8") == plot.draw(page), "run python -m benchmarks.plot"

@@ -164,7 +164,7 @@ def fast_route(group: Any, tensor: Any) -> Route | None:
         return None
     if group is None:
         group = world._default_pg
-    device_type = "cpu" if tensor.is_cpu else tensor.device.type
+    device_type = "cpu" if tensor.is_cpu else "cuda" if tensor.is_cuda else tensor.device.type
     try:
         route = _routes[id(group)][device_type]
     except KeyError:

@@ -50,12 +50,12 @@ def direct_calls(rank, dtype=None):
     ]
 
 
-@needs_the_direct_path
+@on_both_paths
 @on_gpus(2)
-def test_every_direct_call_goes_round_torch_and_can_meet_a_plain_rank(rank):
-    take("direct")
+def test_each_call_takes_the_path_and_can_meet_a_plain_rank(rank, path):
+    take(path)
     for call in direct_calls(rank):
-        assert not went_through_torch(call, dist)
+        assert went_through_torch(call, dist) == (path == "torch")
         call(dist if rank else torch_dist)
     dist.all_reduce(total := ones(1))
     assert total.item() == 2
@@ -143,6 +143,22 @@ def test_detail_goes_through_torch(join):
     dist.all_reduce(x)
     dist.all_reduce(x)
     assert x.item() == 4 and "DETAIL" in route_of(torch_dist.group.WORLD, "cuda").detour
+
+
+@on_both_paths
+@on_gpus(2)
+def test_safe_input_is_not_copied(path):
+    take(path)
+    x, y, whole = ones(4), ones(4), ones(8)
+    before = torch.cuda.memory_stats()["allocation.all.allocated"]
+    dist.all_reduce(x)
+    dist.all_reduce(x, out=y)
+    dist.reduce(x, 0)
+    dist.broadcast(x, 0)
+    dist.all_gather_into_tensor(whole, x)
+    dist.reduce_scatter_tensor(y, whole)
+    assert torch.cuda.memory_stats()["allocation.all.allocated"] == before
+    assert y.tolist() == [8] * 4
 
 
 @on_both_paths

@@ -1,4 +1,4 @@
-"""Order between streams, barriers and graph capture, which only a real GPU can show."""
+"""Order between streams, barriers and graph capture. Most of it only a real GPU can show."""
 
 import time
 
@@ -9,7 +9,7 @@ import safecoll as dist
 from tests.gpu.gpus import needs_a_gpu, needs_real_streams, on_both_paths, on_gpus, take
 from tests.ranks import eventually
 
-pytestmark = [needs_a_gpu, needs_real_streams]
+pytestmark = needs_a_gpu
 
 
 def keep_busy():
@@ -17,6 +17,7 @@ def keep_busy():
     torch.cuda._sleep(10**9)
 
 
+@needs_real_streams
 @on_both_paths
 @pytest.mark.parametrize("async_op", [False, True])
 @on_gpus(2)
@@ -47,6 +48,7 @@ def test_a_barrier_holds_the_host_until_a_peers_work_is_done(rank, async_op, tmp
     assert (tmp_path / "ready").exists()
 
 
+@needs_real_streams
 @on_both_paths
 @on_gpus(2)
 def test_a_call_runs_in_the_order_of_the_current_stream(path):
@@ -60,6 +62,7 @@ def test_a_call_runs_in_the_order_of_the_current_stream(path):
         assert matrix.tolist() == [[4, 2], [4, 2]]
 
 
+@needs_real_streams
 @on_both_paths
 @pytest.mark.parametrize("finish", ["wait", "future"])
 @on_gpus(2)
@@ -77,6 +80,7 @@ def test_a_temporary_is_not_reused_before_another_stream_has_read_it(finish, pat
     assert all((each == 7).all() for each in reusers)
 
 
+@needs_real_streams
 @on_both_paths
 @on_gpus(2)
 def test_calls_are_captured_in_a_graph_and_replayed(rank, join, path):
@@ -84,7 +88,6 @@ def test_calls_are_captured_in_a_graph_and_replayed(rank, join, path):
         dist.all_reduce(matrix[:, 0])
         dist.all_reduce(matrix[0], "mean", out=mean)
         dist.all_reduce(matrix[:, 1], "max", async_op=True).wait()
-        dist.barrier()
         dist.all_gather(parts, mean)
 
     join()

@@ -50,7 +50,9 @@ class Route:
         self.is_served = not served or device_type in served
         self.is_only_backend = {_compat.backend_name(group, other) for other in served} == {name}
         self.timeout = _compat.group_timeout(group, device_type)
-        self.is_fast = self.is_served and not _compat.needs_torch_wrappers(group)
+        # Gloo writes to a device with `copy_`, so it needs a stage's untracked aliases.
+        via_host = self.backend == "gloo" and self.accelerator is not None
+        self.is_fast = self.is_served and not (via_host or _compat.needs_torch_wrappers(group))
         self.is_resizable = _compat.is_resizable(group)
         self.detour: str | None = None
         self.refresh(group)

@@ -158,16 +158,16 @@ def test_memory_is_kept_alive_for_a_stream_that_did_not_allocate_it(join):
 
 def test_a_temporary_lives_as_long_as_its_handle_and_no_longer(doubles):
     _, group = doubles(name="alone")
-    broadcast, seen = group.broadcast, []
+    allreduce, seen = group.allreduce, []
 
     def forgetful(tensors, opts):
         seen.append(weakref.ref(tensors[0]))
-        work = broadcast(tensors, opts)
+        work = allreduce(tensors, opts)
         work.tensors = ()
         return work
 
-    group.broadcast = forgetful
-    handle = dist.broadcast(ones(2, 2)[:, 0], group=group, async_op=True, group_src=0)
+    group.allreduce = forgetful
+    handle = dist.all_reduce(ones(2, 2)[:, 0], group=group, async_op=True)
     gc.collect()
     assert seen[0]() is not None
     handle.wait()

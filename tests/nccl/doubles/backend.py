@@ -131,6 +131,8 @@ class LegacyDouble(torch_dist.ProcessGroup):
     def name(self):
         return self.backend_name
 
+    getBackendName = name  # What torch's C++ calls.
+
     def abort(self):
         self.is_aborted = True
         self.nccl.ncclCommAbort(self.communicator)

@@ -280,7 +280,8 @@ def test_the_fake_backend_and_meta_tensors_pass_through(join):
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     dist.init_process_group("fake", store=FakeStore(), rank=1, world_size=4)
-    for device in ("cpu", "meta") if torch.__version__ >= "2.8" else ("cpu",):
+    takes_meta = torch._C._dispatch_has_kernel_for_dispatch_key("c10d::_allgather_base_", "Meta")
+    for device in ("cpu", "meta") if takes_meta else ("cpu",):
         whole = ones(4, 2, device=device)
         dist.all_gather_into_tensor(whole.t(), ones(2, device=device))
         assert dist.all_reduce(whole, async_op=True).wait()

@@ -133,6 +133,9 @@ class LegacyDouble(torch_dist.ProcessGroup):
 
     getBackendName = name  # What torch's C++ calls.
 
+    def _has_hooks(self):
+        return False
+
     def abort(self):
         self.is_aborted = True
         self.nccl.ncclCommAbort(self.communicator)

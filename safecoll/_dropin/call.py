@@ -44,7 +44,6 @@ class Call(Arguments):
         self.async_op = bool(async_op)
         self.queue = _compat.coalescing_queue(self.group)
         self.op: Any = None
-        self.sent_op_name = ""
         self._reduction: reductions.Reduction | None = None
         self._returned: list[Any] = []
         self._describe: Callable[[], Fingerprint] | None = None
@@ -77,8 +76,13 @@ class Call(Arguments):
             plan = plan._replace(op="SUM", divides=True)
         if name == "PREMUL_SUM" and not issubclass(type(op), ReduceOp):
             self.refuse("op PREMUL_SUM needs a factor. Pass the ReduceOp that carries one.")
-        self.op_name, self.sent_op_name = name, plan.op
+        self.op_name = name
         self._reduction, self.op = plan, reductions.OPS.get(plan.op, op)
+
+    @property
+    def sent_op_name(self) -> str:
+        assert self._reduction is not None
+        return self._reduction.op
 
     def writes(self, destinations: Mapping[str, Tensor]) -> Stage:
         """Check the tensors that the call writes to, and open its stage."""

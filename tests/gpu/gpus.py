@@ -48,6 +48,10 @@ def join(rank, size, folder, backend="nccl", *, is_bound=CAN_BIND, **options):
     )
 
 
+def ones(*shape, dtype=None):
+    return torch.ones(shape, dtype=dtype, device="cuda")
+
+
 def take(path):
     """Choose a path, and make sure that calls take it. Every rank must call this."""
     safecoll.configure(nccl=path)

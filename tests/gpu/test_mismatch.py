@@ -11,14 +11,10 @@ from torch.nn.parallel import DistributedDataParallel
 import safecoll as dist
 from tests.checks.test_mismatch import FAULTS
 from tests.checks.test_stalls import start
-from tests.gpu.gpus import needs_a_gpu, needs_the_direct_path, on_both_paths, on_gpus, take
+from tests.gpu.gpus import needs_a_gpu, needs_the_direct_path, on_both_paths, on_gpus, ones, take
 from tests.ranks import eventually
 
 pytestmark = needs_a_gpu
-
-
-def ones(*shape, dtype=None):
-    return torch.ones(shape, dtype=dtype, device="cuda")
 
 
 def assert_told(call, words):

@@ -16,6 +16,7 @@ from tests.gpu.gpus import (
     needs_the_direct_path,
     on_both_paths,
     on_gpus,
+    ones,
     take,
     went_through_torch,
 )
@@ -24,10 +25,6 @@ from tests.programs import run
 from tests.test_dropin import assert_works_under_torch_func
 
 pytestmark = needs_a_gpu
-
-
-def ones(*shape, dtype=None):
-    return torch.ones(shape, dtype=dtype, device="cuda")
 
 
 def direct_calls(rank, dtype=None):

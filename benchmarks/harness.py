@@ -13,8 +13,8 @@ import torch
 import torch.multiprocessing
 
 import safecoll
-from safecoll._backends.route import route_of
 from safecoll._cli.selftest import SHARED_GPU
+from safecoll._communicator import communicator_of
 
 
 def arguments(description, ranks=None):
@@ -71,7 +71,7 @@ def paths(device):
     if device.type == "cpu":
         return {"safecoll": "torch"}
     safecoll.configure(nccl="direct")
-    detour = route_of(torch.distributed.group.WORLD, device.type).detour
+    detour = communicator_of(torch.distributed.group.WORLD, device.type).transport.detour
     if detour and torch.distributed.get_rank() == 0:
         print(f"The direct path is left out, because {detour}.", file=sys.stderr)
     return {"safecoll": "torch"} | ({} if detour else {"safecoll, direct": "direct"})

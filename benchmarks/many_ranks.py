@@ -1,7 +1,7 @@
 """The watchdog's protocol with simulated ranks on a real TCPStore: python -m benchmarks.many_ranks
 
 Each rank is a real watchdog and ledger on a host of its own. Only the clock and the collectives are
-simulated: one loop posts fingerprints for every rank and steps each watchdog in turn.
+simulated: one loop records fingerprints for every rank and steps each watchdog in turn.
 """
 
 import collections
@@ -10,42 +10,40 @@ import secrets
 import time
 
 from benchmarks.harness import heading, say, serve_store
-from safecoll._checks.board import Board
-from safecoll._checks.channel import Channel, JobStore, Warnings
-from safecoll._checks.fingerprint import Fingerprint
-from safecoll._checks.ledger import Ledger
-from safecoll._checks.watchdog import Watchdog
+from safecoll._checks.monitor.channel import Channel
+from safecoll._checks.monitor.store import JobStore
+from safecoll._checks.monitor.watchdog import Watchdog
+from safecoll._checks.record.board import Board
+from safecoll._checks.record.fingerprint import Fingerprint
+from safecoll._checks.record.ledger import Ledger
+from safecoll._errors import Warnings
+from safecoll._torch import stores
 
 TICK = 0.25
 GRADIENTS = Fingerprint("all_reduce", "float32", numel=74, shape=(74,), op="SUM")
 
 
-class CountingStore:
-    def __init__(self, store):
-        self.store, self.traffic = store, collections.Counter()
+class CountingStore(JobStore):
+    def __init__(self, client, prefix):
+        super().__init__(lambda: client, prefix)
+        self.traffic = collections.Counter()
 
-    def __getattr__(self, method):
-        def call(key, *values):
-            returned = getattr(self.store, method)(key, *values)
-            self.traffic.update(
-                requests=1, bytes=len(key) + sum(map(len, (*values, returned or b"")))
-            )
-            return returned
-
-        return call
+    def request(self, method, key, *values):
+        returned = super().request(method, key, *values)
+        self.traffic.update(requests=1, bytes=len(key) + sum(map(len, (*values, returned or b""))))
+        return returned
 
 
 class Simulation:
     def __init__(self, size):
         self.server, self.now = serve_store(), 0.0
-        self.stores = [CountingStore(self.server) for _ in range(size)]
-        self.watchdogs, self.ledgers = [], []
-        job, members = secrets.token_hex(8), list(range(size))
+        client, job = stores.connector(self.server, 10)(), secrets.token_hex(8)
+        self.stores = [CountingStore(client, f"safecoll/{job}/") for _ in range(size)]
+        self.watchdogs, self.ledgers, members = [], [], list(range(size))
         for rank, store in enumerate(self.stores):
-            board, warnings = Board(rank), Warnings()
-            shared = JobStore(lambda store=store: store, job, warnings)
-            watchdog = Watchdog(rank, size, Channel(size, board, shared, warnings))
-            ledger = Ledger("world", "the default group", members, board, shared, watchdog, bool)
+            board = Board(rank)
+            watchdog = Watchdog(Channel(size, board, store, Warnings()))
+            ledger = Ledger("world", "the default group", members, board, watchdog, bool)
             watchdog.adopt(ledger)
             self.watchdogs.append(watchdog)
             self.ledgers.append(ledger)
@@ -60,7 +58,7 @@ class Simulation:
         for _ in range(round(seconds / TICK)):
             for ledger in self.ledgers:
                 for _ in range(10):
-                    ledger.post(GRADIENTS)
+                    ledger.record(GRADIENTS, None, [0])
             self.tick()
         return [
             max(s.traffic[unit] for s in self.stores) / seconds for unit in ("requests", "bytes")
@@ -69,7 +67,7 @@ class Simulation:
     def mismatch(self, call_of_rank):
         """The simulated seconds until every rank has the error."""
         for rank, ledger in enumerate(self.ledgers):
-            ledger.post(call_of_rank(rank))
+            ledger.record(call_of_rank(rank), None, [0])
         start = self.now
         while not all(ledger.error for ledger in self.ledgers):
             assert self.now - start < 30, "some rank never learned"

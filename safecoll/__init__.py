@@ -4,18 +4,18 @@ import typing as _typing
 
 import torch.distributed as _dist
 
-from safecoll._config import configure as configure
+from safecoll._configure import configure as configure
 from safecoll._errors import MismatchError as MismatchError
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 if _typing.TYPE_CHECKING:
     # mypy keeps a name's first definition and pyright its last, so ours go on both sides.
     # isort: off
-    from safecoll._dropin.public import *  # noqa: F403
+    from safecoll._collectives.public import *  # noqa: F403
     from safecoll._unexported import *  # noqa: F403
     from torch.distributed import *  # type: ignore[assignment, no-redef, unused-ignore] # noqa: F403
-    from safecoll._dropin.public import *  # noqa: F403
+    from safecoll._collectives.public import *  # noqa: F403
     from safecoll._additions import *  # noqa: F403
     # isort: on
 else:
@@ -23,7 +23,7 @@ else:
     globals().update({name: v for name, v in vars(_dist).items() if not name.startswith("_")})
     if _dist.is_available():
         from safecoll._additions import *  # noqa: F403
-        from safecoll._dropin.public import SAFE_CALLS as _SAFE_CALLS
+        from safecoll._collectives.public import SAFE_CALLS as _SAFE_CALLS
 
         globals().update(_SAFE_CALLS)
         if globals().pop("_patch_when_loaded", False):  # Set under `safecoll run`.

@@ -7,9 +7,9 @@ import os
 import sys
 import tempfile
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
-from typing import Any, Literal
+from typing import Any
 
 _SWITCH = {"1": True, "true": True, "on": True, "0": False, "false": False, "off": False}
 
@@ -21,11 +21,13 @@ class Settings:
     shm_dir: str = "/dev/shm" if sys.platform == "linux" else tempfile.gettempdir()
     sync_device: bool = True
     nccl: str = "torch"
+    # Replaced when a setting changes or the checks start or end. What is cached goes with it.
+    revision: object = field(default_factory=object)
 
 
 def _one_of(choices: Mapping[str, object]) -> Callable[[str, object], object]:
     def parse(name: str, value: object) -> object:
-        if (word := str(value).lower()) not in choices:
+        if (word := str(value).strip().lower()) not in choices:
             raise ValueError(f"{name} is {value!r}; use one of {', '.join(choices)}.")
         return choices[word]
 
@@ -59,37 +61,15 @@ def _from_environment() -> Settings:
     found = Settings()
     for name, parse in _PARSERS.items():
         variable = "SAFECOLL_" + name.upper()
-        if value := os.environ.get(variable):
+        if value := os.environ.get(variable, "").strip():
             setattr(found, name, parse(variable, value))
     return found
 
 
 settings = _from_environment()
-# Called after each change.
-listeners: list[Callable[[], None]] = []
 
 
-def configure(
-    *,
-    checks: Literal["on", "strict", "off"] | None = None,
-    stall_after: float | timedelta | None = None,
-    shm_dir: str | os.PathLike[str] | None = None,
-    sync_device: bool | None = None,
-    nccl: Literal["torch", "direct"] | None = None,
-) -> None:
-    """Change settings for this process. An argument left out keeps its value.
-
-    Args:
-        checks: "strict" stops a mismatch before data moves across hosts too. "off" ends running
-            checks; to start them again, call `watch()` on every rank.
-        stall_after: the seconds that a rank may wait before a warning says for whom.
-        shm_dir: where one host's ranks share memory. Read when the checks start.
-        sync_device: False stops every `barrier()` from waiting for the whole device.
-        nccl: "direct" sends the main synchronous collectives straight to libnccl, without torch's
-            timeout or flight recorder. Every rank needs the same value.
-    """
-    given = dict(zip(_PARSERS, (checks, stall_after, shm_dir, sync_device, nccl), strict=True))
+def update(given: Mapping[str, object]) -> None:
+    """Change the settings that are not None, or none of them if one is bad."""
     parsed = {name: _PARSERS[name](name, v) for name, v in given.items() if v is not None}
     vars(settings).update(parsed)
-    for listener in listeners:
-        listener()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import os
 import sys
+import traceback
 import warnings
 from types import FrameType
 from typing import Any
@@ -58,3 +59,23 @@ def user_line() -> str:
 
 def warn_user(message: str) -> None:
     warnings.warn(message, stacklevel=_user_frame()[1])
+
+
+def is_interruption(error: BaseException) -> bool:
+    """Whether a signal handler raised it, and not the C or torch code that was running."""
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    is_ours = frame.f_code.co_filename.startswith(_LIBRARY_FOLDERS)
+    return not (is_ours and isinstance(error, Exception))
+
+
+class Warnings:
+    """Logs one warning for each topic."""
+
+    def __init__(self) -> None:
+        self._given: set[str] = set()
+
+    def once(self, topic: str, message: str, cause: object = "") -> None:
+        if topic not in self._given:
+            self._given.add(topic)
+            reason = str(cause).partition("\n")[0][:200]
+            log.warning("safecoll: %s%s", message, f" ({reason})" if reason else "")

@@ -7,14 +7,13 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from safecoll import _compat
-from safecoll._checks import session, site
-from safecoll._compat import c10d, torch_dist
-from safecoll._dropin import p2p
-from safecoll._dropin.compiled import op_name
-from safecoll._dropin.elsewhere import patched
-from safecoll._dropin.public import SAFE_CALLS
+from safecoll._checks.monitor import session
+from safecoll._checks.record import site
+from safecoll._collectives import p2p
+from safecoll._collectives.overrides import patched
+from safecoll._collectives.public import SAFE_CALLS
 from safecoll._errors import warn_user
+from safecoll._torch import c10d, compiler, groups, operations, torch_dist
 
 # Torch's P2POp stays, so that isinstance holds for all of them. It learns to accept our isend.
 _CALLS = {name: call for name, call in SAFE_CALLS.items() if name != "P2POp"}
@@ -60,7 +59,7 @@ def patch() -> _Scope:
             _replace(vars(torch_dist), name, call)
         # A DeviceMesh initialises the default group through its own reference.
         _replace(vars(torch_dist.device_mesh), "init_process_group", _CALLS["init_process_group"])
-        _replace(vars(c10d), _compat.P2P_OP_CHECK, p2p.check_op)
+        _replace(vars(c10d), groups.P2P_OP_CHECK, p2p.check_op)
         _keep_originals_compilable()
         patched.append(True)
         _were_checks_running = session.current is not None
@@ -96,10 +95,10 @@ def _keep_originals_compilable() -> None:
 
     It turns the op into a string only for functions that `torch.distributed` still names.
     """
-    namespace, remaps = _compat.traceable_remaps()
+    namespace, remaps = compiler.traceable_remaps()
     for name, call in _CALLS.items():
         original = getattr(c10d, name, None)
-        if original in remaps and "op" in _compat.parameters_of(name):
+        if original in remaps and "op" in operations.parameters_of(name):
             remap = _naming_its_op(remaps[original])
             # Dynamo looks the replacement up by name in that module.
             remap.__name__ = f"_safecoll_{call.__name__}"
@@ -110,7 +109,7 @@ def _keep_originals_compilable() -> None:
 def _naming_its_op(traceable: Callable[..., Any]) -> Callable[..., Any]:
     def remap(*args: Any, **kwargs: Any) -> Any:
         if "op" in kwargs:
-            kwargs["op"] = (op_name(kwargs["op"]) or "premul_sum").lower()
+            kwargs["op"] = (compiler.op_name(kwargs["op"]) or "premul_sum").lower()
         return traceable(*args, **kwargs)
 
     return remap

@@ -1,26 +1,11 @@
-"""The barrier on Gloo. Its NCCL side is in tests/nccl."""
+"""The barrier on Gloo. Its NCCL side is in tests/gpu."""
 
 import time
-from unittest import mock
 
 import pytest
-import torch
 
 import safecoll as dist
-from safecoll._buffers import devices
-from tests.nccl.doubles.gpu import GpuDouble
 from tests.ranks import on_ranks
-
-
-@on_ranks(2)
-def test_a_gloo_barrier_syncs_a_gpu_in_use_and_leaves_an_unused_one_alone():
-    for contexts, expected in (([], []), ([1], ["host waits for device 1"])):
-        gpu = GpuDouble(contexts=contexts)
-        with mock.patch.object(devices, "default_accelerator", return_value=gpu):
-            dist.barrier()
-        assert (gpu.log, gpu.contexts) == (expected, set(contexts))
-    dist.barrier(device_ids=[0])
-    assert not torch.cuda.is_initialized()
 
 
 @pytest.mark.parametrize("async_op", [False, True])

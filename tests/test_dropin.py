@@ -122,7 +122,9 @@ def safe_calls(rank):
 
 @on_ranks(2)
 def test_safe_arguments_skip_torchs_wrappers_and_staging(rank):
-    with mock.patch("safecoll._dropin.call.Call.__init__", side_effect=AssertionError) as staged:
+    with mock.patch(
+        "safecoll._collectives.call.Call.__init__", side_effect=AssertionError
+    ) as staged:
         for name, *args in safe_calls(rank):
             with mock.patch.object(distributed_c10d, name) as wrapper:
                 getattr(dist, name)(*args)

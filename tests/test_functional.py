@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_map
 
 import safecoll as dist
 from safecoll import functional
-from safecoll._checks import session
+from safecoll._checks.monitor import session
 from tests.ranks import on_ranks, subgroup
 
 Pair = collections.namedtuple("Pair", "first second")

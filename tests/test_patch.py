@@ -15,7 +15,7 @@ from torch.distributed import _functional_collectives, distributed_c10d
 from torch.overrides import TorchFunctionMode
 
 import safecoll
-from safecoll._checks import session
+from safecoll._checks.monitor import session
 from tests.programs import ROOT, TORCHRUN, run
 from tests.ranks import on_ranks
 

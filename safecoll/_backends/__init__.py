@@ -1,1 +1,1 @@
-"""What a group can do, and the calls into it."""
+"""What a group's backend does natively, and the transports that launch calls on it."""

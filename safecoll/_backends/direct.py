@@ -6,176 +6,152 @@ one goes through torch for a reason of its own, such as `async_op` or a tensor s
 
 from __future__ import annotations
 
-import functools
-import threading
 import time
-from collections.abc import Callable, Sequence
-from typing import Any, ParamSpec, TypeVar
+from collections.abc import Callable
+from itertools import starmap
+from typing import Any
 
 import torch
 from torch import Tensor
+from typing_extensions import override
 
-from safecoll import _compat
 from safecoll._backends import libnccl
-from safecoll._backends.libnccl import DTYPES, IN_PROGRESS, OPS, SUCCESS
-from safecoll._buffers.devices import Accelerator
-from safecoll._checks.ledger import Ledger
-from safecoll._compat import dispatch_modes
-
-_P = ParamSpec("_P")
-_R = TypeVar("_R")
+from safecoll._backends.libnccl import DTYPES, IN_PROGRESS, OPS
+from safecoll._backends.transport import Transport
+from safecoll._torch import devices, nccl
+from safecoll._torch import operations as ops
+from safecoll._torch.operations import Operation, Step
 
 # NCCL's numbers for a dtype and an op. A bool sum is a logical or.
 _REDUCTIONS = {(d, op): (number, OPS[op]) for d, number in DTYPES.items() for op in OPS}
 _REDUCTIONS[torch.bool, "SUM"] = _REDUCTIONS[torch.bool, "MAX"]
 _SPIN_SECONDS = 0.001
 
-
-class _Thread(threading.local):
-    is_in_a_graph = False
-
-
-_thread = _Thread()
+# A function of libnccl; its arguments up to the communicator, or a list of them for a group; and
+# the copies that follow it, as pairs of a target and a source.
+_Launch = tuple[Any, tuple[Any, ...] | list[tuple[Any, ...]], list[tuple[Tensor, Tensor]] | None]
 
 
-def through_torch(function: Callable[_P, _R]) -> Callable[_P, _R]:
-    """For the operators of a compiled graph, whose calls keep off the direct path."""
+class Direct(Transport):
+    """A transport for one group. What it cannot send, it leaves to `through_torch`."""
 
-    @functools.wraps(function)
-    def wrapper(*args: _P.args, **kwargs: _P.kwargs) -> _R:
-        before, _thread.is_in_a_graph = _thread.is_in_a_graph, True
-        try:
-            return function(*args, **kwargs)
-        finally:
-            _thread.is_in_a_graph = before
-
-    return wrapper
-
-
-class Direct:
-    """One group's direct calls, on safe buffers. A method that returns False has sent nothing."""
-
-    def __init__(self, group: Any, accelerator: Accelerator, ledger: Ledger | None) -> None:
+    def __init__(self, group: Any, name: str, timeout: float, through_torch: Transport) -> None:
         """Raises OSError, saying why, if the group cannot use the direct path."""
-        self._backend = _compat.nccl_backend(group, accelerator.type)
-        self._nccl = libnccl.load()
-        self._accelerator, self._ledger = accelerator, ledger
-        self._current_device, self._current_stream = accelerator.raw_getters()
+        self._backend, self._nccl = nccl.internals(group), libnccl.load()
+        self._timeout, self._through_torch = timeout, through_torch
+        self._current_device, self._current_stream = devices.raw_cuda_getters()
         self._rank: int = group.rank()
-        self._timeout = _compat.group_timeout(group, accelerator.type).total_seconds()
+        self._list_form = nccl.list_form(name)
         self._device_of: dict[int, int] = {}
-        # Why the latest call that went through torch did so.
-        self.declined: str | None = None
+        self._launches = {
+            op: f for op, f in _LAUNCHES.items() if self._list_form or op is not ops.ALL_GATHER
+        }
+        self.detour = None
 
-    def all_reduce(self, source: Tensor, target: Tensor, op: str) -> bool:
-        dtype, reduction = _REDUCTIONS[source.dtype, op]
-        arguments = source.data_ptr(), target.data_ptr(), source.numel(), dtype, reduction
-        return self._launch(source, self._nccl.ncclAllReduce, arguments)
+    @override
+    def launch(self, works: list[Any], step: Step, async_op: bool) -> None:
+        operation, buffers, op, root = step
+        if async_op or not (prepare := self._launches.get(operation)):
+            return self._through_torch.launch(works, step, async_op)
+        tensor = buffers[-1]
+        index = (tensor[0] if type(tensor) is list else tensor).get_device()
+        if index != self._current_device():
+            with torch.cuda.device(index):
+                return self.launch(works, step, async_op)
+        communicator = self._backend.communicator()  # Read for every call: an abort frees it.
+        if self._device_of.get(communicator) != index and not self._adopt(communicator, index):
+            return self._through_torch.launch(works, step, async_op)
 
-    def reduce(self, tensor: Tensor, op: str, root: int) -> bool:
-        address = tensor.data_ptr()
-        target = address if root == self._rank else None
-        arguments = address, target, tensor.numel(), *_REDUCTIONS[tensor.dtype, op], root
-        return self._launch(tensor, self._nccl.ncclReduce, arguments)
+        function, arguments, copies = prepare(self, op, root, *buffers)
+        where = communicator, self._current_stream(index)
+        try:
+            if isinstance(arguments, tuple):
+                works.extend(starmap(function, (arguments + where,)))  # Success is 0.
+            else:
+                function = self._launch_group(works, function, arguments, where)
+        finally:
+            if works and works[-1]:
+                self._settle(works, function)
+            for target, source in copies if copies and works else ():
+                target.data.copy_(source.data)
 
-    def broadcast(self, tensor: Tensor, root: int) -> bool:
-        arguments = tensor.data_ptr(), *_data(tensor), root
-        return self._launch(tensor, self._nccl.ncclBroadcast, arguments)
+    def _all_reduce(self, op: str, _: None, tensors: list[Tensor]) -> _Launch:
+        address, count, dtype = (tensor := tensors[0]).data_ptr(), tensor.numel(), tensor.dtype
+        return self._nccl.ncclAllReduce, (address, address, count, *_REDUCTIONS[dtype, op]), None
 
-    def reduce_scatter(self, part: Tensor, whole: Tensor, op: str) -> bool:
-        arguments = whole.data_ptr(), part.data_ptr(), part.numel(), *_REDUCTIONS[part.dtype, op]
-        return self._launch(part, self._nccl.ncclReduceScatter, arguments)
+    def _all_reduce_into(self, op: str, _: None, target: Tensor, source: Tensor) -> _Launch:
+        data = source.data_ptr(), target.data_ptr(), source.numel()
+        return self._nccl.ncclAllReduce, (*data, *_REDUCTIONS[source.dtype, op]), None
 
-    def all_gather(self, whole: Tensor, part: Tensor) -> bool:
-        arguments = part.data_ptr(), whole.data_ptr(), part.numel(), DTYPES[part.dtype]
-        return self._launch(part, self._nccl.ncclAllGather, arguments)
+    def _reduce(self, op: str, root: int, tensors: list[Tensor]) -> _Launch:
+        address, count, _ = _data(tensors[0])
+        data = address, address if root == self._rank else None, count
+        return self._nccl.ncclReduce, (*data, *_REDUCTIONS[tensors[0].dtype, op], root), None
 
-    def all_gather_list(self, outputs: Sequence[Tensor], tensor: Tensor) -> bool:
-        form, size = self._backend.list_form, tensor.nbytes
-        if form is None:
-            return self._decline("it is not known how this torch sends a list all_gather")
-        if form == "broadcasts" or any(output.nbytes != size for output in outputs):
-            calls = [
+    def _broadcast(self, _: None, root: int, tensors: list[Tensor]) -> _Launch:
+        return self._nccl.ncclBroadcast, (tensors[0].data_ptr(), *_data(tensors[0]), root), None
+
+    def _reduce_scatter(self, op: str, _: None, part: Tensor, whole: Tensor) -> _Launch:
+        data = whole.data_ptr(), part.data_ptr(), part.numel()
+        return self._nccl.ncclReduceScatter, (*data, *_REDUCTIONS[part.dtype, op]), None
+
+    def _all_gather_flat(self, _: None, __: None, whole: Tensor, part: Tensor) -> _Launch:
+        data = part.data_ptr(), whole.data_ptr(), part.numel(), DTYPES[part.dtype]
+        return self._nccl.ncclAllGather, data, None
+
+    def _all_gather(self, _: None, __: None, lists: list[Any], tensors: list[Tensor]) -> _Launch:
+        [outputs], [tensor], size = lists, tensors, tensors[0].nbytes
+        if self._list_form == "broadcasts" or any(output.nbytes != size for output in outputs):
+            calls: list[tuple[Any, ...]] = [
                 ((tensor if root == self._rank else output).data_ptr(), *_data(output), root)
                 for root, output in enumerate(outputs)
             ]
-            return self._launch(tensor, self._grouped, (self._nccl.ncclBroadcast, calls))
+            return self._nccl.ncclBroadcast, calls, None
         start = outputs[0].data_ptr()
         if all(output.data_ptr() == start + rank * size for rank, output in enumerate(outputs)):
-            return self.all_gather(outputs[0], tensor)
-        return self._launch(tensor, self._gather_then_copy, (outputs, tensor))
+            return self._all_gather_flat(None, None, outputs[0], tensor)
+        whole = tensor.new_empty((len(outputs), *tensor.shape))
+        flat = self._all_gather_flat(None, None, whole, tensor)
+        return flat[0], flat[1], list(zip(outputs, whole.unbind(), strict=True))
 
-    def gather(self, outputs: Sequence[Tensor] | None, tensor: Tensor, root: int) -> bool:
-        if not outputs:
-            sending = self._nccl.ncclSend, [(*_data(tensor), root)]
-            return self._launch(tensor, self._grouped, sending)
-        calls = [(*_data(output), peer) for peer, output in enumerate(outputs) if peer != root]
-        if not self._launch(tensor, self._grouped, (self._nccl.ncclRecv, calls)):
-            return False
-        if outputs[root].data_ptr() != tensor.data_ptr():
-            outputs[root].data.copy_(tensor.data)
-        return True
-
-    def _launch(self, tensor: Tensor, function: Any, arguments: tuple[Any, ...]) -> bool:
-        if _thread.is_in_a_graph or dispatch_modes():
-            return self._decline("it is compiled, or a dispatch mode is active")
-        index = tensor.get_device()
-        if index != self._current_device():
-            with self._accelerator.using(index):
-                return self._launch(tensor, function, arguments)
-        try:
-            # Read for every call, because an abort frees it.
-            communicator = self._backend.communicator()
-            if self._device_of.get(communicator) != index and not self._adopt(communicator, index):
-                return False
-            if result := function(*arguments, communicator, self._current_stream(index)):
-                self._settle(function, result)
-        except RuntimeError:
-            if self._ledger:
-                self._ledger.explain()
-                self._ledger.void()
-            raise
-        return True
+    def _gather(self, _: None, root: int, lists: list[Any], tensors: list[Tensor]) -> _Launch:
+        if not lists:
+            return self._nccl.ncclSend, [(*_data(tensors[0]), root)], None
+        [outputs], [tensor] = lists, tensors
+        calls: list[Any] = [(*_data(t), peer) for peer, t in enumerate(outputs) if peer != root]
+        is_in_place = outputs[root].data_ptr() == tensor.data_ptr()
+        return self._nccl.ncclRecv, calls, None if is_in_place else [(outputs[root], tensor)]
 
     def _adopt(self, communicator: int, index: int) -> bool:
         # Torch's first call also tells the backend which device later barriers belong on.
         if not (communicator and self._backend.calls_so_far()):
-            return self._decline("the group has no communicator in use yet")
-        device = self._nccl.ask(self._nccl.ncclCommCuDevice, communicator)
-        if device != index:
-            return self._decline(f"the group's communicator is on device {device}")
-        self._device_of[communicator] = index
-        return True
+            self.detour = "the group has no communicator in use yet"
+        elif (device := self._nccl.ask(self._nccl.ncclCommCuDevice, communicator)) != index:
+            self.detour = f"the group's communicator is on device {device}"
+        else:
+            self._device_of[communicator], self.detour = index, None
+        return self._device_of.get(communicator) == index
 
-    def _decline(self, reason: str) -> bool:
-        self.declined = reason
-        return False
-
-    def _grouped(self, function: Any, calls: list[Any], communicator: int, stream: int) -> int:
-        nccl = self._nccl
-        nccl.check(nccl.ncclGroupStart, nccl.ncclGroupStart())
+    def _launch_group(
+        self, works: list[Any], function: Any, calls: list[Any], where: tuple[int, int]
+    ) -> Any:
+        library = self._nccl
+        library.check(library.ncclGroupStart, library.ncclGroupStart())
         try:
             for arguments in calls:
-                if (result := function(*arguments, communicator, stream)) != IN_PROGRESS:
-                    nccl.check(function, result)
-        finally:  # An open group would swallow this thread's later calls, torch's too.
-            ended = nccl.ncclGroupEnd()
-        self._settle(nccl.ncclGroupEnd, ended)
-        return SUCCESS
+                if (result := function(*arguments, *where)) != IN_PROGRESS:
+                    library.check(function, result)
+        except BaseException:
+            library.ncclGroupEnd()  # An open group would swallow this thread's later calls.
+            raise
+        works.extend(starmap(library.ncclGroupEnd, [()]))
+        return library.ncclGroupEnd
 
-    def _gather_then_copy(
-        self, outputs: Sequence[Tensor], tensor: Tensor, communicator: int, stream: int
-    ) -> int:
-        whole, function = tensor.new_empty((len(outputs), *tensor.shape)), self._nccl.ncclAllGather
-        arguments = tensor.data_ptr(), whole.data_ptr(), tensor.numel(), DTYPES[tensor.dtype]
-        self._settle(function, function(*arguments, communicator, stream))
-        for output, part in zip(outputs, whole.unbind(), strict=True):
-            output.data.copy_(part)
-        return SUCCESS
-
-    def _settle(self, function: Any, result: int) -> None:
-        """Raise an error. A non-blocking communicator may first need time to queue the call."""
-        start = time.monotonic()
+    def _settle(self, works: list[Any], function: Any) -> None:
+        """Raise the error in `works`. A non-blocking communicator may need time to queue a call."""
+        start, result = time.monotonic(), works.pop()
+        if result == IN_PROGRESS:
+            works.append(None)
         while result == IN_PROGRESS:
             waited = time.monotonic() - start
             if waited > self._timeout:
@@ -191,6 +167,18 @@ class Direct:
                 )
             result = self._nccl.ask(self._nccl.ncclCommGetAsyncError, communicator)
         self._nccl.check(function, result)
+
+
+_LAUNCHES: dict[Operation, Callable[..., _Launch]] = {
+    ops.ALL_REDUCE: Direct._all_reduce,
+    ops.ALL_REDUCE_INTO: Direct._all_reduce_into,
+    ops.REDUCE: Direct._reduce,
+    ops.BROADCAST: Direct._broadcast,
+    ops.REDUCE_SCATTER_FLAT: Direct._reduce_scatter,
+    ops.ALL_GATHER_FLAT: Direct._all_gather_flat,
+    ops.ALL_GATHER: Direct._all_gather,
+    ops.GATHER: Direct._gather,
+}
 
 
 def _data(tensor: Tensor) -> tuple[int, int, int]:

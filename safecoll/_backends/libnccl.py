@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from safecoll import _compat
+from safecoll._torch import nccl
 
 SUCCESS, IN_PROGRESS = 0, 7
 # Torch numbers its ops differently.
@@ -90,7 +90,7 @@ def load() -> Library:
         library = Library("libnccl.so.2", os.RTLD_NOLOAD | os.RTLD_LAZY)
     except (OSError, AttributeError):
         raise OSError("this build of torch does not use a shared libnccl.so.2") from None
-    versions = library.version(), _compat.nccl_version()
+    versions = library.version(), nccl.version()
     if versions[0] != versions[1]:
         loaded, expected = (".".join(map(str, version)) for version in versions)
         raise OSError(f"libnccl.so.2 is version {loaded}, but torch was built with {expected}")

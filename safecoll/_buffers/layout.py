@@ -28,6 +28,15 @@ def is_tracked(tensor: Tensor) -> bool:
     return tensor.requires_grad or tensor.is_inference()
 
 
+def suits_nccl(tensors: list[Tensor], op: str | None) -> bool:
+    """Whether torch's NCCL backends are sure to take these as they are."""
+    return (
+        op not in ("BAND", "BOR", "BXOR")
+        and tensors[0].dtype in WIRE_DTYPES
+        and all(map(Tensor.is_contiguous, tensors))
+    )
+
+
 def is_safe_list(tensors: Any, length: int, like: Tensor, own: int) -> bool:
     """Whether `tensors` is a list of safe, untracked, separate tensors that match `like`.
 
@@ -37,20 +46,18 @@ def is_safe_list(tensors: Any, length: int, like: Tensor, own: int) -> bool:
         return False
     dtype, shape, device = like.dtype, like.shape, like.device
     starts = []
-    try:
-        for tensor in tensors:
-            if not (
-                type(tensor) is Tensor
-                and tensor.dtype is dtype
-                and tensor.shape == shape
-                and tensor.device == device
-                and tensor.is_contiguous()
-                and not (tensor.is_neg() or tensor.requires_grad or tensor.is_inference())
-            ):
-                return False
-            starts.append(tensor.data_ptr())
-    except RuntimeError:  # Compressed sparse tensors cannot answer.
-        return False
+    for tensor in tensors:
+        if not (
+            type(tensor) is Tensor
+            and tensor.layout is torch.strided
+            and tensor.dtype is dtype
+            and tensor.shape == shape
+            and tensor.device == device
+            and tensor.is_contiguous()
+            and not (tensor.is_neg() or tensor.requires_grad or tensor.is_inference())
+        ):
+            return False
+        starts.append(tensor.data_ptr())
     if (start := like.data_ptr()) != starts[own]:
         starts.append(start)
     starts.sort()

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from safecoll._compat import owns_plain_memory
+from safecoll._torch.tensors import address_of
 
 # A stride in bytes, and the largest index along it.
 _Axis = tuple[int, int]
@@ -27,12 +27,11 @@ class Region(NamedTuple):
 
 def region_of(tensor: Tensor) -> Region | None:
     """None if the tensor has no bytes that we can address."""
-    if not owns_plain_memory(tensor) or not tensor.numel():
+    if (start := address_of(tensor)) is None or not tensor.numel():
         return None
     width = tensor.element_size()
     sizes = zip(tensor.stride(), tensor.shape, strict=True)
     axes = ((1, width - 1), *((stride * width, size - 1) for stride, size in sizes if size > 1))
-    start = tensor.data_ptr()
     return Region(start, start + _reach(axes) + 1, axes)
 
 

@@ -1,21 +1,18 @@
-"""What each reduce op means, and how each backend is made to compute that."""
+"""What each reduce op means, and on which dtypes."""
 
 from __future__ import annotations
 
-import functools
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
-from safecoll import _compat
-from safecoll._compat import ReduceOp
 from safecoll._errors import DtypeError
+from safecoll._torch import ReduceOp
 
-Backend: TypeAlias = Literal["gloo", "nccl", "other"]
-Op: TypeAlias = "ReduceOp | ReduceOp.RedOpType | str"
+Op: TypeAlias = ReduceOp | ReduceOp.RedOpType | str
 
-_BITWISE = ("BAND", "BOR", "BXOR")
-OP_NAMES = ("SUM", "AVG", "PRODUCT", "MIN", "MAX", *_BITWISE)
+BITWISE = ("BAND", "BOR", "BXOR")
+OP_NAMES = ("SUM", "AVG", "PRODUCT", "MIN", "MAX", *BITWISE)
 OPS: dict[str, Any] = {name: getattr(ReduceOp, name) for name in OP_NAMES}
 _NAME_BY_WORD = {name.lower(): name for name in OP_NAMES} | {"mean": "AVG"}
 _NAME_BY_ID = {id(op): name for name, op in OPS.items()}
@@ -46,7 +43,7 @@ def known_op_name(op: Any) -> str | None:
     if name := _NAME_BY_ID.get(id(op)):
         return name
     if isinstance(op, str):
-        return _NAME_BY_WORD.get(op.lower())
+        return _NAME_BY_WORD.get(op.strip().lower())
     # Not isinstance(op, ReduceOp): torch makes that true for the enum as well.
     kind = op.op if issubclass(type(op), ReduceOp) else op
     if isinstance(kind, ReduceOp.RedOpType) and kind.name != "UNUSED":
@@ -69,58 +66,22 @@ def is_integer(dtype: torch.dtype) -> bool:
     return dtype in _INTEGERS or _WIDER.get(dtype) in _INTEGERS
 
 
-@functools.cache
-def plan(call: str, backend: Backend, op: str, dtype: torch.dtype) -> Reduction:
-    """Decide what goes on the wire, from facts that all ranks share."""
+def wire_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The real dtype in which a backend reduces it."""
+    return _WIDER.get(dtype, real_dtype(dtype))
+
+
+def require_defined(call: str, op: str, dtype: torch.dtype) -> None:
     if reason := _why_undefined(op, dtype):
         family = call.removesuffix("_coalesced")  # Torch's wording, which programs match on.
         raise DtypeError(f"{family} does not support op {op} on {dtype} tensors: {reason}.")
-    if op == "PREMUL_SUM" and backend == "gloo":
-        raise ValueError(f"{call}: Gloo has no op PREMUL_SUM. Multiply first, then use SUM.")
-    if dtype is torch.bool:
-        if op in ("SUM", "BOR", "BAND") and backend == "nccl":
-            return Reduction({"SUM": "SUM", "BOR": "MAX", "BAND": "MIN"}[op], dtype)
-        if op == "SUM":
-            return Reduction("MAX", dtype)  # A true sum would store a byte that is not 0 or 1.
-    if op in _BITWISE and backend == "nccl":
-        raise ValueError(f"{call}: NCCL has no op {op}. Use CPU tensors and a Gloo group.")
-
-    wire = _WIDER.get(dtype, real_dtype(dtype))
-    if op == "PREMUL_SUM" and wire is torch.bfloat16 and not _compat.NCCL_PREMULTIPLIES_BFLOAT16:
-        wire = torch.float32
-    if op != "AVG":
-        return Reduction(op, wire)
-
-    if backend == "nccl" and _compat.nccl_averages():
-        return Reduction("AVG", torch.int64 if is_integer(dtype) else wire)
-    if is_integer(dtype):
-        return Reduction("SUM", torch.int64, divides=True)
-    # A half-precision sum overflows long before the mean does.
-    wire = torch.float32 if wire is torch.float16 else wire
-    if backend == "gloo" and _compat.GLOO_AVERAGES:
-        return Reduction("AVG", wire)
-    return Reduction("SUM", wire, divides=True)
-
-
-@functools.cache
-def native_reductions(backend: Backend) -> frozenset[tuple[str, torch.dtype]]:
-    """The ops and dtypes that the backend gets right without help."""
-    found = set()
-    for op in OP_NAMES:
-        for dtype in (*_FLOATS, *_INTEGERS, torch.bool):
-            try:
-                if plan("", backend, op, dtype) == Reduction(op, dtype):
-                    found.add((op, dtype))
-            except ValueError:
-                continue
-    return frozenset(found - {("AVG", torch.int64)})  # The slow path warns about that one.
 
 
 def _why_undefined(op: str, dtype: torch.dtype) -> str | None:
     if dtype.is_complex:
         return None if op in ("SUM", "AVG", "PREMUL_SUM") else "use SUM or AVG, or real tensors"
     if _WIDER.get(dtype, dtype) in _FLOATS:
-        return "bitwise ops need an integer or bool dtype" if op in _BITWISE else None
+        return "bitwise ops need an integer or bool dtype" if op in BITWISE else None
     if dtype is not torch.bool and not is_integer(dtype):
         return "convert them to a dtype that has arithmetic"
     if op == "PREMUL_SUM" or (op == "AVG" and dtype is torch.bool):

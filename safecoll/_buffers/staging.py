@@ -2,18 +2,25 @@
 
 from __future__ import annotations
 
+import collections
+import ctypes
 import logging
+import operator
 import threading
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
+from typing_extensions import Self
 
 from safecoll._buffers.layout import WIRE_DTYPES, is_row_major, is_tracked
 from safecoll._buffers.overlap import Region, overlap, region_of
 from safecoll._buffers.reductions import real_dtype
-from safecoll._compat import owns_plain_memory, untracked_alias
 from safecoll._errors import log, user_line
+from safecoll._torch.tensors import owns_plain_memory, untracked_alias, without_neg_bit
+
+_CALL = operator.methodcaller("__call__")
 
 
 class Stage:
@@ -21,7 +28,7 @@ class Stage:
 
     Each tensor is declared as read, written or updated, and comes back as the buffer to send.
     Declaring changes no argument, so a call can still be refused. `prepare()` makes the writes
-    that must precede the call, and `land()` those that follow it.
+    that must precede the call, and `copy_back()` those that follow it.
     """
 
     def __init__(
@@ -35,14 +42,24 @@ class Stage:
         self._call, self._destinations = call, destinations
         self._dtype, self._divisor = dtype, divisor
         self._preparations: list[Callable[[], object]] = []
-        self._landings: list[Callable[[], object]] = []
-        self._lock = threading.Lock()
+        self._write_backs: list[Callable[[], object]] = []
+        self._undone = iter(self._write_backs)
+        self._lock = threading.RLock()
+        self.has_changed: Callable[[], bool] = bool
         self.results: list[Tensor] = []
         self.tensors: list[Tensor] = []
 
+    @classmethod
+    def around(cls, tensor: Tensor, is_written: bool) -> Self:
+        """For a handle of a safe tensor, which needs no copy."""
+        stage = cls("")
+        stage.tensors.append(tensor)
+        stage.results += [tensor] * is_written
+        return stage
+
     @property
-    def must_land(self) -> bool:
-        return bool(self._landings)
+    def must_copy_back(self) -> bool:
+        return operator.length_hint(self._undone) > 0
 
     def read(self, tensor: Tensor, name: str, in_place: tuple[Tensor, int] | None = None) -> Tensor:
         """The backend only reads it.
@@ -83,9 +100,9 @@ class Stage:
         self, source: Tensor, source_name: str, tensor: Tensor, name: str
     ) -> tuple[Tensor, Tensor]:
         """The backend reads the first buffer and overwrites the second, which may be the same."""
-        if self._is_usable(source):
+        if self._is_usable(source) and owns_plain_memory(source) and owns_plain_memory(tensor):
             return self.read(source, source_name), self.written(tensor, name)
-        buffer = self.updated(tensor, name, source)  # It needs a copy anyway.
+        buffer = self.updated(tensor, name, source)
         return buffer, buffer
 
     def unpacked(self, tensors: Sequence[Tensor], name: str) -> tuple[Tensor, list[int]]:
@@ -103,26 +120,31 @@ class Stage:
         self._deliver(destination, chunk.view(destination.shape))
         return self._on_wire(buffer)
 
-    def prefill(self, buffer: Tensor, source: Tensor) -> None:
-        """Copy one declared buffer into another before the call."""
-        self._preparations.append(lambda: buffer.copy_(source.view(buffer.shape)))
+    def before_sending(self, step: Callable[[], object]) -> None:
+        self._preparations.append(step)
+
+    def note_first_bytes(self, buffer: Tensor) -> None:
+        """Remember how a receive's buffer begins, for `has_changed` to tell when data comes."""
+        if buffer.is_cpu and owns_plain_memory(buffer):
+            read = partial(ctypes.string_at, buffer.data_ptr(), min(buffer.nbytes, 64))
+            first = read()
+            self.has_changed = lambda: read() != first
 
     def absorb(self, other: Stage) -> None:
         """Take over another stage, for calls that finish as one."""
-        self._landings += other._landings
+        self._write_backs += other._write_backs
         self.results += other.results
         self.tensors += other.tensors
 
     def prepare(self) -> None:
         while self._preparations:
-            self._preparations.pop()()
+            self._preparations.pop(0)()
 
-    def land(self) -> None:
+    def copy_back(self) -> None:
         """Divide and copy back. Any thread may call this, any number of times."""
         with self._lock:
-            while self._landings:
-                self._landings[0]()
-                del self._landings[0]
+            # C code takes and makes each write, so a signal can neither lose nor repeat one.
+            collections.deque(map(_CALL, self._undone), maxlen=0)
 
     def _destination(
         self, tensor: Tensor, name: str, source: Tensor | None, copy: bool = False
@@ -139,22 +161,24 @@ class Stage:
         if source is not None and source is not tensor:
             self._preparations.append(lambda: _copy(_writable(tensor), source))
         if self._divisor != 1:
-            self._divide_on_landing(_writable(tensor))
+            self._divide_afterwards(_writable(tensor))
         return self._on_wire(buffer)
 
     def _deliver(self, tensor: Tensor, buffer: Tensor) -> None:
         target = _writable(tensor)
         self.results.append(tensor)
         self.tensors.append(target)
-        if self._divisor != 1:
-            self._divide_on_landing(buffer)
-        self._landings.append(lambda: _copy(target, buffer))
+        self._divide_afterwards(buffer)
+        if target.dtype is not buffer.dtype and target.is_neg():  # See `_copy`.
+            target = without_neg_bit(target)
+            self._write_backs.append(buffer.neg_)
+        self._write_backs.append(partial(target.copy_, buffer))
 
-    def _divide_on_landing(self, buffer: Tensor) -> None:
-        real = torch.view_as_real(buffer) if buffer.is_complex() else buffer
-        rounding = None if real.is_floating_point() else "trunc"
-        divisor = self._divisor
-        self._landings.append(lambda: real.div_(divisor, rounding_mode=rounding))
+    def _divide_afterwards(self, buffer: Tensor) -> None:
+        if self._divisor != 1:
+            real = torch.view_as_real(buffer) if buffer.is_complex() else buffer
+            rounding = None if real.is_floating_point() else "trunc"
+            self._write_backs.append(partial(real.div_, self._divisor, rounding_mode=rounding))
 
     def _widens(self, tensor: Tensor) -> bool:
         return self._dtype not in (None, real_dtype(tensor.dtype))
@@ -214,6 +238,11 @@ class Stage:
             reason = f"its strides are {tensor.stride()}"
         described = f"{name} ({tensor.dtype}, {list(tensor.shape)})"
         log.debug("%s copied %s because %s, at %s", self._call, described, reason, user_line())
+
+
+def shaped(buffer: Tensor, shape: Sequence[int]) -> Tensor:
+    """Backends compare shapes where only sizes matter."""
+    return buffer if buffer.shape == shape else buffer.view(shape)
 
 
 def _copy(target: Tensor, source: Tensor) -> Tensor:

@@ -15,19 +15,23 @@ import os
 import queue
 import sys
 import threading
-from collections.abc import Callable
+import time
 from datetime import timedelta
 from typing import Any
 
 import torch
+from typing_extensions import override
 
+from safecoll._buffers.pending import EXIT_GRACE_SECONDS
 from safecoll._buffers.staging import Stage
 from safecoll._buffers.work import Future, Handle
-from safecoll._compat import NO_TIMEOUT
+from safecoll._errors import is_interruption
+from safecoll._torch.groups import NO_TIMEOUT
 
 # A Gloo wait that times out closes the group's connections, so background waits must not.
 _FOREVER = timedelta(days=3650)
-_EXIT_GRACE_SECONDS = 10.0
+_USUAL_THREADS = 16
+_STARVED_SECONDS = 0.5
 
 
 class _Message:
@@ -42,35 +46,48 @@ class _Message:
 
     def complete(self, timeout: timedelta = NO_TIMEOUT) -> None:
         try:
-            try:
-                self.work.wait(timeout)
-            except KeyboardInterrupt:  # Python raises it only after the wait has succeeded.
-                self._succeed()
-                raise
-            self._succeed()
-        except Exception as error:
-            self.outcome.set_exception(error)
-
-    def _succeed(self) -> None:
-        self.stage.land()
-        self.outcome.set_result(None)
+            self.work.wait(timeout)
+            self.stage.copy_back()
+            self.outcome.set_result(None)
+        except BaseException as error:
+            if not is_interruption(error):
+                self.outcome.set_exception(error)
+                return
+            if not self.work.is_completed():  # The signal came before the wait, not during it.
+                self.complete(timeout)
+            elif not self.outcome.done():
+                self.stage.copy_back()
+                self.outcome.set_result(None)
+            raise
 
 
 class _Background:
-    """Waits for messages that no caller is waiting for.
+    """Waits for messages that no caller is waiting for. Each wait takes a thread.
 
-    Its threads come from `_thread`, which unlike `threading` is safe to use in a finaliser.
+    So only a few are waited for at once. Another gets its thread when one of those ends, when its
+    data begins to arrive, or, as equal bytes show no arrival, when it has been queued for long.
+    The threads come from `_thread`, which unlike `threading` is safe to use in a finaliser.
     """
 
     def __init__(self) -> None:
         self._open: set[_Message] = set()
+        self._queued: dict[_Message, None] = {}
         self._dropped_sends: queue.SimpleQueue[_Message] = queue.SimpleQueue()
-        self._has_reaper = threading.Lock()
+        self._has_reaper, self._has_scout = threading.Lock(), threading.Lock()
 
-    def watch(self, message: _Message) -> None:
+    def start(self, message: _Message) -> None:
+        self._queued.pop(message, None)
         if message.claim():
             self._open.add(message)
             _thread.start_new_thread(self._complete, (message,))
+
+    def watch(self, message: _Message) -> None:
+        if len(self._open) < _USUAL_THREADS:
+            self.start(message)
+        elif not (message in self._open or message.outcome.done()):
+            self._queued[message] = None
+            if self._has_scout.acquire(blocking=False):
+                _thread.start_new_thread(self._scout, ())
 
     def adopt(self, message: _Message) -> None:
         """Nobody will ask when a dropped send ends, so one thread can serve them all in turn."""
@@ -82,10 +99,28 @@ class _Background:
             if self._has_reaper.acquire(blocking=False):
                 _thread.start_new_thread(self._reap, ())
 
+    def _scout(self) -> None:
+        served = time.monotonic()
+        while True:
+            for message in list(self._queued):
+                is_due = len(self._open) < _USUAL_THREADS or message.stage.has_changed()
+                if is_due or time.monotonic() - served > _STARVED_SECONDS:
+                    self.start(message)
+                    served = served if is_due else time.monotonic()
+                elif message.outcome.done():
+                    self._queued.pop(message, None)
+            time.sleep(0.005)
+            self._has_scout.release()
+            if not (self._queued and self._has_scout.acquire(blocking=False)):
+                return
+
     def close(self) -> None:
         """Let sends leave, then end the rest: a wait that returned during shutdown would abort."""
+        for message in [message for message in list(self._queued) if message.is_send]:
+            self.adopt(message)
+        self._queued.clear()
         sends = [message.outcome for message in self._open.copy() if message.is_send]
-        concurrent.futures.wait(sends, _EXIT_GRACE_SECONDS)
+        concurrent.futures.wait(sends, EXIT_GRACE_SECONDS)
         left = self._open.copy()
         for message in left:
             with contextlib.suppress(RuntimeError):
@@ -108,36 +143,29 @@ if hasattr(os, "register_at_fork"):
 
 
 class Transfer(Handle):
-    def __init__(
-        self,
-        work: Any,
-        stage: Stage,
-        is_send: bool,
-        timeout: timedelta,
-        explain: Callable[[], object],
-    ) -> None:
+    def __init__(self, work: Any, stage: Stage, is_send: bool, timeout: timedelta) -> None:
         super().__init__([work], stage)
-        self.explain = explain
         self._message, self._group_timeout = _Message(work, stage, is_send), timeout
 
+    @override
     def wait(self, timeout: timedelta = NO_TIMEOUT) -> bool:
         message = self._message
         if timeout:
-            _background.watch(message)
+            _background.start(message)
         elif message.claim():
             message.complete()
         limit = timeout or self._group_timeout
-        try:
-            message.outcome.result(limit.total_seconds())
-        except concurrent.futures.TimeoutError:
+        outcome = message.outcome
+        if not (outcome.done() or concurrent.futures.wait([outcome], limit.total_seconds()).done):
             operation = "send" if message.is_send else "recv"
             waited = limit // timedelta(milliseconds=1)
-            raise RuntimeError(f"Timed out waiting {waited}ms for {operation} operation") from None
-        except RuntimeError:
+            raise RuntimeError(f"Timed out waiting {waited}ms for {operation} operation")
+        if error := outcome.exception():
             self.explain()
-            raise
+            raise error
         return True
 
+    @override
     def is_completed(self) -> bool:
         _background.watch(self._message)
         return self._message.outcome.done()
@@ -146,6 +174,7 @@ class Transfer(Handle):
         if not sys.is_finalizing():
             _background.adopt(self._message)
 
+    @override
     def _new_future(self) -> Future:
         future: Future = torch.futures.Future()
         results = self._stage.results

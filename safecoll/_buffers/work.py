@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import sys
 import threading
@@ -13,42 +14,48 @@ from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
+from typing_extensions import override
 
-from safecoll._buffers.devices import Accelerator
+from safecoll._buffers import pending
 from safecoll._buffers.staging import Stage
-from safecoll._compat import NO_TIMEOUT, Work
+from safecoll._errors import is_interruption
+from safecoll._torch import Work, groups
+from safecoll._torch.devices import Accelerator, keep_alive
+from safecoll._torch.groups import NO_TIMEOUT
 
 Future: TypeAlias = "torch.futures.Future[list[Tensor]]"
-# A group's device handles that have yet to land, by the order in which they were issued.
-Backlog: TypeAlias = "dict[int, weakref.ref[DeviceHandle]]"
+# A group's device handles that have yet to copy back, in the order in which they were issued.
+PendingCopies: TypeAlias = "dict[int, weakref.ref[DeviceHandle]]"
 
 _tickets = itertools.count()
-_NOTHING = Stage("")
+NOTHING_STAGED = Stage("")
 
 
 class Handle(Work):
-    """Stands for one or more of a backend's works, and lands their stage when they are done."""
+    """Stands for one or more of a backend's works, and copies their stage back at the end."""
 
     # Called when a wait fails. It may raise a better error.
     explain: Callable[[], object] = object
 
-    def __init__(self, works: Sequence[Any], stage: Stage) -> None:
+    def __init__(self, works: Sequence[Any], stage: Stage = NOTHING_STAGED) -> None:
         super().__init__()
         self._works, self._stage = works, stage
         self._future: Future | None = None
 
+    @override
     def wait(self, timeout: timedelta = NO_TIMEOUT) -> bool:
         try:
             for work in self._works:
                 if (work.wait(timeout) if timeout else work.wait()) is False:
                     return False
-        except RuntimeError:
-            if not timeout or self._works[-1].is_completed():
+        except RuntimeError as error:
+            if not is_interruption(error) and (not timeout or self._works[-1].is_completed()):
                 self.explain()
             raise
-        self._land()
+        self._copy_back()
         return True
 
+    @override
     def is_completed(self) -> bool:
         if not all(work.is_completed() for work in self._works):
             return False
@@ -56,46 +63,37 @@ class Handle(Work):
             self.wait()
         return True
 
+    @override
     def get_future(self) -> Future:
         if self._future is None:
             self._future = self._new_future()
         return self._future
 
+    @override
     def result(self) -> list[Tensor]:
         self.wait()
         return self._stage.results
 
+    @override
     def synchronize(self) -> None:
         self.wait()
 
-    def land_unattended(self) -> None:
-        """Land when the backend finishes, as torch's results do even if nobody waits."""
-        if self._stage.must_land:
-            with contextlib.suppress(RuntimeError):  # A backend without futures lands in wait().
-                self.get_future()
+    def copy_back_unattended(self, abort: Callable[[], object]) -> None:
+        """Copy back when the backend finishes, as torch's results arrive even if nobody waits."""
+        if self._stage.must_copy_back:
+            with contextlib.suppress(
+                RuntimeError
+            ):  # A backend without futures leaves it to wait().
+                future, key = self.get_future(), object()
+                pending.note_callback(key, abort)
+                future.add_done_callback(functools.partial(pending.forget_callback, key))
 
-    def _land(self) -> None:
-        self._stage.land()
+    def _copy_back(self) -> None:
+        self._stage.copy_back()
 
     def _new_future(self) -> Future:
         futures = [work.get_future() for work in self._works]
-        return _when_done(futures, self._stage.land, self._stage.results)
-
-
-class Relay(Handle):
-    """A backend's work that has nothing to land, and only needs its failure explained."""
-
-    def __init__(self, work: Any, explain: Callable[[], object]) -> None:
-        super().__init__((work,), _NOTHING)
-        self.explain = explain
-
-    def get_future(self) -> Future:
-        future: Future = self._works[0].get_future()
-        return future
-
-    def result(self) -> list[Tensor]:
-        results: list[Tensor] = self._works[0].result()
-        return results
+        return _when_done(futures, self._stage.copy_back, self._stage.results)
 
 
 def _delegate(name: str) -> None:
@@ -103,17 +101,18 @@ def _delegate(name: str) -> None:
     setattr(Handle, name, lambda self, *args: getattr(self._works[-1], name)(*args))
 
 
-for _name in ("exception", "is_success", "source_rank", "_source_rank", "get_future_result",
-              "_get_duration", "_get_op_type", "_get_sequence_number"):  # fmt: skip
+for _name in groups.WORK_QUERIES:
     if hasattr(Work, _name):
         _delegate(_name)
 
 
-def _when_done(futures: list[Any], land: Callable[[], None], results: list[Tensor]) -> Future:
+def _when_done(
+    futures: list[Any], copy_back: Callable[[], object], results: list[Tensor]
+) -> Future:
     def finish(_: object) -> list[Tensor]:
         for future in futures:
             future.wait()  # Raises if the call failed, and then nothing is written back.
-        land()
+        copy_back()
         return results  # A future on a device orders streams only for the tensors in its value.
 
     done = futures[0] if len(futures) == 1 else torch.futures.collect_all(futures)
@@ -121,94 +120,140 @@ def _when_done(futures: list[Any], land: Callable[[], None], results: list[Tenso
     return chained
 
 
+class CheckedWork(Handle):
+    """A work that has nothing to copy back, and only needs its failure explained."""
+
+    @override
+    def get_future(self) -> Future:
+        future: Future = self._works[0].get_future()
+        return future
+
+    @override
+    def result(self) -> list[Tensor]:
+        results: list[Tensor] = self._works[0].result()
+        return results
+
+
+class RegisteredWork(CheckedWork):
+    """A work that torch's `wait_tensor` finds through any of `tensors`."""
+
+    def __init__(self, work: Any, tensors: Sequence[Tensor]) -> None:
+        super().__init__([work])
+        self._registered = list(tensors)
+        for tensor in tensors:
+            groups.register_work(tensor, self)
+
+    @override
+    def wait(self, timeout: timedelta = NO_TIMEOUT) -> bool:
+        is_done = super().wait(timeout)
+        while is_done and self._registered:
+            groups.wait_tensor(self._registered.pop())
+        return is_done
+
+
 class DeviceHandle(Handle):
-    """Lands on the stream that first waits. Any other stream then waits for that one."""
+    """Copies back on the stream that first waits. Any other stream then waits for that one."""
 
     def __init__(
-        self,
-        works: Sequence[Any],
-        stage: Stage,
-        accelerator: Accelerator,
-        index: int | None,
-        *,
-        on_stream: bool,
-        backlog: Backlog | None,
+        self, works: Sequence[Any], stage: Stage, accelerator: Accelerator, index: int | None
     ) -> None:
-        """`on_stream` says that the works' `wait()` blocks a stream, not the host, as on NCCL."""
         super().__init__(works, stage)
         self._accelerator, self._index = accelerator, index
-        self._on_stream, self._backlog = on_stream, backlog
         self._origin = accelerator.stream(index)
-        self._ticket = next(_tickets)
-        self._landed: Any = None
-        self._lock = threading.Lock()
-        if backlog is not None and stage.must_land:
-            backlog[self._ticket] = weakref.ref(self)
+        self._copied: Any = None
+        self._lock = threading.RLock()
 
-    def wait(self, timeout: timedelta = NO_TIMEOUT) -> bool:
-        if not super().wait(timeout):
-            return False
-        if self._backlog:
-            # NCCL runs a group's calls in order, so programs wait on the last handle alone.
-            self._backlog.pop(self._ticket, None)
-            finish_backlog(self._backlog, before=self._ticket)
-        return True
-
+    @override
     def is_completed(self) -> bool:
-        return super().is_completed() and (self._landed is None or self._landed.query())
+        return super().is_completed() and (self._copied is None or self._copied.query())
 
     def block_current_stream(self) -> None:
         for work in self._works:
             work.block_current_stream()
-        self._land()
+        self._copy_back()
 
-    def land_unattended(self) -> None:
-        if not self._on_stream:
-            super().land_unattended()
-
-    def __del__(self) -> None:
-        if self._backlog:
-            self._backlog.pop(self._ticket, None)
-        if self._stage.must_land and self._on_stream and not sys.is_finalizing():
-            if self._backlog is None:  # A receive must not hold up the stream that sends.
-                super().land_unattended()
-            if self._future is None:
-                self.wait()
-
-    def _land(self) -> None:
+    @override
+    def _copy_back(self) -> None:
         stream = self._accelerator.stream(self._index)
         with self._lock:
             if stream != self._origin:
                 for tensor in self._stage.tensors:
-                    self._accelerator.keep_alive(tensor, stream)
-            if self._stage.must_land:
-                self._stage.land()
-                self._landed = stream.record_event()
-            elif self._landed is not None:
-                stream.wait_event(self._landed)
+                    keep_alive(tensor, stream)
+            if self._stage.must_copy_back:
+                self._stage.copy_back()
+                self._copied = stream.record_event()
+            elif self._copied is not None:
+                stream.wait_event(self._copied)
 
+    @override
     def _new_future(self) -> Future:
-        def land() -> None:
-            if self._on_stream:
-                for work in self._works:
-                    work.wait()
-            self._land()
-            if not self._on_stream and self._landed is not None:
-                self._landed.synchronize()
+        def copy_back() -> None:
+            self._copy_back()
+            if self._copied is not None:
+                self._copied.synchronize()
 
-        if self._on_stream:
-            # NCCL's own are complete at once too, but some are null and some hold a false error.
-            futures = [self._accelerator.completed_future(self._index)]
-        else:
-            futures = [work.get_future() for work in self._works]
-        return _when_done(futures, land, self._stage.results)
+        return _when_done([w.get_future() for w in self._works], copy_back, self._stage.results)
 
 
-def finish_backlog(backlog: Backlog, before: float = float("inf")) -> None:
-    """Make the current stream wait for the backlog's calls and land them. The host goes on."""
-    for ticket in list(backlog):
+class QueuedHandle(DeviceHandle):
+    """For works whose `wait()` blocks a stream and not the host, as on NCCL."""
+
+    _ticket = -1
+    _others: PendingCopies | None = None
+
+    def join(self, others: PendingCopies) -> None:
+        """NCCL runs a group's collectives in order, so programs wait on the last handle alone."""
+        self._ticket, self._others = next(_tickets), others
+        if self._stage.must_copy_back:
+            others[self._ticket] = weakref.ref(self)
+
+    @override
+    def wait(self, timeout: timedelta = NO_TIMEOUT) -> bool:
+        is_done = super().wait(timeout)
+        if is_done and self._others:
+            self._others.pop(self._ticket, None)
+            finish_copies(self._others, before=self._ticket)
+        return is_done
+
+    def __del__(self) -> None:
+        if self._others:
+            self._others.pop(self._ticket, None)
+        if self._stage.must_copy_back and not sys.is_finalizing():
+            self._finish_unattended()
+
+    def _finish_unattended(self) -> None:
+        self.wait()
+
+    @override
+    def _new_future(self) -> Future:
+        # NCCL's own are complete at once too, but some are null and some hold a false error.
+        done = self._accelerator.completed_future(self._index)
+        return _when_done([done], lambda: Handle.wait(self), self._stage.results)
+
+
+class QueuedTransfer(QueuedHandle):
+    """A send, a receive or a batch of them, which a barrier must not wait for."""
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._noted = pending.note_transfer(self._accelerator, self._works[-1].is_completed)
+
+    @override
+    def _copy_back(self) -> None:
+        if not self._accelerator.is_capturing():  # The work would keep its tensors alive.
+            self._noted.is_done = self._accelerator.stream(self._index).record_event().query
+        super()._copy_back()
+
+    @override
+    def _finish_unattended(self) -> None:
+        self.get_future()  # A receive must not hold up the stream that sends.
+
+
+def finish_copies(copies: PendingCopies, before: float = float("inf")) -> None:
+    """Make the current stream wait for these calls and copy them back. The host goes on."""
+    for ticket in list(copies):
         if ticket >= before:
             break
-        reference = backlog.pop(ticket, None)
+        reference = copies.pop(ticket, None)
         if reference and (handle := reference()):
             Handle.wait(handle)

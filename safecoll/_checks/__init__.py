@@ -1,1 +1,1 @@
-"""Finds ranks that disagree: intercept, fingerprint, board, watchdog, report."""
+"""Finds ranks that disagree: record the evidence, detect a fault in it, and act on the report."""

@@ -26,7 +26,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
         help="run a command, patching every Python process under it when it imports torch",
         usage="safecoll run [--checks LEVEL] COMMAND...",
     )
-    running.add_argument("--checks", choices=["on", "strict", "off"], help="default: on")
+    running.add_argument(
+        "--checks",
+        type=lambda text: text.strip().lower(),
+        choices=["on", "strict", "off"],
+        help="default: on",
+    )
     running.add_argument("words", nargs=argparse.REMAINDER, metavar="COMMAND")
     parsed = parser.parse_args(arguments)
     if parsed.command == "run":

@@ -12,10 +12,10 @@ from typing import Any
 import torch
 
 import safecoll
-from safecoll._checks.report import name_ranks
+from safecoll._checks.detectors.report import name_ranks
 from safecoll._cli.hazards import HAZARDS, Hazard
-from safecoll._cli.teams import PATIENCE, CannotStart, Job, Supervisor
-from safecoll._compat import torch_dist
+from safecoll._cli.supervisor import PATIENCE, CannotStart, Job, Supervisor
+from safecoll._torch import torch_dist
 
 _LOOPBACK = {"linux": "lo", "darwin": "lo0"}.get(sys.platform)
 # NCCL refuses two ranks on one GPU unless it takes them for two hosts.

@@ -3,7 +3,7 @@
 import logging
 
 from benchmarks.many_ranks import GRADIENTS, Simulation
-from safecoll._checks.fingerprint import Fingerprint
+from safecoll._checks.record.fingerprint import Fingerprint
 from tests.ranks import on_ranks, record_log
 
 
@@ -32,7 +32,7 @@ def test_a_stall_gets_one_short_warning(join):
     lines, simulation = record_log(), Simulation(64)
     simulation.healthy_traffic(1)
     for ledger in simulation.ledgers[3:]:
-        ledger.post(Fingerprint("barrier"))
+        ledger.record(Fingerprint("barrier"), None, [0])
     while simulation.now < 59:
         simulation.tick()
     assert not lines
@@ -48,10 +48,10 @@ def test_another_rank_concludes_if_the_opener_dies(join):
     logging.getLogger("safecoll").setLevel(logging.CRITICAL)
     simulation = Simulation(8)
     for rank, ledger in enumerate(simulation.ledgers):
-        ledger.post(Fingerprint("barrier") if rank == 0 else GRADIENTS)
+        ledger.record(Fingerprint("barrier") if rank == 0 else GRADIENTS, None, [0])
     while not simulation.watchdogs[1].is_busy:
         simulation.tick()
-    assert simulation.watchdogs.pop(1)._inquiry.subject["opener"] == 1
+    assert simulation.watchdogs.pop(1).inquiries.current.opener == 1
     while simulation.now < 10:
         simulation.tick()
     assert [bool(ledger.error) for ledger in simulation.ledgers] == [True, False, *[True] * 6]

@@ -12,7 +12,8 @@ from torch import ones, zeros
 from torch.nn.parallel import DistributedDataParallel
 
 import safecoll as dist
-from safecoll import ReduceOp, _compat
+from safecoll import ReduceOp
+from safecoll._torch import dispatcher
 from tests.programs import torchrun
 from tests.ranks import eventually, on_ranks, record_log
 
@@ -64,7 +65,7 @@ NEEDS_CPU_FSDP = pytest.mark.skipif(torch.__version__ < "2.8", reason="its FSDP2
 
 def cases():
     unreadable = pytest.mark.skipif(
-        not _compat._can_read_boxed_ops(), reason="this torch hides a plain call's reduce op"
+        not dispatcher.can_read_boxed_ops(), reason="this torch hides a plain call's reduce op"
     )
     for fault in FAULTS:
         yield fault, "safecoll"

@@ -14,14 +14,14 @@ from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
 from torch.nn.parallel import DistributedDataParallel
 
 import safecoll as dist
-from safecoll import _compat
-from safecoll._checks import session
+from safecoll._checks.monitor import session
+from safecoll._torch import stores
 from tests.programs import torchrun
 from tests.ranks import on_ranks, record_log, tcp_store
 
 
 def counts():
-    return sorted(ledger.count for ledger in session.current.watchdog.ledgers)
+    return sorted(group.ledger.count for group in session.current.watchdog.groups)
 
 
 def ddp_with_join(rank, size):
@@ -233,7 +233,7 @@ def test_destroy_and_init_again_on_one_store(rank, join, tmp_path):
             hosts=2,
             init=torch_dist.init_process_group,
         )
-        with mock.patch.object(_compat, "default_store", lambda: store):
+        with mock.patch.object(stores, "default_store", lambda: store):
             dist.watch()
         for _ in range(3):
             dist.all_reduce(ones(attempt + 1))
@@ -253,7 +253,7 @@ def test_two_jobs_on_one_host(rank, join, tmp_path):
     dist.init_process_group("gloo", f"file://{tmp_path}/store{job}", rank=rank % 2, world_size=2)
     for _ in range(200):
         dist.all_reduce(ones(job + 1))
-    assert len(session.current.watchdog.channel.board.peers) == 1
+    assert len(session.current.channel.board.peers) == 1
     end_quietly(lines)
 
 

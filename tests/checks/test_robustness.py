@@ -17,7 +17,7 @@ import torch.distributed as torch_dist
 from torch import ones
 
 import safecoll as dist
-from safecoll._checks import session
+from safecoll._checks.monitor import session
 from tests.programs import python
 from tests.ranks import eventually, on_ranks, record_log, tcp_store
 
@@ -44,7 +44,7 @@ def test_off_leaves_no_hook_thread_or_file(join, tmp_path):
         dist.watch()
         dist.all_reduce(ones(1))
         assert traces(tmp_path) == (True,) * 3
-        assert [ledger.count for ledger in session.current.watchdog.ledgers] == [1]
+        assert [group.ledger.count for group in session.current.watchdog.groups] == [1]
         end()
         assert traces(tmp_path) == (False,) * 3
 
@@ -118,7 +118,7 @@ def test_what_a_peer_publishes_is_only_data(rank, join, tmp_path):
     dist.configure(checks="strict")
     join(hosts=2)
     dist.barrier()
-    [ledger], store = session.current.watchdog.ledgers, session.current.watchdog.channel.store
+    ledger, store = session.ledger_of(dist.group.WORLD, "cpu"), session.current.channel.store
     junk = pickle.dumps(Marker(str(tmp_path / "unpickled")))
     if rank == 0:
         store.put(f"{ledger.key}/strict/2", junk)
@@ -152,8 +152,8 @@ def test_a_rank_in_a_round_left_over_from_before_a_restart_raises_nothing(rank, 
     join(hosts=2)
     dist.barrier()
     if rank:  # What it left in the store is now all that remains of rank 1 in this round.
-        [ledger] = session.current.watchdog.ledgers
-        ledger.post(ledger.event_at(1).fingerprint)
+        ledger = session.ledger_of(dist.group.WORLD, "cpu")
+        ledger.record(ledger.event_at(1).fingerprint, None, [0])
         session.stop()
         (tmp_path / "stopped").touch()
     eventually((tmp_path / "stopped").exists)

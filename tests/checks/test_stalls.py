@@ -13,7 +13,7 @@ import torch.distributed as torch_dist
 from torch import ones
 
 import safecoll as dist
-from safecoll._checks import session
+from safecoll._checks.monitor import session
 from tests.ranks import eventually, on_ranks
 
 

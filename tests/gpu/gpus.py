@@ -9,8 +9,8 @@ import torch
 import torch.distributed as torch_dist
 
 import safecoll
-from safecoll._backends.route import route_of
 from safecoll._cli.selftest import SHARED_GPU
+from safecoll._communicator import communicator_of
 from tests import ranks
 
 IS_DOUBLE = "CUDA_DOUBLE_DEVICES" in os.environ
@@ -58,7 +58,11 @@ def take(path):
     torch_dist.all_reduce(torch.zeros(1, device="cuda"))
     assert went_through_torch(safecoll.all_reduce, torch.zeros(1, device="cuda")) == (
         path == "torch"
-    ), route_of(torch_dist.group.WORLD, "cuda").detour
+    ), detour()
+
+
+def detour(group=None):
+    return communicator_of(group or torch_dist.group.WORLD, "cuda").transport.detour
 
 
 def went_through_torch(call, *args, **kwargs):

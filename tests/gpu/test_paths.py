@@ -9,9 +9,9 @@ import torch.distributed as torch_dist
 
 import safecoll as dist
 from safecoll import ReduceOp
-from safecoll._backends.route import route_of
 from tests.gpu.gpus import (
     IS_DOUBLE,
+    detour,
     needs_a_gpu,
     needs_the_direct_path,
     on_both_paths,
@@ -139,7 +139,7 @@ def test_detail_goes_through_torch(join):
     x = ones(1)
     dist.all_reduce(x)
     dist.all_reduce(x)
-    assert x.item() == 4 and "DETAIL" in route_of(torch_dist.group.WORLD, "cuda").detour
+    assert x.item() == 4 and "DETAIL" in detour()
 
 
 @on_both_paths

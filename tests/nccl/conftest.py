@@ -26,7 +26,7 @@ def doubles(nccl, monkeypatch, tmp_path):
     built = []
     monkeypatch.delenv("LOCAL_RANK", raising=False)
     monkeypatch.setenv("NCCL_DOUBLE_FOLDER", str(tmp_path))
-    monkeypatch.setattr("safecoll._dropin.call._warned_of_truncation", True)
+    monkeypatch.setattr("safecoll._collectives.call._warned_of_truncation", True)
     yield build
     nccl.double_finish(nccl.variable("launched").value)
     safecoll.configure(nccl="torch")

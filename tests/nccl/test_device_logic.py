@@ -6,10 +6,10 @@ from unittest import mock
 
 import pytest
 import torch
+from safecoll._functional.team import carrying_device
 from torch import ones
 
 import safecoll as dist
-from safecoll._functional.team import carrying_device
 from tests.nccl.doubles.backend import BACKENDS, on_legacy
 
 

@@ -8,13 +8,13 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as torch_dist
+from safecoll._backends.route import route_of
 from torch import ones, zeros
 from torch.profiler import ProfilerActivity, profile
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import safecoll as dist
 from safecoll import _compat
-from safecoll._backends.route import route_of
 from tests.nccl import wheel
 from tests.nccl.doubles.backend import BACKENDS, CPU, DTYPE_NAMES, OP_NAMES
 from tests.nccl.doubles.gpu import STREAMS

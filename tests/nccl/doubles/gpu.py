@@ -8,7 +8,6 @@ import contextlib
 from types import SimpleNamespace
 
 import torch
-
 from safecoll._buffers.devices import Accelerator
 
 STREAMS = {"main": 0x7F00_0000_1000, "side": 0x7F00_0000_2000}

@@ -1,0 +1,175 @@
+"""What a backend does natively. This is one of which nothing more is known."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from safecoll._backends.transport import Shortcuts, ThroughDispatcher, Transport
+from safecoll._buffers import pending, reductions
+from safecoll._buffers.layout import WIRE_DTYPES
+from safecoll._buffers.reductions import Reduction
+from safecoll._buffers.staging import Stage, shaped
+from safecoll._buffers.work import Handle, PendingCopies, QueuedHandle, QueuedTransfer
+from safecoll._torch import devices, groups
+from safecoll._torch import operations as ops
+from safecoll._torch.operations import Operation, Step
+
+MAX_TAG = 2**31 - 1
+
+
+class Backend:
+    """How one group carries the tensors of one device type.
+
+    A method that returns steps declares the user's tensors to the stage, and says what to send.
+    It holds the group weakly: torch closes a group's connections when its last reference goes.
+    """
+
+    # Whether `reduce` leaves its input alone off the root.
+    keeps_reduce_inputs = False
+    # Whether one call may have tensors on several devices of its type.
+    mixes_devices = False
+    # Whether a barrier runs on the group's own device, whatever its `device_ids` say.
+    has_one_device = False
+    lowest_tag = -MAX_TAG
+
+    def __init__(self, group: Any, device_type: str) -> None:
+        self._group, self.device_type = weakref.ref(group), device_type
+        self.name = groups.backend_name(group, device_type)
+        self.accelerator = devices.accelerator(device_type)
+        self.timeout = groups.group_timeout(group, device_type)
+        served = groups.device_types(group)
+        self.is_served = not served or device_type in served
+        self.is_only_backend = {groups.backend_name(group, each) for each in served} == {self.name}
+        self.is_resizable = groups.is_resizable(group)
+        # Whether its methods may be called without torch's functions, and given safe tensors as is.
+        self.has_methods = self.is_served and not groups.needs_torch_functions(group)
+        self.takes_safe_tensors = self.has_methods
+        self.pending_copies: PendingCopies = {}
+        self._native = _native_reductions(self.plan)
+
+    def transport(self, group: Any, is_checked: bool) -> Transport:
+        return ThroughDispatcher(group)
+
+    def _shortest_transport(self, group: Any, is_checked: bool) -> Transport:
+        if self.has_methods and not self.is_resizable:
+            return Shortcuts(group, self.device_type, is_checked)
+        return ThroughDispatcher(group)
+
+    def abort(self) -> None:
+        if (group := self._group()) is not None:
+            groups.abort_backend(group, self.device_type)
+
+    # Reductions
+
+    @classmethod
+    def plan(cls, call: str, op: str, dtype: torch.dtype) -> Reduction:
+        """Decide what goes on the wire, from facts that all ranks share."""
+        reductions.require_defined(call, op, dtype)
+        if op == "SUM" and dtype is torch.bool:
+            return Reduction("MAX", dtype)  # A true sum would store a byte that is not 0 or 1.
+        wire = reductions.wire_dtype(dtype)
+        if op != "AVG":
+            return Reduction(op, wire)
+        # A narrow sum overflows long before the mean does.
+        wire = torch.float32 if wire is torch.float16 else wire
+        return Reduction("SUM", torch.int64 if reductions.is_integer(dtype) else wire, divides=True)
+
+    def native_op(self, op: Any, destination: Tensor) -> str | None:
+        """The op's name, if the backend gets it right in `destination` without help."""
+        name = reductions.known_op_name(op)
+        return name if (name, destination.dtype) in self._native else None
+
+    def scatters_natively(self, async_op: bool) -> bool:
+        return True
+
+    def traces(self, operation: Operation, op: str | None) -> bool:
+        """Whether torch's functional collective is right, and sends what the eager call does."""
+        return True
+
+    # Steps
+
+    def reduce_input(self, stage: Stage, tensor: Tensor) -> Tensor:
+        """Off the root, where a backend may leave partial sums in its buffer."""
+        return (stage.read if self.keeps_reduce_inputs else stage.scratch)(tensor, "tensor")
+
+    def all_gather(
+        self, stage: Stage, outputs: list[Tensor], source: Tensor, own: int
+    ) -> list[Step]:
+        return [(ops.ALL_GATHER, ([outputs], [source]), None, None)]
+
+    def all_gather_many(self, rows: list[list[Tensor]], sources: list[Tensor]) -> list[Step]:
+        return [(ops.ALL_GATHER_MANY, (rows, sources), None, None)]
+
+    def gather_flat(self, whole: Tensor | None, source: Tensor, root: int, size: int) -> list[Step]:
+        return [(ops.GATHER_FLAT, (source, whole), None, root)]
+
+    def reduce_scatter(
+        self, stage: Stage, output: Tensor, inputs: Mapping[str, Tensor], op: Any, own: int
+    ) -> list[Step]:
+        result = stage.written(output, "output")
+        sources = [stage.read(entry, name) for name, entry in inputs.items()]
+        if len({source.numel() for source in sources}) == 1:
+            sources = [shaped(source, result.shape) for source in sources]
+        return [(ops.REDUCE_SCATTER, ([shaped(result, sources[own].shape)], [sources]), op, None)]
+
+    def reduce_scatter_flat(
+        self, stage: Stage, output: Tensor, input: Tensor, op: Any, own: int, is_deferred: bool
+    ) -> list[Step]:
+        result = stage.written(output, "output").view(-1)
+        whole = stage.read(input, "input", (result, own)).view(-1)
+        return [(ops.REDUCE_SCATTER_FLAT, (result, whole), op, None)]
+
+    def all_to_all(
+        self, stage: Stage, outputs: Mapping[str, Tensor], inputs: Mapping[str, Tensor]
+    ) -> list[Step]:
+        results = [stage.written(tensor, name) for name, tensor in outputs.items()]
+        sources = [stage.read(tensor, name) for name, tensor in inputs.items()]
+        return [(ops.ALL_TO_ALL, (results, sources), None, None)]
+
+    # Sends and receives
+
+    def sends_to_itself(self, is_batched: bool) -> bool:
+        return True
+
+    def receive_from_any(self, buffer: Tensor, tag: int) -> Step:
+        return ops.RECV_ANY, ([buffer], tag), None, None
+
+    def note_waited_transfer(self, tensor: Tensor) -> None:
+        """On a device it may still be unfinished, so a barrier has to know of it."""
+        if self.accelerator and not self.accelerator.is_capturing():
+            event = self.accelerator.stream(tensor.get_device()).record_event()
+            pending.note_transfer(self.accelerator, event.query)
+
+    def handle(
+        self, works: Sequence[Any], step: Step, stage: Stage | None, is_checked: bool
+    ) -> Any:
+        """What an async call returns."""
+        if stage is None or step[0] is ops.BARRIER:
+            return works[0]
+        if not self.accelerator:
+            (handle := Handle(works, stage)).copy_back_unattended(self.abort)
+            return handle
+        where = self.accelerator, stage.tensors[0].device.index
+        if step[0] in ops.TRANSFERS:
+            return QueuedTransfer(works, stage, *where)
+        (queued := QueuedHandle(works, stage, *where)).join(self.pending_copies)
+        return queued
+
+
+@functools.cache
+def _native_reductions(plan: Callable[..., Reduction]) -> frozenset[tuple[str | None, torch.dtype]]:
+    found: set[tuple[str | None, torch.dtype]] = set()
+    for op in reductions.OP_NAMES:
+        for dtype in WIRE_DTYPES:
+            try:
+                if plan("", op, dtype) == Reduction(op, dtype):
+                    found.add((op, dtype))
+            except ValueError:
+                continue
+    return frozenset(found - {("AVG", torch.int64)})  # The slow path warns about that one.

@@ -1,0 +1,144 @@
+"""What Gloo lacks or gets wrong, and what is sent in its place."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from typing_extensions import override
+
+from safecoll._backends.backend import Backend
+from safecoll._backends.transport import Transport
+from safecoll._buffers import reductions
+from safecoll._buffers.layout import is_tracked
+from safecoll._buffers.reductions import Reduction
+from safecoll._buffers.staging import Stage
+from safecoll._buffers.transfer import Transfer
+from safecoll._buffers.work import CheckedWork, DeviceHandle, Handle
+from safecoll._torch import groups
+from safecoll._torch import operations as ops
+from safecoll._torch.operations import Operation, Step
+
+
+class Gloo(Backend):
+    """Gloo builds the reduce_scatter calls from all_reduce, behind a handle that never completes,
+    has no future and writes again on each `wait()`; before torch 2.10 it also ignores the op.
+    Issuing the same all_reduce calls from here sends the same bytes and has none of those faults.
+    """
+
+    mixes_devices = True
+    lowest_tag = 0
+
+    def __init__(self, group: Any, device_type: str) -> None:
+        super().__init__(group, device_type)
+        # It writes to a device with `copy_`, so it needs a stage's untracked aliases.
+        self.takes_safe_tensors &= self.accelerator is None
+
+    @override
+    def transport(self, group: Any, is_checked: bool) -> Transport:
+        return self._shortest_transport(group, is_checked)
+
+    @override
+    @classmethod
+    def plan(cls, call: str, op: str, dtype: torch.dtype) -> Reduction:
+        plan = super().plan(call, op, dtype)
+        if op == "PREMUL_SUM":
+            raise ValueError(f"{call}: Gloo has no op PREMUL_SUM. Multiply first, then use SUM.")
+        is_native = op == "AVG" and groups.GLOO_AVERAGES and plan.dtype.is_floating_point
+        return Reduction("AVG", plan.dtype) if is_native else plan
+
+    @override
+    def native_op(self, op: Any, destination: Tensor) -> str | None:
+        name = reductions.known_op_name(op)
+        # It averages with an in-place division, which autograd refuses on tracked tensors.
+        if name == "AVG" and is_tracked(destination):
+            return None
+        return name if (name, destination.dtype) in self._native else None
+
+    @override
+    def scatters_natively(self, async_op: bool) -> bool:
+        return not async_op and groups.GLOO_REDUCE_SCATTER_HONOURS_OP
+
+    @override
+    def traces(self, operation: Operation, op: str | None) -> bool:
+        return operation is not ops.REDUCE_SCATTER_FLAT or _honours(op)
+
+    @override
+    def all_gather(
+        self, stage: Stage, outputs: list[Tensor], source: Tensor, own: int
+    ) -> list[Step]:
+        if len({output.numel() for output in outputs}) == 1:
+            return super().all_gather(stage, outputs, source, own)
+        # It refuses uneven sizes. NCCL serves them with broadcasts too.
+        stage.before_sending(lambda: outputs[own].copy_(source))
+        return [(ops.BROADCAST, ([output],), None, root) for root, output in enumerate(outputs)]
+
+    @override
+    def gather_flat(self, whole: Tensor | None, source: Tensor, root: int, size: int) -> list[Step]:
+        parts = [] if whole is None else [list(whole.tensor_split(size))]
+        return [(ops.GATHER, (parts, [source]), None, root)]
+
+    @override
+    def reduce_scatter(
+        self, stage: Stage, output: Tensor, inputs: Mapping[str, Tensor], op: Any, own: int
+    ) -> list[Step]:
+        buffers = [
+            stage.updated(output, "output", source=entry.reshape(output.shape))
+            if rank == own
+            else stage.scratch(entry, name)
+            for rank, (name, entry) in enumerate(inputs.items())
+        ]
+        return [(ops.ALL_REDUCE, ([buffer],), op, None) for buffer in buffers]
+
+    @override
+    def reduce_scatter_flat(
+        self, stage: Stage, output: Tensor, input: Tensor, op: Any, own: int, is_deferred: bool
+    ) -> list[Step]:
+        if is_deferred and _honours(op):  # A coalescing block has to queue the call as what it is.
+            return super().reduce_scatter_flat(stage, output, input, op, own, is_deferred)
+        return [(ops.ALL_REDUCE, ([stage.chunk_of(input, "input", own, output)],), op, None)]
+
+    @override
+    def all_to_all(
+        self, stage: Stage, outputs: Mapping[str, Tensor], inputs: Mapping[str, Tensor]
+    ) -> list[Step]:
+        # Its list form takes even sizes only, and no rank can tell whether all are even.
+        received, received_sizes = stage.unpacked([*outputs.values()], "output_tensor_list")
+        sent, sent_sizes = stage.packed([*inputs.values()], "input_tensor_list")
+        return [(ops.ALL_TO_ALL_FLAT, (received, sent, received_sizes, sent_sizes), None, None)]
+
+    @override
+    def sends_to_itself(self, is_batched: bool) -> bool:
+        return False
+
+    @override
+    def receive_from_any(self, buffer: Tensor, tag: int) -> Step:
+        # It needs room for a byte.
+        return super().receive_from_any(buffer if buffer.numel() else buffer.new_empty(1), tag)
+
+    @override
+    def note_waited_transfer(self, tensor: Tensor) -> None:
+        """Its `wait()` blocks the host, so that one is over."""
+
+    @override
+    def handle(
+        self, works: Sequence[Any], step: Step, stage: Stage | None, is_checked: bool
+    ) -> Any:
+        if stage is None or step[0] is ops.BARRIER:
+            # A mismatch ends its `wait()`, with an error that needs explaining.
+            return CheckedWork(works) if is_checked else works[0]
+        if step[0] in ops.TRANSFERS:
+            return Transfer(works[0], stage, step[0] is ops.SEND, self.timeout)
+        handle = (
+            DeviceHandle(works, stage, self.accelerator, stage.tensors[0].device.index)
+            if self.accelerator
+            else Handle(works, stage)
+        )
+        handle.copy_back_unattended(self.abort)
+        return handle
+
+
+def _honours(op: object) -> bool:
+    return op == "SUM" or groups.GLOO_REDUCE_SCATTER_HONOURS_OP

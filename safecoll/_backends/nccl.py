@@ -1,0 +1,87 @@
+"""What NCCL lacks or gets wrong, and which transport its calls take."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from typing_extensions import override
+
+from safecoll._backends.backend import Backend
+from safecoll._backends.transport import Transport
+from safecoll._buffers import reductions
+from safecoll._buffers.reductions import Reduction
+from safecoll._buffers.staging import Stage
+from safecoll._config import settings
+from safecoll._errors import log
+from safecoll._torch import nccl
+from safecoll._torch import operations as ops
+from safecoll._torch.operations import Operation, Step
+
+
+class Nccl(Backend):
+    keeps_reduce_inputs = True
+
+    def __init__(self, group: Any, device_type: str) -> None:
+        super().__init__(group, device_type)
+        self.has_one_device = self.name in nccl.ONE_DEVICE_BACKENDS
+        self._logged_obstacle = ""
+
+    @override
+    def transport(self, group: Any, is_checked: bool) -> Transport:
+        through_torch = self._shortest_transport(group, is_checked)
+        if settings.nccl != "direct":
+            through_torch.detour = 'the setting nccl is "torch", not "direct"'
+            return through_torch
+        from safecoll._backends.direct import Direct
+
+        try:
+            if self.is_resizable or not self.has_methods or self.device_type != "cuda":
+                raise OSError("the group can be reconfigured, or is not one of torch's own")
+            return Direct(group, self.name, self.timeout.total_seconds(), through_torch)
+        except OSError as obstacle:
+            if self._logged_obstacle != str(obstacle):
+                log.info("safecoll: NCCL calls go through torch, because %s.", obstacle)
+            through_torch.detour = self._logged_obstacle = str(obstacle)
+            return through_torch
+
+    @override
+    @classmethod
+    def plan(cls, call: str, op: str, dtype: torch.dtype) -> Reduction:
+        plan = super().plan(call, op, dtype)
+        if dtype is torch.bool and op in ("SUM", "BOR", "BAND"):
+            return Reduction({"SUM": "SUM", "BOR": "MAX", "BAND": "MIN"}[op], dtype)
+        if op in reductions.BITWISE:
+            raise ValueError(f"{call}: NCCL has no op {op}. Use CPU tensors and a Gloo group.")
+        if op == "PREMUL_SUM" and dtype is torch.bfloat16 and not nccl.PREMULTIPLIES_BFLOAT16:
+            return Reduction(op, torch.float32)
+        if op == "AVG" and (nccl.version() or (2, 10)) >= (2, 10):
+            is_integer = reductions.is_integer(dtype)
+            return Reduction(op, torch.int64 if is_integer else reductions.wire_dtype(dtype))
+        return plan
+
+    @override
+    def traces(self, operation: Operation, op: str | None) -> bool:
+        return operation is not ops.ALL_GATHER or nccl.list_form(self.name) == "flat"
+
+    @override
+    def all_gather_many(self, rows: list[list[Tensor]], sources: list[Tensor]) -> list[Step]:
+        # One of torch's backends lacks this call, and the other takes the lists by input.
+        columns = zip(sources, *rows, strict=True)
+        return [(ops.ALL_GATHER, ([outputs], [source]), None, None) for source, *outputs in columns]
+
+    @override
+    def sends_to_itself(self, is_batched: bool) -> bool:
+        return is_batched  # There it can pair the send with its receive.
+
+    @override
+    def handle(
+        self, works: Sequence[Any], step: Step, stage: Stage | None, is_checked: bool
+    ) -> Any:
+        operation, buffers, *_ = step
+        if stage is None and operation in (ops.GATHER, ops.SCATTER) and not all(buffers):
+            # Off the root, its own future can hold a false error.
+            stage = Stage.around(max(buffers, key=len)[0], is_written=operation is ops.SCATTER)
+        return super().handle(works, step, stage, is_checked)

@@ -1,0 +1,1 @@
+"""A file for each kind of fault: a pure function from evidence to a `Report`, or None."""

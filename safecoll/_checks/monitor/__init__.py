@@ -1,0 +1,1 @@
+"""The watchdog, how watchdogs talk, and what is done about a report."""

@@ -1,0 +1,157 @@
+"""Compares a ledger's calls with those of ranks that the board cannot see.
+
+Each second, a rank publishes a window of its recent calls and reads its two neighbours'. The ranks
+form a ring, and any disagreement in a ring shows between some two neighbours, so a rank's
+traffic does not depend on the size of the job. Under "strict", each call is also compared in time.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import functools
+import time
+
+from safecoll._checks.detectors.evidence import Call
+from safecoll._checks.monitor import messages
+from safecoll._checks.monitor.channel import Channel
+from safecoll._checks.monitor.messages import Arrival, Window
+from safecoll._checks.record import fingerprint
+from safecoll._checks.record.fingerprint import Fingerprint
+from safecoll._checks.record.ledger import HISTORY, Conflict, Event, Ledger
+
+# A window reaches this many publications back, so that a slow reader misses nothing.
+_OVERLAP = 5
+# How far to look along the ring for a rank that runs safecoll.
+_REACH = 3
+_STRICT_SLOTS = 1024
+_FIRST_DISTRUST_SECONDS = 5.0
+
+
+class Comparison:
+    def __init__(self, ledger: Ledger, channel: Channel) -> None:
+        self.ledger, self._channel = ledger, channel
+        self._published = collections.deque([0], maxlen=_OVERLAP)
+        self._retractions = 0
+        self._their_counts: dict[int, int] = {}
+        self._compared: dict[int, int] = {}
+        self._arrivals: dict[int, bytes] = {}
+        # By group rank: until when, and for how long.
+        self._distrusted: dict[int, tuple[float, float]] = {}
+
+    def distrust(self, rank: int) -> bool:
+        """The rank did not confirm what it published, so leave it for a while. True at first."""
+        index = self.ledger.members.index(rank)
+        _, seconds = self._distrusted.get(index, (0, 0))
+        longer = 2 * seconds or _FIRST_DISTRUST_SECONDS
+        self._distrusted[index] = time.monotonic() + longer, longer
+        return not seconds
+
+    def _is_trusted(self, index: int) -> bool:
+        return index not in self._distrusted or time.monotonic() > self._distrusted[index][0]
+
+    def erase(self) -> None:
+        """Remove what this rank has published."""
+        ledger, store = self.ledger, self._channel.store
+        if self._published[-1]:
+            self._channel.delete(f"{ledger.key}/window/{ledger.index}")
+        for slot in self._arrivals:
+            if slot % len(ledger.members) == ledger.index:
+                store.delete(f"{ledger.key}/strict/{slot}")
+
+    # Windows
+
+    def publish(self) -> None:
+        ledger, retractions = self.ledger, self.ledger.retractions
+        if (ledger.count, retractions) == (self._published[-1], self._retractions):
+            return
+        count, events = ledger.recent(self._published[0] - 1, HISTORY // 2)
+        distinct = {id(event): event for event in events}
+        positions = {key: position for position, key in enumerate(distinct)}
+        calls = [Call(fingerprint.fitted(e.fingerprint), str(e.site)) for e in distinct.values()]
+        window = Window(count, calls, [positions[id(event)] for event in events])
+        if self._channel.put(f"{ledger.key}/window/{ledger.index}", window):
+            self._published.append(count)
+            self._retractions = retractions
+
+    def find_conflict(self) -> Conflict | None:
+        ledger, size = self.ledger, len(self.ledger.members)
+        seen = {ledger.index}
+        for direction in (1, -1):
+            for distance in range(1, _REACH + 1):
+                index = (ledger.index + direction * distance) % size
+                if index in seen or self._compared.get(index, 0) >= ledger.count:
+                    break
+                seen.add(index)
+                if window := self._channel.get(Window, f"{ledger.key}/window/{index}"):
+                    if conflict := self._conflict_with(index, window):
+                        return conflict
+                    break
+        return None
+
+    def is_ahead(self) -> bool:
+        """Whether a neighbour had not caught up when last read."""
+        ledger = self.ledger
+        neighbours = {(ledger.index + step) % len(ledger.members) for step in (1, -1)}
+        is_ahead = any(self._their_counts.get(index, 0) < ledger.count for index in neighbours)
+        return is_ahead and ledger.is_compared and not (ledger.error or self._channel.store.failure)
+
+    def knows_of_a_laggard(self) -> bool:
+        """Stronger than `is_ahead`, which is also true beside ranks that publish nothing."""
+        return any(count < self.ledger.count for count in self._their_counts.values())
+
+    def _conflict_with(self, index: int, window: Window) -> Conflict | None:
+        ledger, peer = self.ledger, self.ledger.members[index]
+        self._their_counts[index] = window.last
+        if not self._is_trusted(index):
+            return None
+        their_start = window.last - len(window.order)
+        count, events = ledger.recent(max(their_start, self._compared.get(index, 0)))
+        start, agreed = count - len(events), set()
+        pairs = zip(events, window.order[start - their_start :], strict=False)
+        for number, (event, position) in enumerate(pairs, start + 1):
+            if (id(event), position) not in agreed:
+                theirs = window.calls[position]
+                if fingerprint.difference(event.fingerprint, ledger.index, theirs[0], index):
+                    return Conflict(number, peer, *theirs, peer in self._channel.board.peers)
+                agreed.add((id(event), position))
+        self._compared[index] = min(count, window.last)
+        return None
+
+    # On the caller's thread, under "strict"
+
+    def compare_before_sending(self, number: int, event: Event) -> None:
+        """Compare with the first rank to reach this number. The keys form a ring."""
+        store, slot, index = self._channel.store, number % _STRICT_SLOTS, self.ledger.index
+        key = f"{self.ledger.key}/strict/{slot}"
+        ours = b"[%d,%d,%s]" % (number, index, fingerprint.encode(event.fingerprint))
+        expected = self._arrivals.get(slot, b"")
+        while found := store.compare_set(key, expected, ours):
+            self._arrivals[slot] = found
+            if found in (ours, expected) or self._settles(number, event, found):
+                break
+            expected = found
+        if event.fingerprint.sends:  # Splits have to pair up with every rank's.
+            store.put(f"{key}/{index}", messages.encode(Arrival(number, index, event.fingerprint)))
+            for other in set(range(len(self.ledger.members))) - {index}:
+                self._settles(number, event, store.get(f"{key}/{other}") or b"")
+        if store.failure and not self.ledger.is_on_one_host:
+            self._channel.warn_of_the_store()
+
+    def _settles(self, number: int, event: Event, found: bytes) -> bool:
+        """Compare with an `Arrival`. False if it is to be replaced: old, taken back, or junk."""
+        theirs = None
+        with contextlib.suppress(ValueError):
+            their_number, index, text = found[1:-1].split(b",", 2)
+            theirs = Arrival(int(their_number), int(index), _decode_fingerprint(text))
+        others = range(len(self.ledger.members))
+        if not theirs or theirs.group_rank == self.ledger.index or theirs.group_rank not in others:
+            return False
+        if theirs.number == number and self._is_trusted(theirs.group_rank):
+            call = theirs.fingerprint, "line unknown"
+            self.ledger.compare(number, event, theirs.group_rank, call)
+        return theirs.number >= number
+
+
+# The same few come at every step.
+_decode_fingerprint = functools.lru_cache(1024)(functools.partial(messages.decode, Fingerprint))

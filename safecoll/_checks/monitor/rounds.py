@@ -1,0 +1,75 @@
+"""Gives a job's ranks one name for their checks, with no collective and no wait for a peer.
+
+A store can outlive its job, so it holds numbered rounds. A process takes a seat in the latest, or
+opens the next if its rank's seat is taken: that was by a process before a restart. Within a round,
+each process counts the times that it has started the checks.
+"""
+
+from __future__ import annotations
+
+import os
+import secrets
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from safecoll._torch import stores
+
+
+class Seat(NamedTuple):
+    store_id: str
+    round: int
+    start: int
+
+    @property
+    def job(self) -> str:
+        return f"{self.store_id}-{self.round}-{self.start}"
+
+    @property
+    def prefix(self) -> str:
+        return f"safecoll/{self.job}/"
+
+
+# By process and store.
+_seats: dict[tuple[int, str], Seat] = {}
+
+
+def join(store: Any, rank: int) -> tuple[Seat, int]:
+    """Also returns the number of inquiries so far, which may be from before a restart."""
+    store_id, bare = _id_of(store), stores.bare_store(store)
+    before = _seats.get((os.getpid(), store_id))
+    seat = later_seat(before or Seat(store_id, -1, 0), rank, bare.add)
+    if seat is None:
+        assert before
+        seat = _seats[os.getpid(), store_id] = before._replace(start=before.start + 1)
+    bare.set(f"{seat.prefix}joined/{rank}", b"1")
+    return seat, bare.add(f"{seat.prefix}inquiries", 0)
+
+
+def later_seat(seat: Seat, rank: int, add: Callable[[str, int], int | None]) -> Seat | None:
+    """Move on if there is a later round.
+
+    A rank whose predecessor died before taking a seat finds that seat free, in a stale round.
+    """
+    base = f"safecoll/{seat.store_id}"
+    number = add(f"{base}/round", 0)
+    if number is None or number <= seat.round:
+        return None
+    while (add(f"{base}/seat/{number}/{rank}", 1) or 0) > 1:
+        number += 1
+        if add(f"{base}/opened/{number}", 1) == 1:
+            add(f"{base}/round", 1)
+    seat = _seats[os.getpid(), seat.store_id] = Seat(seat.store_id, number, 0)
+    return seat
+
+
+def _id_of(store: Any) -> str:
+    offered = secrets.token_hex(8)
+    try:
+        found = store.compare_set("safecoll/id", "", offered)
+    except RuntimeError:  # Not every store has that method.
+        if store.add("safecoll/offers", 1) == 1:
+            store.set("safecoll/id", offered)
+        found = store.get("safecoll/id")
+    if not found.isalnum():
+        raise ValueError(f"{found!r} is not a job id")
+    return str(found.decode())

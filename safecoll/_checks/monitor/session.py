@@ -1,0 +1,275 @@
+"""The checks' life in one process: from `watch()` until the default group is destroyed."""
+
+from __future__ import annotations
+
+import atexit
+import collections
+import functools
+import math
+import multiprocessing.util
+import os
+import threading
+import time
+import weakref
+from typing import Any
+
+from safecoll._checks.monitor import rounds
+from safecoll._checks.monitor.channel import Channel
+from safecoll._checks.monitor.messages import Farewell
+from safecoll._checks.monitor.store import REQUEST_SECONDS, JobStore, within
+from safecoll._checks.monitor.watchdog import STORE_SECONDS, Watchdog
+from safecoll._checks.record import kernel
+from safecoll._checks.record.board import Board, Lane
+from safecoll._checks.record.ledger import Ledger
+from safecoll._config import settings
+from safecoll._errors import Warnings, is_interruption
+from safecoll._torch import c10d, devices, groups, stores
+
+_TICK_SECONDS = 0.2
+_BUSY_TICK_SECONDS = 0.05
+_STARTING_SECONDS = 30.0
+_CLOSING_SECONDS = 5.0
+
+current: Session | None = None
+_lock = threading.RLock()
+_inherited: list[Session] = []
+
+
+class Session:
+    def __init__(self, group: Any) -> None:
+        self.group, self._warnings = weakref.ref(group), Warnings()
+        board, store = Board(group.rank()), stores.default_store()
+        self._seat, first_inquiry = within(_STARTING_SECONDS, rounds.join, store, board.rank)
+        try:
+            board.share(settings.shm_dir, self._seat.job)
+        except (OSError, ValueError) as error:
+            self._warn_of_shared_memory(error)
+        job_store = JobStore(stores.connector(store, REQUEST_SECONDS), self._seat.prefix)
+        self.channel = Channel(group.size(), board, job_store, self._warnings)
+        self.watchdog = Watchdog(self.channel, first_inquiry, self._follow_restart)
+        self._by_group: dict[tuple[int, str], Ledger | None] = {}
+        self._by_backend: dict[tuple[int, str], Ledger] = {}
+        self._uses: collections.Counter[str] = collections.Counter()
+        self._ledger_lock, self._seat_lock = threading.RLock(), threading.RLock()
+        self._follows_until, self._deadline = math.inf, math.inf
+        self._thread = threading.Thread(target=self._run, name="safecoll-watchdog", daemon=True)
+        self._thread.start()
+        kernel.install(ledger_of)
+        self._finalizer = weakref.finalize(group, _stop_if_current, weakref.ref(self))
+        self._finalizer.atexit = False
+        # multiprocessing ends its children without running atexit handlers.
+        self._exit_handler = multiprocessing.util.Finalize(None, _stop_at_exit, exitpriority=0)
+
+    def ledger_of(self, group: Any, device_type: str) -> Ledger | None:
+        try:
+            return self._by_group[id(group), device_type]
+        except KeyError:
+            with self._ledger_lock:
+                return self._open_ledger(group, device_type)
+
+    def _open_ledger(self, group: Any, device_type: str) -> Ledger | None:
+        ranks = groups.group_ranks(group)
+        if ranks is None:  # Not registered, or not yet: its members are unknown.
+            return None
+        ledger, backend = None, groups.backend_name(group, device_type)
+        is_real = device_type in groups.device_types(group) and backend != "fake"
+        if is_real and not groups.is_resizable(group):
+            # Each backend of a group has its own order of calls.
+            ledger = self._by_backend.get((id(group), backend))
+            members = sorted(ranks, key=ranks.__getitem__)
+            ledger = ledger or self._new_ledger(group, device_type, backend, members)
+        self._by_group[id(group), device_type] = ledger
+        weakref.finalize(group, _forget, weakref.ref(self), id(group)).atexit = False
+        return ledger
+
+    def _new_ledger(self, group: Any, device_type: str, backend: str, members: list[int]) -> Ledger:
+        identity = f"{group.group_name}/{backend}/{members}"
+        self._uses[identity] += 1  # A destroyed group's name can be used again.
+        ledger = self._by_backend[id(group), backend] = Ledger(
+            f"{identity}/{self._uses[identity]}",
+            groups.group_title(group),
+            members,
+            self.channel.board,
+            self.watchdog,
+            functools.partial(_abort, weakref.ref(group), device_type),
+            None if backend == "gloo" else devices.accelerator(device_type),
+        )
+        try:
+            ledger.write_to(self.channel.board.open_lane(ledger.lane_key))
+        except OSError as error:
+            self._warn_of_shared_memory(error)
+        self.note_nccl_setting()
+        self.watchdog.adopt(ledger)
+        return ledger
+
+    def _warn_of_shared_memory(self, error: Exception) -> None:
+        message = (
+            f"shared memory in {settings.shm_dir} cannot be used, so a mismatch is found only "
+            "after its data has moved. Set SAFECOLL_SHM_DIR, or SAFECOLL_CHECKS=strict."
+        )
+        self._warnings.once("shm", message, error)
+
+    def note_nccl_setting(self) -> None:
+        for (_, backend), ledger in list(self._by_backend.items()):
+            ledger.note_nccl_setting("nccl" in backend and settings.nccl == "direct")
+
+    def forget(self, group_id: int) -> None:
+        for key in [key for key in list(self._by_group) if key[0] == group_id]:
+            self._by_group.pop(key, None)
+        for key in [key for key in list(self._by_backend) if key[0] == group_id]:
+            if ledger := self._by_backend.pop(key, None):
+                self.watchdog.retire(ledger)
+
+    def close(self) -> None:
+        self._finalizer.detach()
+        self._exit_handler.cancel()
+        self._deadline = time.monotonic() + _CLOSING_SECONDS
+        self.watchdog.wake.set()
+        if threading.current_thread() is not self._thread:
+            self._thread.join(_CLOSING_SECONDS + 1)
+        self.watchdog.stop()
+        self.channel.store.close()
+        self.channel.board.close()
+        for group in self.watchdog.groups:
+            group.ledger.write_to(Lane())
+
+    def _follow_restart(self) -> None:
+        """Only while the job starts: later, a new round is another job's."""
+        channel, now = self.channel, time.monotonic()
+        if now > self._follows_until or not channel.spans_hosts:
+            return
+        if any(group.ledger.count >= 2 for group in self.watchdog.groups):
+            self._follows_until = min(self._follows_until, now + 3 * STORE_SECONDS)
+        with self._seat_lock:
+            add = functools.partial(channel.store.request, "add")
+            if seat := rounds.later_seat(self._seat, channel.board.rank, add):
+                self._seat, channel.store.prefix = seat, seat.prefix
+                channel.store.put(f"joined/{channel.board.rank}", b"1")
+                channel.board.move_to(seat.job)
+                self.watchdog.start_afresh()
+
+    def _run(self) -> None:
+        watchdog = self.watchdog
+        while self._deadline == math.inf:
+            self._step()
+            watchdog.wake.wait(_BUSY_TICK_SECONDS if watchdog.is_busy else _TICK_SECONDS)
+            watchdog.wake.clear()
+            if self.group() is not c10d.GroupMember.WORLD:  # Destroyed by torch's function.
+                _stop_if_current(weakref.ref(self))
+
+        # Compare the last calls, and see through any inquiry that a peer is waiting on.
+        self._step(at_once=True)
+        while watchdog.is_busy and time.monotonic() < self._deadline:
+            time.sleep(_BUSY_TICK_SECONDS)
+            self._step()
+        self.channel.put(f"left/{watchdog.rank}", Farewell(watchdog.waits.refusal(watchdog.groups)))
+        if watchdog.concluded_at is not None:
+            # When this rank ends, the store may go and the launcher ends the others. Let them read.
+            linger = STORE_SECONDS if self.channel.spans_hosts else _TICK_SECONDS
+            time.sleep(max(watchdog.concluded_at + linger - time.monotonic(), 0))
+
+    def _step(self, at_once: bool = False) -> None:
+        try:
+            self.watchdog.step(time.monotonic(), at_once=at_once)
+        except Exception as error:
+            message = "the watchdog could not use what a peer published, and carries on."
+            self._warnings.once("watchdog", message, repr(error))
+
+
+def _abort(reference: weakref.ref[Any], device_type: str) -> None:
+    if (group := reference()) is not None:
+        groups.abort_backend(group, device_type)
+
+
+def _forget(reference: weakref.ref[Session], group_id: int) -> None:
+    if session := reference():
+        session.forget(group_id)
+
+
+def ledger_of(group: Any, device_type: str) -> Ledger | None:
+    session = current
+    return session.ledger_of(group, device_type) if session else None
+
+
+def note_refusal(error: BaseException) -> None:
+    if session := current:
+        session.watchdog.waits.note_refusal(error, session.watchdog.groups)
+
+
+def watch() -> None:
+    """Start the checks for a process group that someone else initialised.
+
+    Every rank must call it at the same point in its sequence of collectives. It does nothing if
+    the checks are already running, or are configured "off". If they cannot start, it warns, or
+    under "strict" raises `RuntimeError`.
+    """
+    group = groups.default_group()
+    with _lock:
+        if settings.checks == "off" or (current and current.group() is group):
+            return
+        stop()
+        if groups.is_resizable(group) or groups.backend_name(group, "cpu") == "fake":
+            return  # Its ranks are not fixed processes.
+        try:
+            _set_current(Session(group))
+        except Exception as error:
+            if is_interruption(error) and not isinstance(error, RuntimeError):
+                raise
+            if settings.checks == "strict":
+                raise RuntimeError(
+                    f'safecoll: the checks could not start ({error}), and checks is "strict". '
+                    'Repair the job\'s store, or set checks to "on" to run without them.'
+                ) from error
+            Warnings().once("start", "the checks could not start, and are off.", error)
+
+
+def stop(*, is_exiting: bool = False) -> None:
+    with _lock:
+        if session := current:
+            _set_current(None)
+            kernel.uninstall()
+            session.close()
+            for stopping in session.watchdog.stops:
+                stopping.settle(is_exiting=is_exiting)
+
+
+def apply_settings() -> None:
+    if settings.checks == "off":
+        stop()
+    elif session := current:
+        session.note_nccl_setting()
+    settings.revision = object()
+
+
+def _stop_at_exit() -> None:
+    stop(is_exiting=True)
+
+
+def _stop_if_current(reference: weakref.ref[Session]) -> None:
+    # Whoever holds the lock is stopping or replacing the session already.
+    if _lock.acquire(blocking=False):
+        try:
+            if current is reference():
+                stop()
+        finally:
+            _lock.release()
+
+
+def _set_current(session: Session | None) -> None:
+    global current
+    current = session
+    settings.revision = object()
+
+
+def _leave_to_the_parent() -> None:
+    """A forked child is not a rank. It keeps the session's objects so as not to close them."""
+    global _lock
+    _lock = threading.RLock()
+    if current:
+        _inherited.append(current)
+        _set_current(None)
+
+
+atexit.register(_stop_at_exit)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_leave_to_the_parent)

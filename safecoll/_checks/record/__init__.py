@@ -1,0 +1,1 @@
+"""What a call leaves behind as evidence, on the caller's own thread."""

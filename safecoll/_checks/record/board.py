@@ -1,0 +1,189 @@
+"""Shared memory between the ranks of one host.
+
+Each rank owns one file, with a lane for each group that it uses. It writes a word for each call to
+its lane, then reads the same word of its peers'. Of two ranks that disagree, the later one sees it
+before it sends, and neither ever waits for the other.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import mmap
+import os
+import secrets
+import threading
+import weakref
+import zlib
+from typing import Literal
+
+from safecoll._checks.record import fingerprint, folder
+from safecoll._checks.record.fingerprint import Fingerprint
+
+# A word holds, from the top: a tag for the group and count, a digest of the fingerprint, and the
+# slot of the entry that spells out the fingerprint and its line.
+WORDS, ENTRIES = 4096, 256
+TAG_SHIFT, TAG_MASK, SLOT_BITS = 32, 2**28 - 1, 8
+_ENTRY_BYTES = 384
+_LANE_BYTES = 8 * WORDS + _ENTRY_BYTES * ENTRIES
+# The header's words: one that peers change when there is more to see, one that the owner sets when
+# it leaves, and then the key of each lane.
+NEWS, _HAS_LEFT, _FIRST_KEY = range(3)
+_HEADER_BYTES, _LANES = 4096, 500
+_FILE_BYTES = _HEADER_BYTES + _LANES * _LANE_BYTES
+
+
+def digest_of(text: bytes) -> int:
+    return zlib.crc32(text) >> SLOT_BITS
+
+
+def entry_of(text: bytes, site: str) -> bytes:
+    return (text + b"\n" + site.encode(errors="replace")).ljust(_ENTRY_BYTES)[:_ENTRY_BYTES]
+
+
+class Lane:
+    """One rank's latest calls on one group. Without `memory` it is private."""
+
+    def __init__(self, memory: memoryview | None = None) -> None:
+        memory = memoryview(mmap.mmap(-1, _LANE_BYTES)) if memory is None else memory
+        self.words, self._entries = memory[: 8 * WORDS].cast("Q"), memory[8 * WORDS :]
+
+    def write_entry(self, slot: int, entry: bytes) -> None:
+        self._entries[slot * _ENTRY_BYTES : (slot + 1) * _ENTRY_BYTES] = entry
+
+    def call_at(self, tag: int) -> tuple[Fingerprint, str] | None:
+        """None if it is overwritten, or is still being written and so its owner has yet to read."""
+        word = self.words[tag % WORDS]
+        start = word % ENTRIES * _ENTRY_BYTES
+        text, _, site = bytes(self._entries[start : start + _ENTRY_BYTES]).partition(b"\n")
+        if word >> SLOT_BITS != tag << TAG_SHIFT - SLOT_BITS | digest_of(text):
+            return None
+        return fingerprint.decode(text), site.decode(errors="replace").rstrip()
+
+
+class _File:
+    """A rank's file. Mapped and kept open, it goes on working if its folder is deleted."""
+
+    def __init__(self, descriptor: int) -> None:
+        self.descriptor = descriptor
+        self.close = weakref.finalize(self, os.close, descriptor)
+        self.close.atexit = False
+        self._memory = memoryview(mmap.mmap(descriptor, _FILE_BYTES))
+        self.header = self._memory[:_HEADER_BYTES].cast("Q")
+
+    def index_of(self, key: int) -> int | None:
+        keys = self.header[_FIRST_KEY : _FIRST_KEY + _LANES].tolist()
+        return keys.index(key) if key in keys else None
+
+    def lane(self, index: int) -> Lane:
+        return Lane(self._memory[_HEADER_BYTES + index * _LANE_BYTES :][:_LANE_BYTES])
+
+
+class Board:
+    """This rank's file and its peers'. Until `share()` succeeds it has neither."""
+
+    def __init__(self, rank: int) -> None:
+        self.rank = rank
+        self.header = memoryview(bytearray(_HEADER_BYTES)).cast("Q")
+        self.peers: dict[int, _File] = {}
+        self.folder: str | None = None
+        self._own: _File | None = None
+        self._news = 0
+        self._lock = threading.RLock()
+
+    def share(self, shm_dir: str, job: str) -> None:
+        path = folder.path_of(shm_dir, job)
+        folder.sweep(shm_dir)
+        try:
+            with folder.exclusively(shm_dir):
+                folder.make(path)
+                draft = self._path_in(path) + ".new"
+                descriptor = os.open(draft, os.O_RDWR | os.O_CREAT | os.O_TRUNC, 0o600)
+                with open(descriptor, "wb", buffering=0) as file:
+                    file.truncate(_FILE_BYTES)
+                    own = _File(os.dup(descriptor))
+                folder.lock(own.descriptor)
+                _allocate(own, 0, _HEADER_BYTES)
+                os.rename(draft, self._path_in(path))
+        except OSError:
+            folder.sweep(shm_dir)
+            raise
+        self._own, self.header, self.folder = own, own.header, path
+        self._announce()
+
+    def move_to(self, job: str) -> None:
+        if (old := self.folder) is not None:
+            self.folder = folder.path_of(os.path.dirname(old), job)
+            with contextlib.suppress(OSError), folder.exclusively(os.path.dirname(old)):
+                folder.make(self.folder)
+                os.rename(self._path_in(old), self._path_in(self.folder))
+            self._announce()
+
+    def open_lane(self, key: int) -> Lane:
+        """Raises OSError if there is no room."""
+        with self._lock:
+            if (own := self._own) is None:
+                return Lane()
+            if (index := own.index_of(0)) is None:
+                raise OSError(f"more than {_LANES} groups are in use")
+            _allocate(own, _HEADER_BYTES + index * _LANE_BYTES, _LANE_BYTES)
+            own.header[_FIRST_KEY + index] = key
+        self._announce()
+        return own.lane(index)
+
+    def close_lane(self, key: int) -> None:
+        if (own := self._own) and (index := own.index_of(key)) is not None:
+            own.header[_FIRST_KEY + index] = 0
+
+    def lane_of(self, rank: int, key: int) -> Lane | None:
+        peer = self.peers.get(rank)
+        return None if not peer or (index := peer.index_of(key)) is None else peer.lane(index)
+
+    def refresh(self) -> None:
+        """Map the peers that have announced themselves."""
+        if (news := self.header[NEWS]) != self._news:
+            self._map_peers()
+            self._news = news
+
+    def state_of(self, rank: int) -> Literal["alive", "left", "dead"] | None:
+        """None for a rank on another host."""
+        if (peer := self.peers.get(rank)) is None:
+            return None
+        is_alive = folder.is_locked(peer.descriptor)
+        return "left" if peer.header[_HAS_LEFT] else "alive" if is_alive else "dead"
+
+    def close(self) -> None:
+        """Leave. The last rank to do so removes the folder."""
+        with self._lock:
+            own, path = self._own, self.folder
+            self._own, self.folder, self.peers = None, None, {}
+        if own and path:
+            own.header[_HAS_LEFT] = 1
+            self.header = memoryview(bytearray(_HEADER_BYTES)).cast("Q")
+            own.close()
+            folder.sweep(os.path.dirname(path))
+
+    def _path_in(self, path: str) -> str:
+        return os.path.join(path, f"{self.rank}{folder.SUFFIX}")
+
+    def _announce(self) -> None:
+        self._map_peers()
+        for header in (self.header, *(peer.header for peer in self.peers.values())):
+            header[NEWS] = secrets.randbits(60)
+
+    def _map_peers(self) -> None:
+        with self._lock, contextlib.suppress(OSError):
+            if (path := self.folder) is None:
+                return
+            folder.require_private(path)
+            for name in os.listdir(path):
+                rank = name.removesuffix(folder.SUFFIX)
+                if rank.isdigit() and int(rank) not in (self.rank, *self.peers):
+                    with contextlib.suppress(OSError, ValueError):
+                        peer = _File(os.open(os.path.join(path, name), os.O_RDWR))
+                        self.peers = {**self.peers, int(rank): peer}
+
+
+def _allocate(file: _File, offset: int, size: int) -> None:
+    """Real writes, so that a full disk is an error here and not a SIGBUS later."""
+    if os.pwrite(file.descriptor, bytes(size), offset) < size:
+        raise OSError("the folder is full")

@@ -1,0 +1,214 @@
+"""What all ranks must agree on in one collective.
+
+A fingerprint describes the call as it is sent, whichever entry point made it. What a correct
+program may vary (the call site, the thread, `async_op`, list against flat forms) is left out.
+"""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import json
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+_MAX_BYTES = 256
+_MAX_TEXT = 48
+
+Sizes = tuple[int, ...]
+
+
+class Fingerprint(NamedTuple):
+    # These must be equal.
+    call: str
+    dtype: str | None = None
+    root: int | None = None
+    uneven: str | None = None
+    # The rank's setting, not the path that this call takes. Only the ledger sets it.
+    nccl_is_direct: bool = False
+    # These are compared where both ranks know them.
+    numel: int | None = None
+    shape: Sizes | None = None
+    op: str | None = None
+    name: str | None = None
+    # The elements that an all_to_all sends to, and expects from, each group rank.
+    sends: Sizes | None = None
+    receives: Sizes | None = None
+    # What stands in for `op` on the wire. None where a call is seen only as it is sent.
+    sent_op: str | None = None
+
+    def __str__(self) -> str:
+        words = [self.call]
+        if self.dtype:
+            sizes = (self.numel,) if self.shape is None else self.shape
+            listed = self.uneven or ",".join(str(size) for size in sizes if size is not None)
+            words.append(f"{self.dtype}[{listed}]" if listed or self.shape == () else self.dtype)
+        if self.op:
+            words.append(self.op)
+        if self.root is not None:
+            words.append(f"root {self.root}")
+        if self.name is not None:
+            words.append(repr(self.name))
+        if self.sends and self.receives and self.numel is None:
+            words.append(f"sends [{_brief(self.sends)}] receives [{_brief(self.receives)}]")
+        if self.nccl_is_direct:
+            words.append("(nccl=direct)")
+        return " ".join(words)
+
+
+def difference(ours: Fingerprint, rank: int, theirs: Fingerprint, peer: int) -> str | None:
+    """The field in which two group ranks disagree, if they do."""
+    field = _difference(ours, rank, theirs, peer)
+    # A compiled graph shows only what it sends, such as a sum in float32 for a mean of float16.
+    if field in ("dtype", "op") and (ours.sent_op is None) != (theirs.sent_op is None):
+        return _difference(_on_the_wire(ours), rank, _on_the_wire(theirs), peer) and field
+    return field
+
+
+def _on_the_wire(call: Fingerprint) -> Fingerprint:
+    dtype = call.dtype and call.dtype.rpartition(">")[2]
+    return call._replace(dtype=dtype, op=call.op and (call.sent_op or call.op))
+
+
+def _difference(ours: Fingerprint, rank: int, theirs: Fingerprint, peer: int) -> str | None:
+    for field in ("call", "dtype", "root", "uneven", "nccl_is_direct"):
+        if getattr(ours, field) != getattr(theirs, field):
+            return field
+    for field in ("numel", "op", "name"):
+        values = getattr(ours, field), getattr(theirs, field)
+        if None not in values and values[0] != values[1]:
+            return field
+    # A flat tensor may meet any shape: flattening first is a common and correct habit.
+    shapes = [[size for size in each.shape or () if size != 1] for each in (ours, theirs)]
+    if ours.numel and min(map(len, shapes)) > 1 and shapes[0] != shapes[1]:
+        return "shape"
+    sent, expected = _with(ours, peer), _with(theirs, rank)
+    return "sends" if sent and expected and sent != expected[::-1] else None
+
+
+def _with(fingerprint: Fingerprint, peer: int) -> tuple[int, int] | None:
+    if fingerprint.sends and fingerprint.receives:
+        return fingerprint.sends[peer], fingerprint.receives[peer]
+    return None
+
+
+# Building
+
+
+def of_tensor(
+    call: str, tensor: Tensor, op: str | None = None, root: int | None = None
+) -> Fingerprint:
+    """For a call in which each rank gives or gets one such tensor."""
+    return _of_shapes(call, tensor.dtype, (tuple(tensor.shape),), op, root)
+
+
+def of_tensors(call: str, tensors: Sequence[Tensor], op: str | None = None) -> Fingerprint:
+    """For a coalesced call, which sends its tensors as one."""
+    if len(tensors) == 1:
+        return of_tensor(call, tensors[0], op)
+    numel = sum(map(_real_numel, tensors))
+    return Fingerprint(call, _dtype_name(tensors[0].dtype), numel=numel, op=_comparable(op))
+
+
+def of_list(call: str, tensors: Sequence[Tensor], op: str | None = None) -> Fingerprint:
+    """For a call with one tensor per rank, which may differ in size."""
+    shapes = tuple(tuple(tensor.shape) for tensor in tensors)
+    return _of_shapes(call, tensors[0].dtype, shapes, op, None)
+
+
+@functools.lru_cache(maxsize=1024)
+def _of_shapes(
+    call: str,
+    dtype: torch.dtype,
+    shapes: tuple[Sizes, ...],
+    op: str | None,
+    root: int | None,
+) -> Fingerprint:
+    if dtype.is_complex:  # Torch sends the real view.
+        shapes = tuple((*shape, 2) for shape in shapes)
+    sizes = [math.prod(shape) for shape in shapes]
+    found = Fingerprint(call, _dtype_name(dtype), root, op=_comparable(op))
+    if len(set(sizes)) > 1:
+        return found._replace(uneven=shortened(",".join(map(str, sizes))))
+    return found._replace(numel=sizes[0], shape=shapes[0] if len(set(shapes)) == 1 else None)
+
+
+@functools.lru_cache(maxsize=1024)
+def as_sent(call: Fingerprint, op: str | None, wider: torch.dtype | None) -> Fingerprint:
+    """Add how safecoll sends a reduction. A rank that sent the narrow dtype would abort Gloo."""
+    dtype = f"{call.dtype}->{_dtype_name(wider)}" if wider else call.dtype
+    return call._replace(dtype=dtype, sent_op=op)
+
+
+def _of_splits(dtype: torch.dtype, sends: Sequence[int], receives: Sequence[int]) -> Fingerprint:
+    return Fingerprint("all_to_all", _dtype_name(dtype), sends=(*sends,), receives=(*receives,))
+
+
+def of_all_to_all_lists(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> Fingerprint:
+    return _of_splits(inputs[0].dtype, [*map(_real_numel, inputs)], [*map(_real_numel, outputs)])
+
+
+def of_all_to_all_single(
+    output: Tensor, input: Tensor, received: Sequence[int], sent: Sequence[int], size: int
+) -> Fingerprint:
+    def counts(tensor: Tensor, rows: Sequence[int]) -> list[int]:
+        rows = rows or [1] * size
+        return [_real_numel(tensor) * count // max(sum(rows), 1) for count in rows]
+
+    found = _of_splits(input.dtype, counts(input, sent), counts(output, received))
+    # The split sizes of a large group do not fit on the board; an even call has this instead.
+    return found if received or sent else found._replace(numel=_real_numel(input))
+
+
+def _real_numel(tensor: Tensor) -> int:
+    return tensor.numel() * (2 if tensor.is_complex() else 1)
+
+
+def _dtype_name(dtype: torch.dtype) -> str:
+    name = str(dtype.to_real() if dtype.is_complex else dtype).removeprefix("torch.")
+    return "uint8" if name.startswith("float8") else name  # Torch broadcasts float8 as uint8.
+
+
+def _comparable(op: str | None) -> str | None:
+    return None if op == "PREMUL_SUM" else op  # Each rank scales its own input as it likes.
+
+
+def _brief(sizes: Sizes) -> str:
+    return ",".join(map(str, sizes[:8])) + (",..." if len(sizes) > 8 else "")
+
+
+def shortened(text: str) -> str:
+    """Text that fits in a fingerprint, and still differs where the whole did."""
+    if len(json.dumps(text)) <= _MAX_TEXT:
+        return text
+    start = "".join(letter if letter.isalnum() or letter in ",_-" else " " for letter in text[:28])
+    digest = hashlib.sha256(text.encode(errors="replace")).hexdigest()[:12]
+    return f"{start.encode('ascii', 'replace').decode()}...{digest}"
+
+
+# Plain data
+
+
+@functools.lru_cache(maxsize=1024)
+def encode(fingerprint: Fingerprint) -> bytes:
+    """JSON that fits on the board. What does not fit is left out, and so not compared."""
+    without_splits = fingerprint._replace(sends=None, receives=None)
+    for candidate in (fingerprint, without_splits, without_splits._replace(shape=None)):
+        encoded = json.dumps(candidate, separators=(",", ":")).encode()
+        if len(encoded) <= _MAX_BYTES:
+            break
+    return encoded
+
+
+def fitted(fingerprint: Fingerprint) -> Fingerprint:
+    return decode(encode(fingerprint))
+
+
+@functools.lru_cache(maxsize=1024)
+def decode(encoded: bytes) -> Fingerprint:
+    fields: list[Any] = [tuple(f) if isinstance(f, list) else f for f in json.loads(encoded)]
+    return Fingerprint(*fields)

@@ -1,0 +1,202 @@
+"""Sees every collective below Python, where those of DDP, FSDP2, DTensor and compiled code pass.
+
+A kernel at the BackendSelect key, which every call has, records the call and redispatches.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from itertools import starmap
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from safecoll._buffers import layout, pending
+from safecoll._checks.record import fingerprint, site
+from safecoll._checks.record.fingerprint import Fingerprint, of_list, of_tensor, of_tensors
+from safecoll._checks.record.ledger import Ledger
+from safecoll._torch import dispatcher, nccl
+from safecoll._torch.devices import Accelerator
+
+LedgerOf = Callable[[Any, str], Ledger | None]
+
+# From an operator's arguments, its reduce op and the group's size. Later torch versions only add
+# arguments at the end.
+_COLLECTIVES: dict[str, Callable[[Any, Any, int], Fingerprint]] = {
+    "allreduce_": lambda a, op, n: of_tensors("all_reduce", a[0], op),
+    "allreduce_coalesced_": lambda a, op, n: of_tensors("all_reduce", a[0], op),
+    "reduce_": lambda a, op, n: of_tensor("reduce", a[0][0], op, a[3]),
+    "broadcast_": lambda a, op, n: of_tensor("broadcast", a[0][0], None, a[2]),
+    "allgather_": lambda a, op, n: of_list("all_gather", a[0][0]),
+    "_allgather_base_": lambda a, op, n: of_tensor("all_gather", a[1]),
+    "allgather_coalesced_": lambda a, op, n: of_tensors("all_gather", a[1]),
+    "allgather_into_tensor_coalesced_": lambda a, op, n: of_tensors("all_gather", a[1]),
+    "gather_": lambda a, op, n: of_tensor("gather", a[1][0], None, a[3]),
+    "gather_into_tensor_": lambda a, op, n: of_tensor("gather", a[1], None, a[3]),
+    "scatter_": lambda a, op, n: of_tensor("scatter", a[0][0], None, a[3]),
+    "reduce_scatter_": lambda a, op, n: of_list("reduce_scatter", a[1][0], op),
+    "_reduce_scatter_base_": lambda a, op, n: of_tensor("reduce_scatter", a[0], op),
+    "reduce_scatter_tensor_coalesced_": lambda a, op, n: of_tensors("reduce_scatter", a[0], op),
+    "alltoall_": lambda a, op, n: fingerprint.of_all_to_all_lists(a[0], a[1]),
+    "alltoall_base_": lambda a, op, n: fingerprint.of_all_to_all_single(a[0], a[1], a[3], a[4], n),
+    "barrier": lambda a, op, n: Fingerprint("barrier"),
+}
+_TRANSFERS = ("send", "recv_", "recv_any_source_")
+
+
+def _one_each(lists: list[list[Tensor]], like: Tensor, size: int, may_be_uneven: bool) -> bool:
+    return all(
+        len(tensors) == size and (may_be_uneven or all(t.shape == like.shape for t in tensors))
+        for tensors in lists
+    )
+
+
+def _splits_fit(tensor: Tensor, splits: list[int], size: int) -> bool:
+    rows = tensor.shape[0]
+    fit = (len(splits), sum(splits)) == (size, rows) if splits else not rows % size
+    return fit and tensor.is_contiguous()
+
+
+# Whether the sizes are ones that the backend takes, given the group's size and whether it is NCCL.
+_FITS: dict[str, Callable[[Any, int, bool], bool]] = {
+    "allgather_": lambda a, n, is_nccl: _one_each(a[0], a[1][0], n, is_nccl),
+    "gather_": lambda a, n, _: _one_each(a[0], a[1][0], n, False),
+    "scatter_": lambda a, n, _: _one_each(a[1], a[0][0], n, False),
+    "reduce_scatter_": lambda a, n, _: _one_each(a[1], a[0][0], n, True),
+    "_allgather_base_": lambda a, n, _: a[0].numel() == n * a[1].numel(),
+    "_reduce_scatter_base_": lambda a, n, _: a[1].numel() == n * a[0].numel(),
+    "alltoall_": lambda a, n, is_nccl: _one_each(a[:2], a[1][0], n, is_nccl),
+    "alltoall_base_": lambda a, n, _: _splits_fit(a[0], a[3], n) and _splits_fit(a[1], a[4], n),
+}
+
+
+class Announcement:
+    """Tells the kernel, for a `with` block on this thread, that safecoll is sending one call.
+
+    With a `fingerprint`, the kernel records that if the call gets as far as the backend. Without
+    one, the call has been recorded. If an exception hides a work, the kernel adds it to `works`.
+    """
+
+    def __init__(self, works: list[Any], fingerprint: Fingerprint | None = None) -> None:
+        self.works, self.fingerprint = works, fingerprint
+
+    def __enter__(self) -> None:
+        self._before, _thread.announcement = _thread.announcement, self
+
+    def __exit__(self, *_: object) -> None:
+        _thread.announcement = self._before
+
+
+class _Thread(threading.local):
+    announcement: Announcement | None = None
+    # The device of the transfers in an open batch, which have no works of their own.
+    batch_device: Accelerator | None = None
+
+
+_thread = _Thread()
+_callers: set[int] = set()
+_undos: list[Callable[[], None]] = []
+
+
+def install(ledger_of: LedgerOf) -> None:
+    if _undos:
+        return
+    library = torch.library.Library("c10d", "IMPL")
+    _undos.extend([lambda: dispatcher.destroy_library(library), nccl.follow(_note_batch)])
+    for name in (*_COLLECTIVES, *_TRANSFERS):
+        if operator := dispatcher.c10d_operator(name):
+            kernel = _kernel(name, operator, ledger_of)
+            library.impl(name, kernel, "BackendSelect", with_keyset=True)
+
+
+def uninstall() -> None:
+    """Torch would free the kernels under another thread that is in one. Then they stay, idle."""
+    _callers.intersection_update(site.current_frames())
+    while _undos and not _callers:
+        _undos.pop()()
+
+
+def _kernel(name: str, operator: dispatcher.Operator, ledger_of: LedgerOf) -> Callable[..., Any]:
+    redispatch, below = operator.redispatch, dispatcher.KEYS_BELOW_BACKEND_SELECT
+    group_at, has_op = operator.arguments.index("process_group"), "reduce_op" in operator.arguments
+    seen_ops = dispatcher.seen_boxed_ops if has_op else None
+
+    def work_in(result: Any) -> Any:
+        return dispatcher.unbox_work(result[1] if operator.returns_tensors else result)
+
+    def kernel(keys: Any, *args: Any) -> Any:
+        _callers.add(threading.get_ident())
+        announced, ledger, found, is_sound = _thread.announcement, None, None, True
+        op = dispatcher.boxed_op_name(args[group_at + 1]) if has_op else None
+        if seen_ops is not None:
+            seen_ops.setdefault(op, args[group_at + 1])
+        if (not announced or announced.fingerprint) and (tensors := _flat(args[:group_at])):
+            device_type = "cpu" if tensors[0].is_cpu else tensors[0].device.type
+            ledger = ledger_of(dispatcher.unbox_group(args[group_at]), device_type)
+        if ledger and name in _TRANSFERS:
+            ledger.note_transfer(name == "send", None if name == "recv_any_source_" else args[2])
+        elif ledger and announced:
+            found, announced.fingerprint = announced.fingerprint, None
+        elif ledger:
+            found, is_sound = _inspect(name, args, op, tensors, ledger)
+
+        receipt, results = [0], list[Any]()
+        try:
+            if ledger and found and is_sound:
+                ledger.record(found, None, receipt)
+            results.extend(starmap(redispatch, ((keys & below, *args),)))
+            if ledger and found and not is_sound:
+                ledger.record(found, None, receipt)
+        except BaseException:
+            if ledger and not results:
+                ledger.retract(receipt)
+            elif announced and results:
+                announced.works.append(work_in(results[0]))
+            raise
+        if ledger and ledger.device and name in _TRANSFERS and not announced:
+            if work := work_in(results[0]):
+                pending.note_transfer(ledger.device, work.is_completed)
+            else:
+                _thread.batch_device = ledger.device
+        return results[0]
+
+    return kernel
+
+
+def _note_batch(work: Any) -> None:
+    device, _thread.batch_device = _thread.batch_device, None
+    if device and work:
+        pending.note_transfer(device, work.is_completed)
+
+
+def _inspect(
+    name: str, args: Any, op: str | None, tensors: list[Tensor], ledger: Ledger
+) -> tuple[Fingerprint | None, bool]:
+    """The fingerprint, and whether the backend is likely to take the call.
+
+    One that it rejects is never sent, and so disagrees with nobody. A doubtful call is therefore
+    recorded only once the backend has taken it.
+    """
+    size, is_nccl, found = len(ledger.members), ledger.device is not None, None
+    try:
+        found = _COLLECTIVES[name](args, op, size)
+        dtype = tensors[0].dtype
+        for tensor in tensors:
+            if tensor.layout is not torch.strided or tensor.dtype is not dtype:
+                return found, False
+        if is_nccl and not layout.suits_nccl(tensors, op):
+            return found, False
+        has_a_root = found.root is None or 0 <= found.root < size
+        return found, has_a_root and (name not in _FITS or _FITS[name](args, size, is_nccl))
+    except (IndexError, RuntimeError):  # Malformed, so the backend will say what is wrong.
+        return found, False
+
+
+def _flat(values: Any) -> list[Tensor]:
+    """The tensors in nested lists."""
+    tensors: list[Tensor] = []
+    for value in values:
+        tensors += _flat(value) if type(value) is list else (value,)
+    return tensors

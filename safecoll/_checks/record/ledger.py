@@ -1,0 +1,271 @@
+"""One rank's count of the collectives on one group, checked as each is issued."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import copy
+import hashlib
+import itertools
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, Protocol
+
+from torch import Tensor
+
+from safecoll._checks.record import fingerprint, site
+from safecoll._checks.record.board import (
+    ENTRIES,
+    NEWS,
+    SLOT_BITS,
+    TAG_MASK,
+    TAG_SHIFT,
+    WORDS,
+    Board,
+    Lane,
+    digest_of,
+    entry_of,
+)
+from safecoll._checks.record.fingerprint import Fingerprint
+from safecoll._checks.record.site import Site
+from safecoll._config import settings
+from safecoll._errors import MismatchError
+from safecoll._torch import nccl
+from safecoll._torch.devices import Accelerator
+from safecoll._torch.operations import SEND, TRANSFERS, Step
+
+HISTORY = 32768
+_MAX_KNOWN_EVENTS = 2048
+
+
+class Event(NamedTuple):
+    """A call from one line. Its `code` is the low part of its word on the board."""
+
+    fingerprint: Fingerprint
+    site: Site
+    entry: bytes
+    code: int
+
+
+class Conflict(NamedTuple):
+    """A peer's call that cannot be the same collective as this rank's."""
+
+    number: int
+    peer: int
+    fingerprint: Fingerprint
+    site: str
+    # What is read from the store could be left from an attempt before a restart.
+    is_certain: bool
+
+
+class Referee(Protocol):
+    """What a ledger needs of the watchdog."""
+
+    last: Ledger | None
+
+    def dispute(self, ledger: Ledger, conflict: Conflict | None) -> None:
+        """Wait until the ledger's dispute is settled, which sets its `error` if it was real."""
+
+    def look_for_a_restart(self) -> None: ...
+
+    def compare_across_hosts(self, ledger: Ledger, number: int, event: Event) -> None: ...
+
+
+class Ledger:
+    def __init__(
+        self,
+        identity: str,
+        title: str,
+        members: Sequence[int],
+        board: Board,
+        referee: Referee,
+        abort: Callable[[], object],
+        device: Accelerator | None = None,
+    ) -> None:
+        """`device` is set if the backend only queues calls there, as NCCL does."""
+        self.title, self.members, self.abort, self.device = title, members, abort, device
+        self.lane_key = int.from_bytes(hashlib.sha256(identity.encode()).digest()[:7], "little") + 1
+        self.key, self.index = f"{self.lane_key:x}", members.index(board.rank)
+        self.count = self.retractions = self.transfers = 0
+        self.last_transfer: tuple[int, bool, int | None] | None = None
+        # Calls that a CUDA graph may send again without being counted.
+        self.replayable: set[Fingerprint] = set()
+        self.is_compared, self.is_disputed, self.is_on_one_host = True, False, False
+        # Only copies are raised: a traceback would keep the caller's tensors alive.
+        self.error: MismatchError | None = None
+        self.was_raised = threading.Event()
+        # True while a caller is in a call that looks at `error` before it returns.
+        self.is_attended = False
+        self._board, self._referee = board, referee
+        self._lock = threading.RLock()  # A signal handler or a finaliser may make a call too.
+        self._history: collections.deque[Event] = collections.deque(maxlen=HISTORY)
+        self._events: dict[tuple[Any, ...], Event] = {}
+        self._slots = itertools.cycle(range(ENTRIES))
+        self._nccl_is_direct = False
+        self.write_to(Lane())
+
+    def write_to(self, lane: Lane) -> None:
+        self._lane, self._news = lane, -1
+        self._entries: list[Event | None] = [None] * ENTRIES
+        self._neighbours: list[tuple[int, Lane]] = []
+
+    def note_nccl_setting(self, is_direct: bool) -> None:
+        """Make the setting part of every later fingerprint."""
+        if is_direct != self._nccl_is_direct:
+            self._nccl_is_direct, self._events = is_direct, {}
+
+    def record(self, subject: Tensor | Fingerprint, step: Step | None, receipt: list[int]) -> None:
+        """Count a call that is about to be sent. Raises if a peer's is known to differ.
+
+        A tensor stands for its fingerprint in `step`. The call's number goes into `receipt`.
+        """
+        if self.error:
+            self.raise_error()
+        event = frame = key = None
+        if step:  # One look-up finds both the fingerprint and the site of a safe call.
+            try:
+                frame = sys._getframe(3)
+            except ValueError:  # Called straight from C, as an atexit handler is.
+                frame = sys._getframe(2)
+            form = subject if type(subject) is Fingerprint else (subject.dtype, subject.shape)
+            key = id(frame.f_code), frame.f_lasti, step[0], step[2], step[3], form
+            event = self._events.get(key)
+        if event is None:
+            if step and step[0] in TRANSFERS:
+                return self.note_transfer(step[0] is SEND, step[3])
+            if not isinstance(subject, Fingerprint):
+                assert step
+                subject = fingerprint.of_tensor(step[0].kind, subject, step[2], step[3])
+                subject = fingerprint.as_sent(subject, step[2], None)
+            event = self._event(subject)
+            if event.site.may_be_replayed:
+                return self._note_replayable(event)
+            if frame and key and site.owner_of(frame.f_code.co_filename) == "user":
+                self._events[key] = event  # The event keeps the code, and so its id, alive.
+        if self.device:
+            if nccl.estimate.is_running:
+                return
+            if self.device.is_in_use() and self.device.is_capturing():
+                return self._note_replayable(event)
+
+        code = event.code
+        with self._lock:
+            if self._entries[code % ENTRIES] is not event:
+                self._lane.write_entry(code % ENTRIES, event.entry)
+                self._entries[code % ENTRIES] = event
+            # No call comes before the last of these, so no signal handler runs between them.
+            receipt[0] = self.count = number = self.count + 1
+            tag = self.lane_key + number & TAG_MASK
+            self._lane.words[tag % WORDS] = word = tag << TAG_SHIFT | code
+            self._history.append(event)
+        self._referee.last = self
+        if number <= 2:  # Once a call has finished, every rank has started its checks.
+            self._referee.look_for_a_restart()
+        # A release alone would let ARM read before it has written. With an acquire it is a fence.
+        with self._lock:
+            if self._board.header[NEWS] != self._news:
+                self._find_neighbours()
+        for index, lane in self._neighbours:
+            differs = lane.words[tag % WORDS] ^ word
+            # Equal splits still have to pair up.
+            if not differs >> TAG_SHIFT and (differs >> SLOT_BITS or event.fingerprint.sends):
+                self.compare(number, event, index, lane.call_at(tag), is_certain=True)
+        if settings.checks == "strict" and (not self.is_on_one_host or event.fingerprint.sends):
+            self._referee.compare_across_hosts(self, number, event)
+        if self.is_disputed or self.error:
+            self.explain()
+
+    def retract(self, receipt: list[int]) -> None:
+        """The call was not sent after all, perhaps on this rank alone."""
+        with self._lock:
+            if receipt[0] and receipt[0] == self.count and not self.error:
+                self._lane.words[(self.lane_key + self.count) % WORDS] = 0
+                self.count, self.retractions = self.count - 1, self.retractions + 1
+                self._history.pop()
+
+    def note_transfer(self, is_send: bool, peer: int | None) -> None:
+        """Sends and receives are not counted: each involves only two of the ranks."""
+        self.raise_error()
+        self.transfers += 1
+        self.last_transfer = self.count, is_send, peer
+        self._referee.last = self
+
+    def compare(
+        self,
+        number: int,
+        event: Event,
+        index: int,
+        theirs: tuple[Fingerprint, str] | None,
+        is_certain: bool = False,
+    ) -> None:
+        """Raise if the call of the group rank `index` proves to differ."""
+        if not (theirs and self.is_compared):
+            return
+        if fingerprint.difference(event.fingerprint, self.index, theirs[0], index):
+            self._referee.dispute(self, Conflict(number, self.members[index], *theirs, is_certain))
+            self.raise_error()
+
+    def explain(self) -> None:
+        """A wait failed. Raise the mismatch behind that, if there is one."""
+        if not self.error:
+            self._referee.dispute(self, None)
+        self.raise_error()
+
+    def raise_error(self) -> None:
+        if self.error:
+            self.was_raised.set()
+            raise copy.copy(self.error) from None
+
+    @contextlib.contextmanager
+    def attended(self) -> Iterator[None]:
+        """Around a wait for the device, which returns as if done when the group is aborted."""
+        try:
+            self.is_attended = True
+            self.raise_error()
+            yield
+        finally:
+            self.is_attended = False
+        self.raise_error()
+
+    def _event(self, found: Fingerprint) -> Event:
+        where = site.of_caller()
+        key = found, *where.identity()
+        event = self._events.get(key)
+        if event is None:
+            if len(self._events) >= _MAX_KNOWN_EVENTS:
+                self._events.clear()
+            found = found._replace(nccl_is_direct=self._nccl_is_direct)
+            text = fingerprint.encode(found)
+            code = digest_of(text) << SLOT_BITS | next(self._slots)
+            event = self._events[key] = Event(found, where, entry_of(text, str(where)), code)
+        return event
+
+    def _note_replayable(self, event: Event) -> None:
+        if len(self.replayable) < _MAX_KNOWN_EVENTS:
+            self.replayable.add(event.fingerprint)
+
+    def _find_neighbours(self) -> None:
+        board, news = self._board, self._board.header[NEWS]
+        board.refresh()
+        local = [(i, rank) for i, rank in enumerate(self.members) if rank in board.peers]
+        lanes = [(index, board.lane_of(rank, self.lane_key)) for index, rank in local]
+        self._neighbours = [(index, lane) for index, lane in lanes if lane]
+        self.is_on_one_host, self._news = len(local) == len(self.members) - 1, news
+
+    # Reading, for the watchdog
+
+    def recent(self, after: int, most: int = HISTORY) -> tuple[int, list[Event]]:
+        """The count, and the events that follow number `after` as far as they are remembered."""
+        with self._lock:
+            wanted = max(min(self.count - after, most), 0)
+            return self.count, list(itertools.islice(reversed(self._history), wanted))[::-1]
+
+    def event_at(self, number: int) -> Event | None:
+        with self._lock:
+            back = self.count - number
+            return self._history[-1 - back] if 0 <= back < len(self._history) else None
+
+    def call_on_the_board(self, rank: int, number: int) -> tuple[Fingerprint, str] | None:
+        lane = self._board.lane_of(rank, self.lane_key)
+        return lane.call_at(self.lane_key + number & TAG_MASK) if lane else None

@@ -1,0 +1,121 @@
+"""Calls in which every rank sends something different to every other."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from safecoll._buffers.layout import is_safe_pair
+from safecoll._checks.record.fingerprint import (
+    of_all_to_all_lists,
+    of_all_to_all_single,
+)
+from safecoll._collectives.arguments import byte_size, entries
+from safecoll._collectives.call import Call, Group, MaybeWork, traced
+from safecoll._collectives.overrides import overridden
+from safecoll._communicator import Communicator, for_safe_tensor
+from safecoll._torch.compiler import is_compiling
+from safecoll._torch.operations import (
+    ALL_TO_ALL_FLAT,
+)
+
+
+def all_to_all_single(
+    output: Tensor,
+    input: Tensor,
+    output_split_sizes: Sequence[int] | None = None,
+    input_split_sizes: Sequence[int] | None = None,
+    group: Group = None,
+    async_op: bool = False,
+    **kwargs: Any,
+) -> MaybeWork:
+    """Split `input` along dimension 0, send part r to rank r, and join what arrives in `output`."""
+    if is_compiling():
+        args = output, input, output_split_sizes, input_split_sizes, group, async_op
+        return traced(all_to_all_single, "output", args, kwargs)
+    fast = None if kwargs else for_safe_tensor(group, input)
+    if fast and is_safe_pair(output, input):
+        own_rows = _own_rows(fast, input, input_split_sizes)
+        if own_rows is not None and own_rows == _own_rows(fast, output, output_split_sizes):
+            buffers = output, input, output_split_sizes or [], input_split_sizes or []
+            found = of_all_to_all_single(*buffers, fast.size) if fast.ledger else None
+            return fast.send([(ALL_TO_ALL_FLAT, buffers, None, None)], found, async_op)
+
+    if answer := overridden("all_to_all_single", locals()):
+        return answer.value
+    with Call("all_to_all_single", group, async_op, kwargs) as call:
+        call.tensor("input", input)
+        call.tensor("output", output)
+        splits = _both_splits(call, output, input, output_split_sizes, input_split_sizes)
+        stage = call.writes({"output": output})
+        staged = stage.written(output, "output"), stage.read(input, "input")
+        step = ALL_TO_ALL_FLAT, (*staged, *splits), None, None
+        return call.send([step], of_all_to_all_single, output, input, *splits, call.size)
+
+
+def _both_splits(call: Call, output: Tensor, input: Tensor, *given: Any) -> list[list[int]]:
+    received, kept = _splits(call, "output", output, given[0])
+    sent, sent_to_self = _splits(call, "input", input, given[1])
+    if kept != sent_to_self:
+        call.refuse(
+            f"this rank's own part is {sent_to_self} bytes of input, but {kept} bytes of "
+            "output. Make the shapes and split sizes agree."
+        )
+    return [received, sent]
+
+
+def _own_rows(fast: Communicator, tensor: Tensor, splits: Any) -> int | None:
+    """The rows in this rank's own part; None if the split sizes need a closer look."""
+    rows = tensor.shape[0]
+    if splits is None:
+        return None if rows % fast.size else rows // fast.size
+    if type(splits) is not list or len(splits) != fast.size or set(map(type, splits)) != {int}:
+        return None
+    return splits[fast.rank] if min(splits) >= 0 and sum(splits) == rows else None
+
+
+def _splits(call: Call, name: str, tensor: Tensor, given: Any) -> tuple[list[int], int]:
+    """The checked split sizes, and the bytes in this rank's own part."""
+    argument, size = f"{name}_split_sizes", call.size
+    if not tensor.dim():
+        call.refuse(f"{name} has no dimension to split. Pass {name}.view(1).")
+    rows = tensor.shape[0]
+    if given is not None and not hasattr(given, "__len__"):
+        call.refuse(f"{argument} is {given!r}. Pass a list of ints.", TypeError)
+    if given is None or not len(given):
+        if rows % size:
+            call.refuse(
+                f"{name} has {rows} rows, which do not divide among {size} ranks. Pass {argument}."
+            )
+        return [], byte_size(tensor) // size
+    splits = [call.integer(f"{argument}[{rank}]", split) for rank, split in enumerate(given)]
+    call.one_per_rank(argument, splits)
+    if min(splits) < 0 or sum(splits) != rows:
+        call.refuse(f"{argument} is {splits}. Pass sizes that add up to {name}'s {rows} rows.")
+    return splits, byte_size(tensor) // max(rows, 1) * splits[call.rank]
+
+
+def all_to_all(
+    output_tensor_list: Sequence[Tensor],
+    input_tensor_list: Sequence[Tensor],
+    group: Group = None,
+    async_op: bool = False,
+    **kwargs: Any,
+) -> MaybeWork:
+    """Send input r to rank r, and write what rank r sends to output r. Sizes may differ."""
+    if is_compiling():
+        args = output_tensor_list, input_tensor_list, group, async_op
+        return traced(all_to_all, "output_tensor_list", args, kwargs)
+    if answer := overridden("all_to_all", locals()):
+        return answer.value
+    with Call("all_to_all", group, async_op, kwargs) as call:
+        lists = {"input_tensor_list": input_tensor_list, "output_tensor_list": output_tensor_list}
+        for name, tensors in lists.items():
+            call.tensors(name, tensors, exact=True)
+            call.one_per_rank(name, tensors)
+        inputs, outputs = (entries(name, tensors) for name, tensors in lists.items())
+        call.same_size(*list(outputs.items())[call.rank], *list(inputs.items())[call.rank])
+        steps = call.backend.all_to_all(call.writes(outputs), outputs, inputs)
+        return call.send(steps, of_all_to_all_lists, output_tensor_list, input_tensor_list)

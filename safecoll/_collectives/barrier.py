@@ -1,0 +1,169 @@
+"""A barrier that also waits for the device."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from datetime import timedelta
+from typing import Any
+
+import torch
+from typing_extensions import override
+
+from safecoll._backends.transport import ThroughDispatcher
+from safecoll._buffers.staging import Stage
+from safecoll._buffers.work import Handle, finish_copies
+from safecoll._checks.record.fingerprint import Fingerprint, shortened
+from safecoll._collectives import own_device
+from safecoll._collectives.arguments import check_keywords, resolve_group
+from safecoll._collectives.call import Group, MaybeWork, traced
+from safecoll._collectives.overrides import is_outsider
+from safecoll._communicator import Communicator, communicator_of, for_safe_tensor, is_intercepted
+from safecoll._config import settings
+from safecoll._torch import devices, groups
+from safecoll._torch.compiler import is_compiling
+from safecoll._torch.devices import Accelerator
+from safecoll._torch.groups import NO_TIMEOUT
+from safecoll._torch.operations import BARRIER, Step, new_options
+
+_UNNAMED = Fingerprint("barrier")
+_ON_THE_CPU = torch.empty(0, dtype=torch.uint8, device="cpu")
+
+
+def barrier(
+    group: Group = None,
+    async_op: bool = False,
+    device_ids: list[int] | None = None,
+    timeout: timedelta | None = None,
+    *,
+    name: str | None = None,
+    sync_device: bool = True,
+    **kwargs: Any,
+) -> MaybeWork:
+    """Finish this rank's earlier work, on its device too, then wait for every rank to do so.
+
+    With `async_op`, this call waits for the device and the handle's `wait()` for the ranks. The
+    wait for the whole device is left out with `sync_device=False`, and while a send or a receive
+    is unfinished there. Barriers with different `name`s are a mismatch; an unnamed one matches any.
+    """
+    if is_compiling():
+        args = group, async_op, device_ids, timeout
+        return traced(barrier, "", args, kwargs, name=name, sync_device=sync_device)
+    if not (name is None or isinstance(name, str)):
+        raise TypeError(f"barrier: name is {name!r}. Pass a string.")
+    found = _UNNAMED if name is None else Fingerprint("barrier", name=shortened(name))
+    fast = (
+        device_ids is None
+        and timeout is None
+        and not kwargs
+        and for_safe_tensor(group, _ON_THE_CPU)
+    )
+    if fast and fast.backend.is_only_backend and not _accelerator_in_use():
+        return fast.send(_cpu_steps(async_op), found, async_op)
+
+    if is_outsider("barrier", group):
+        return None
+    group = resolve_group("barrier", group)
+    _check(device_ids, timeout, kwargs)
+    options = new_options("Barrier", bool(async_op))
+    for keyword, value in (kwargs if timeout is None else {**kwargs, "timeout": timeout}).items():
+        setattr(options, keyword, value)
+    return _meet(group, found, options, bool(async_op), list(device_ids or ()), sync_device)
+
+
+def _accelerator_in_use() -> Accelerator | None:
+    accelerator = devices.default_accelerator()
+    return accelerator if accelerator and accelerator.is_in_use() else None
+
+
+@functools.cache
+def _cpu_steps(async_op: bool) -> list[Step]:
+    (options := new_options("Barrier", async_op)).device = torch.device("cpu")
+    return [(BARRIER, (options,), None, None)]
+
+
+def _check(device_ids: Any, timeout: Any, kwargs: dict[str, Any]) -> None:
+    check_keywords("barrier", kwargs)
+    if device_ids is not None and not (
+        isinstance(device_ids, (list, tuple)) and all(type(index) is int for index in device_ids)
+    ):
+        raise TypeError(f"barrier: device_ids is {device_ids!r}. Pass a list of ints, such as [0].")
+    if timeout is not None and not isinstance(timeout, timedelta):
+        raise TypeError(f"barrier: timeout is {timeout!r}. Pass a datetime.timedelta.")
+
+
+def _meet(
+    group: Any, found: Fingerprint, options: Any, async_op: bool, indices: list[int], syncs: bool
+) -> MaybeWork:
+    communicator, stage = _communicator_for(group, indices), Stage("barrier")
+    backend = communicator.backend
+    if accelerator := backend.accelerator or _accelerator_in_use():
+        count = accelerator.count()
+        if not all(0 <= index < count for index in indices):
+            raise ValueError(f"barrier: device_ids is {indices}. Pass indices below {count}.")
+        if syncs and settings.sync_device:
+            # After the call is recorded: a mismatch can leave the device with work that never ends.
+            busy = indices or [own_device.device_index(accelerator, group)]
+            awaits_stream = backend.accelerator is not None and not async_op
+            stage.before_sending(
+                functools.partial(own_device.finish_device_work, accelerator, busy, awaits_stream)
+            )
+    stage.before_sending(functools.partial(finish_copies, backend.pending_copies))
+    steps = [(BARRIER, (options,), None, None)]
+    subject, transport = (
+        (None, ThroughDispatcher(group, found)) if is_intercepted() else (found, None)
+    )
+    if not (accelerator := backend.accelerator):
+        options.device = torch.device(backend.device_type)
+        return communicator.send(steps, subject, async_op, stage, transport)
+
+    indices = [] if backend.has_one_device else indices  # The host must wait where it really runs.
+    index = indices[0] if indices else own_device.device_index(accelerator, group)
+    options.device = torch.device(backend.device_type, index)
+    if indices or not own_device.backend_knows_better(accelerator, group):
+        options.device_ids = indices or [index]
+    with accelerator.using(index):  # Torch allocates on the current device.
+        work = communicator.send(steps, subject, True, stage, transport)
+    handle = _DeviceBarrier([work] if work else [], communicator, accelerator, index)
+    return handle if async_op else handle.wait() and None
+
+
+def _communicator_for(group: Any, device_ids: list[int]) -> Communicator:
+    """That of the backend which torch's barrier would use, so a plain rank can meet this one."""
+    served = groups.device_types(group)
+    others = [device_type for device_type in served if device_type != "cpu"]
+    if not others:
+        return communicator_of(group, "cpu")
+    usual = devices.default_accelerator()
+    on_device = communicator_of(group, usual.type if usual and usual.type in others else others[0])
+    if "cpu" not in served:
+        return on_device
+    on_cpu = communicator_of(group, "cpu")
+    names_a_device = device_ids or getattr(group, "bound_device_id", None) is not None
+    follows = groups.BARRIER_FOLLOWS_DEVICE and on_device.backend.name != on_cpu.backend.name
+    return on_device if follows and names_a_device else on_cpu
+
+
+class _DeviceBarrier(Handle):
+    """The newer NCCL backend's `wait()` blocks only a stream; this one blocks the host."""
+
+    def __init__(
+        self, works: list[Any], communicator: Communicator, accelerator: Accelerator, index: int
+    ) -> None:
+        super().__init__(works)
+        self._ledger, self._accelerator, self._index = communicator.ledger, accelerator, index
+        if self._ledger:
+            self.explain = self._ledger.explain
+
+    @override
+    def wait(self, timeout: timedelta = NO_TIMEOUT) -> bool:
+        attended = self._ledger.attended() if self._ledger else contextlib.nullcontext()
+        with attended, self._accelerator.using(self._index):
+            is_done = super().wait(timeout)
+            if not self._accelerator.is_capturing():
+                self._accelerator.stream(self._index).synchronize()
+        return is_done
+
+    @override
+    def is_completed(self) -> bool:
+        return all(work.is_completed() for work in self._works)

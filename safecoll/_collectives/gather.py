@@ -1,0 +1,240 @@
+"""Calls that collect every rank's tensor."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from safecoll._buffers.layout import is_safe_list, is_safe_whole, is_tracked
+from safecoll._buffers.staging import shaped
+from safecoll._checks.record.fingerprint import (
+    of_list,
+    of_tensor,
+    of_tensors,
+)
+from safecoll._collectives.arguments import byte_size, entries
+from safecoll._collectives.call import Call, Group, MaybeWork, as_future, traced
+from safecoll._collectives.overrides import overridden
+from safecoll._communicator import for_safe_tensor
+from safecoll._torch.compiler import is_compiling
+from safecoll._torch.operations import (
+    ALL_GATHER,
+    ALL_GATHER_FLAT,
+    GATHER,
+)
+
+
+def all_gather(
+    tensor_list: Sequence[Tensor],
+    tensor: Tensor,
+    group: Group = None,
+    async_op: bool = False,
+    **kwargs: Any,
+) -> MaybeWork:
+    """Write each rank's `tensor` to its entry of `tensor_list`. Sizes may differ by rank."""
+    if is_compiling():
+        return traced(all_gather, "tensor_list", (tensor_list, tensor, group, async_op), kwargs)
+    fast = None if kwargs else for_safe_tensor(group, tensor)
+    if fast and is_safe_list(tensor_list, fast.size, tensor, fast.rank):
+        return fast.send([(ALL_GATHER, ([tensor_list], [tensor]), None, None)], tensor, async_op)
+
+    if answer := overridden("all_gather", locals()):
+        return answer.value
+    with Call("all_gather", group, async_op, kwargs) as call:
+        call.tensor("tensor", tensor)
+        call.tensors("tensor_list", tensor_list)
+        call.one_per_rank("tensor_list", tensor_list)
+        call.same_size(f"tensor_list[{call.rank}]", tensor_list[call.rank], "tensor", tensor)
+        outputs, source = _stage_list(call, entries("tensor_list", tensor_list), tensor)
+        steps = call.backend.all_gather(call.stage, outputs, source, call.rank)
+        return call.send(steps, of_list, "all_gather", tensor_list)
+
+
+def _stage_list(
+    call: Call, destinations: Mapping[str, Tensor], tensor: Tensor
+) -> tuple[list[Tensor], Tensor]:
+    stage = call.writes(destinations)
+    outputs = [stage.written(output, name) for name, output in destinations.items()]
+    source = stage.read(tensor, "tensor", (outputs[call.rank], 0) if outputs else None)
+    if len(set(map(byte_size, outputs))) > 1:
+        return outputs, shaped(source, outputs[call.rank].shape)
+    return [shaped(output, source.shape) for output in outputs], source
+
+
+def all_gather_single(
+    output_tensor: Tensor,
+    input_tensor: Tensor,
+    group: Group = None,
+    async_op: bool = False,
+    **kwargs: Any,
+) -> MaybeWork:
+    """Write every rank's `input_tensor`, in rank order, to `output_tensor` of any shape."""
+    name = "all_gather_single"
+    return _all_gather_flat(name, output_tensor, input_tensor, group, async_op, kwargs)
+
+
+def all_gather_into_tensor(
+    output_tensor: Tensor,
+    input_tensor: Tensor,
+    group: Group = None,
+    async_op: bool = False,
+    **kwargs: Any,
+) -> MaybeWork:
+    """Write every rank's `input_tensor`, in rank order, to `output_tensor` of any shape."""
+    name = "all_gather_into_tensor"
+    return _all_gather_flat(name, output_tensor, input_tensor, group, async_op, kwargs)
+
+
+def _all_gather_flat(
+    name: str,
+    output_tensor: Tensor,
+    input_tensor: Tensor,
+    group: Group,
+    async_op: bool,
+    kwargs: dict[str, Any],
+) -> MaybeWork:
+    if is_compiling():
+        args = output_tensor, input_tensor, group, async_op
+        return traced(all_gather_into_tensor, "output_tensor", args, kwargs)
+    fast = None if kwargs else for_safe_tensor(group, input_tensor)
+    is_safe = fast and is_safe_whole(output_tensor, input_tensor, fast.size, fast.rank)
+    if fast and is_safe and not is_tracked(output_tensor):
+        step = ALL_GATHER_FLAT, (output_tensor, input_tensor), None, None
+        return fast.send([step], input_tensor, async_op)
+
+    if answer := overridden(name, locals()):
+        return answer.value
+    with Call(name, group, async_op, kwargs) as call:
+        call.tensor("input_tensor", input_tensor)
+        buffers = _stage_whole(call, "output_tensor", output_tensor, "input_tensor", input_tensor)
+        step = ALL_GATHER_FLAT, buffers, None, None
+        return call.send([step], of_tensor, "all_gather", input_tensor)
+
+
+def _stage_whole(
+    call: Call, output_name: str, output: Tensor, name: str, tensor: Tensor
+) -> tuple[Tensor, Tensor]:
+    call.tensor(output_name, output)
+    call.same_size(output_name, output, name, tensor, call.size)
+    stage = call.writes({output_name: output})
+    whole = stage.written(output, output_name).view(-1)
+    return whole, stage.read(tensor, name, (whole, call.rank)).view(-1)
+
+
+def all_gather_coalesced(
+    output_tensor_lists: Sequence[Sequence[Tensor]],
+    input_tensor_list: Sequence[Tensor],
+    group: Group = None,
+    async_op: bool = False,
+    **kwargs: Any,
+) -> Any:
+    """Write rank r's inputs to `output_tensor_lists[r]`. Returns a future if `async_op`."""
+    if is_compiling():
+        args = output_tensor_lists, input_tensor_list, group, async_op
+        return traced(all_gather_coalesced, "output_tensor_lists", args, kwargs)
+    if answer := overridden("all_gather_coalesced", locals()):
+        return answer.value
+    with Call("all_gather_coalesced", group, async_op, kwargs) as call:
+        call.tensors("input_tensor_list", input_tensor_list)
+        inputs = entries("input_tensor_list", input_tensor_list)
+        rows = _rows(call, output_tensor_lists, inputs)
+        stage = call.writes({name: output for row in rows for name, output in row.items()})
+        sources = [stage.read(tensor, name) for name, tensor in inputs.items()]
+        written = [[stage.written(output, name) for name, output in row.items()] for row in rows]
+        buffers = [list(map(shaped, row, (source.shape for source in sources))) for row in written]
+        steps = call.backend.all_gather_many(buffers, sources)
+        return as_future(call.send(steps, of_tensors, "all_gather", input_tensor_list))
+
+
+def _rows(call: Call, lists: Any, inputs: Mapping[str, Tensor]) -> list[dict[str, Tensor]]:
+    """Check that each rank has an output for each input, and name them."""
+    call.sequence("output_tensor_lists", lists)
+    call.one_per_rank("output_tensor_lists", lists)
+    rows = []
+    for rank, outputs in enumerate(lists):
+        call.tensors(row := f"output_tensor_lists[{rank}]", outputs)
+        if len(outputs) != len(inputs):
+            call.refuse(f"{row} has {len(outputs)} entries. Pass one per input: {len(inputs)}.")
+        rows.append(entries(row, outputs))
+        for destination, source in zip(rows[-1].items(), inputs.items(), strict=True):
+            call.same_size(*destination, *source)
+    return rows
+
+
+def gather(
+    tensor: Tensor,
+    gather_list: Sequence[Tensor] | None = None,
+    dst: int | None = None,
+    group: Group = None,
+    async_op: bool = False,
+    group_dst: int | None = None,
+    **kwargs: Any,
+) -> MaybeWork:
+    """Write each rank's `tensor` to its entry of the destination rank's `gather_list`."""
+    if dst is None and group_dst is None:
+        dst = 0
+    if is_compiling():
+        args = tensor, gather_list, dst, group, async_op, group_dst
+        return traced(gather, "gather_list", args, kwargs)
+    fast = None if kwargs else for_safe_tensor(group, tensor)
+    if fast and (root := fast.peer(dst, group_dst)) is not None:
+        if root != fast.rank:
+            if gather_list is None:
+                return fast.send([(GATHER, ([], [tensor]), None, root)], tensor, async_op)
+        # A backend may copy the root's own tensor where autograd would see it.
+        elif is_safe_list(gather_list, fast.size, tensor, root) and not tensor.requires_grad:
+            return fast.send([(GATHER, ([gather_list], [tensor]), None, root)], tensor, async_op)
+
+    if answer := overridden("gather", locals()):
+        return answer.value
+    with Call("gather", group, async_op, kwargs) as call:
+        call.tensor("tensor", tensor)
+        root = call.peer("dst", dst, group_dst)
+        destinations = call.list_on_root("gather_list", gather_list, root, "destination", tensor)
+        outputs, source = _stage_list(call, destinations, tensor)
+        step = GATHER, ([outputs] if outputs else [], [source]), None, root
+        return call.send([step], of_tensor, "gather", tensor, None, root)
+
+
+def gather_single(
+    tensor: Tensor,
+    gather_tensor: Tensor | None = None,
+    dst: int | None = None,
+    group: Group = None,
+    async_op: bool = False,
+    group_dst: int | None = None,
+    **kwargs: Any,
+) -> MaybeWork:
+    """Write every rank's `tensor`, in rank order, to the destination rank's `gather_tensor`."""
+    if dst is None and group_dst is None:
+        dst = 0
+    if is_compiling():
+        args = tensor, gather_tensor, dst, group, async_op, group_dst
+        return traced(gather_single, "gather_tensor", args, kwargs)
+    if answer := overridden("gather_single", locals()):
+        return answer.value
+    with Call("gather_single", group, async_op, kwargs) as call:
+        call.tensor("tensor", tensor)
+        if (root := call.peer("dst", dst, group_dst)) != call.rank:
+            whole, source = None, call.writes({}).read(tensor, "tensor").view(-1)
+        elif gather_tensor is None:
+            call.refuse("gather_tensor must be specified on the destination rank.")
+        else:
+            whole, source = _stage_whole(call, "gather_tensor", gather_tensor, "tensor", tensor)
+        steps = call.backend.gather_flat(whole, source, root, call.size)
+        return call.send(steps, of_tensor, "gather", tensor, None, root)
+
+
+def gather_into_tensor(
+    tensor: Tensor,
+    gather_tensor: Tensor | None = None,
+    dst: int | None = None,
+    group: Group = None,
+    async_op: bool = False,
+    group_dst: int | None = None,
+    **kwargs: Any,
+) -> MaybeWork:
+    """Another name for `gather_single`."""
+    return gather_single(tensor, gather_tensor, dst, group, async_op, group_dst, **kwargs)

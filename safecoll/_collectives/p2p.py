@@ -1,0 +1,235 @@
+"""Sends and receives between two ranks."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from safecoll._backends.backend import MAX_TAG
+from safecoll._backends.transport import TorchFunctions
+from safecoll._buffers.staging import Stage
+from safecoll._checks.record.fingerprint import Fingerprint
+from safecoll._collectives.call import Call, Group, MaybeWork, traced
+from safecoll._collectives.overrides import is_outsider, overridden
+from safecoll._communicator import Communicator, for_safe_tensor
+from safecoll._torch import Work, c10d, groups, operations
+from safecoll._torch.compiler import is_compiling, run_eagerly
+from safecoll._torch.operations import BATCH, RECV, SEND, Step
+
+
+def send(
+    tensor: Tensor,
+    dst: int | None = None,
+    group: Group = None,
+    tag: int = 0,
+    group_dst: int | None = None,
+    **kwargs: Any,
+) -> None:
+    """Send `tensor` to another rank and wait for it to leave."""
+    if is_compiling():
+        traced(send, "", (tensor, dst, group, tag, group_dst), kwargs)
+        return
+    fast = None if kwargs else for_safe_tensor(group, tensor)
+    if fast and (peer := _fast_peer(fast, dst, group_dst, tag)) is not None:
+        fast.send([(SEND, ([tensor], peer, tag), None, peer)], tensor, False)
+        fast.backend.note_waited_transfer(tensor)
+    elif not overridden("send", locals()):
+        _staged(Call("send", group, False, kwargs), tensor, dst, group_dst, tag)
+
+
+def recv(
+    tensor: Tensor,
+    src: int | None = None,
+    group: Group = None,
+    tag: int = 0,
+    group_src: int | None = None,
+    **kwargs: Any,
+) -> int:
+    """Receive into `tensor`, from any rank if none is named. Returns the sender's global rank."""
+    if is_compiling():
+        if src is None and group_src is None:
+            return int(run_eagerly(recv, tensor, None, group, tag, **kwargs))
+        traced(recv, "tensor", (tensor, src, group, tag, group_src), kwargs)
+        return -1 if isinstance(group, int) else _global_rank(group, src, group_src)
+    fast = None if kwargs else for_safe_tensor(group, tensor)
+    if fast and (peer := _fast_peer(fast, src, group_src, tag)) is not None:
+        fast.send([(RECV, ([tensor], peer, tag), None, peer)], tensor, False)
+        fast.backend.note_waited_transfer(tensor)
+        return _global_rank(group, src, group_src)
+    if answer := overridden("recv", locals()):
+        return answer.value  # type: ignore[no-any-return]
+    sender = _staged(Call("recv", group, False, kwargs), tensor, src, group_src, tag)
+    return _global_rank(group, src, group_src) if sender is None else sender
+
+
+def _global_rank(group: Group, rank: Any, group_rank: Any) -> int:
+    if rank is not None or group is None:
+        return int(group_rank if rank is None else rank)
+    return int(c10d.get_process_group_ranks(group)[group_rank])
+
+
+def isend(
+    tensor: Tensor,
+    dst: int | None = None,
+    group: Group = None,
+    tag: int = 0,
+    group_dst: int | None = None,
+    **kwargs: Any,
+) -> MaybeWork:
+    """Start sending `tensor`. The message is delivered even if the handle is dropped."""
+    if is_compiling():
+        return run_eagerly(isend, tensor, dst, group, tag, group_dst, **kwargs)
+    if "group_src" in kwargs and sys._getframe(1).f_code is c10d.batch_isend_irecv.__code__:
+        group_dst = kwargs.pop("group_src")  # It takes any function but its own isend for irecv.
+    fast = None if kwargs else for_safe_tensor(group, tensor)
+    if fast and (peer := _fast_peer(fast, dst, group_dst, tag)) is not None:
+        stage = Stage.around(tensor, is_written=False)
+        return fast.send([(SEND, ([tensor], peer, tag), None, peer)], tensor, True, stage)
+    if answer := overridden("isend", locals()):
+        return answer.value
+    return _staged(Call("isend", group, True, kwargs), tensor, dst, group_dst, tag)
+
+
+def irecv(
+    tensor: Tensor,
+    src: int | None = None,
+    group: Group = None,
+    tag: int = 0,
+    group_src: int | None = None,
+    **kwargs: Any,
+) -> MaybeWork:
+    """Start receiving into `tensor`, from any rank if none is named."""
+    if is_compiling():
+        return run_eagerly(irecv, tensor, src, group, tag, group_src, **kwargs)
+    fast = None if kwargs else for_safe_tensor(group, tensor)
+    if fast and (peer := _fast_peer(fast, src, group_src, tag)) is not None:
+        (stage := Stage.around(tensor, is_written=True)).note_first_bytes(tensor)
+        return fast.send([(RECV, ([tensor], peer, tag), None, peer)], tensor, True, stage)
+    if answer := overridden("irecv", locals()):
+        return answer.value
+    return _staged(Call("irecv", group, True, kwargs), tensor, src, group_src, tag)
+
+
+def _fast_peer(fast: Communicator, rank: object, group_rank: object, tag: object) -> int | None:
+    """The peer's group rank, if the transfer can start at once."""
+    peer = fast.peer(rank, group_rank)
+    return peer if peer != fast.rank and type(tag) is int and 0 <= tag <= MAX_TAG else None
+
+
+def _staged(call: Call, tensor: Tensor, rank: Any, group_rank: Any, tag: Any) -> Any:
+    with call:
+        is_send = "send" in call.name
+        peer = _check(call, is_send, tensor, rank, group_rank, tag, call.is_deferred)
+        call.writes({} if is_send else {"tensor": tensor})
+        returned = call.send([_step(call, is_send, tensor, peer, tag)], Fingerprint, "transfer")
+        if not (call.async_op or call.is_deferred):
+            call.backend.note_waited_transfer(tensor)
+        return returned
+
+
+def _check(
+    call: Call, is_send: bool, tensor: Tensor, rank: Any, group_rank: Any, tag: Any, batched: bool
+) -> int | None:
+    """Check one transfer, and return its peer's group rank; None for any."""
+    call.tensor("tensor", tensor)
+    if not call.backend.lowest_tag <= call.integer("tag", tag) <= MAX_TAG:
+        call.refuse(f"tag is {tag}. Pass a number from 0 to {MAX_TAG}.")
+    if not is_send and rank is None and group_rank is None:
+        if call.size == 1:
+            call.refuse("the group has no other rank to receive from.")
+        return None
+    name = "dst" if is_send else "src"
+    peer = call.peer(name, rank, group_rank)
+    if peer == call.rank and not call.backend.sends_to_itself(batched):
+        call.refuse(f"{name} is this rank itself. Name another rank, or use Tensor.copy_().")
+    return peer
+
+
+def _step(call: Call, is_send: bool, tensor: Tensor, peer: int | None, tag: int) -> Step:
+    if is_send:
+        return SEND, ([call.stage.read(tensor, "tensor")], peer, tag), None, peer
+    call.stage.note_first_bytes(buffer := call.stage.written(tensor, "tensor"))
+    if peer is None:
+        return call.backend.receive_from_any(buffer, tag)
+    return RECV, ([buffer], peer, tag), None, peer
+
+
+def check_op(op: object) -> None:
+    if op not in (isend, irecv, c10d.isend, c10d.irecv):
+        raise ValueError(f"Invalid ``op``: {op!r}. Pass isend or irecv.")
+
+
+class P2POp(c10d.P2POp):  # type: ignore[misc]
+    """One entry of `batch_isend_irecv`. `op` is `isend` or `irecv`, safecoll's or torch's."""
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> P2POp:
+        return object.__new__(cls)
+
+    def __init__(
+        self,
+        op: Callable[..., Any],
+        tensor: Tensor,
+        peer: int | None = None,
+        group: Group = None,
+        tag: int = 0,
+        group_peer: int | None = None,
+    ) -> None:
+        check_op(op)
+        if not isinstance(tensor, Tensor):
+            raise TypeError(
+                f"P2POp: tensor is of type {type(tensor).__name__}. Pass a torch.Tensor."
+            )
+        if (peer is None) == (group_peer is None):
+            raise ValueError("P2POp: pass exactly one of peer and group_peer.")
+        if "group_peer" in operations.parameters_of("P2POp"):
+            super().__init__(op, tensor, peer, group, tag, group_peer)
+        else:
+            if peer is None:
+                peer = c10d.get_global_rank(group or groups.default_group(), group_peer)
+            super().__init__(op, tensor, peer, group, tag)
+
+
+def batch_isend_irecv(p2p_op_list: Sequence[Any]) -> list[Work]:
+    """Start several sends and receives together, and return their handles."""
+    if is_compiling():
+        return run_eagerly(batch_isend_irecv, p2p_op_list)  # type: ignore[no-any-return]
+    is_list = isinstance(p2p_op_list, (list, tuple)) and p2p_op_list
+    if not (is_list and all(isinstance(entry, c10d.P2POp) for entry in p2p_op_list)):
+        raise ValueError("Invalid ``p2p_op_list``. Pass a list of one or more P2POp.")
+    group, *others = {entry.group or groups.default_group() for entry in p2p_op_list}
+    if others:
+        raise ValueError("All ops need to use the same group. Make one batch for each group.")
+    if is_outsider("batch_isend_irecv", group):
+        return []
+
+    calls, steps = _stage_batch(group, p2p_op_list)
+    batch = [
+        c10d.P2POp(c10d.isend if kind is SEND else c10d.irecv, buffer, entry.peer, group, entry.tag)
+        for entry, (kind, ([buffer], *_), _, _) in zip(p2p_op_list, steps, strict=True)
+    ]
+    communicator, stages = calls[0].communicator, [call.stage for call in calls]
+    functions = TorchFunctions(group, {}, Fingerprint("transfer"))
+    communicator.send([(BATCH, (batch,), None, None)], None, False, None, functions)
+    if len(works := functions.returned) == len(calls):
+        return [*map(communicator.handle, ([work] for work in works), steps, stages)]
+    for stage in stages[1:]:  # NCCL returns one work for the whole batch.
+        stages[0].absorb(stage)
+    return [communicator.handle(works, steps[0], stages[0])] if works else []
+
+
+def _stage_batch(group: Any, batch: Sequence[Any]) -> tuple[list[Call], list[Step]]:
+    name, transfers, destinations = "batch_isend_irecv", [], {}
+    for index, entry in enumerate(batch):
+        call = Call(f"{name}: p2p_op_list[{index}]", group, True, {})
+        is_send = entry.op in (isend, c10d.isend)
+        peer = _check(call, is_send, entry.tensor, entry.peer, None, entry.tag, batched=True)
+        transfers.append((call, is_send, entry.tensor, peer, entry.tag))
+        if not is_send:
+            destinations[f"p2p_op_list[{index}].tensor"] = entry.tensor
+    regions = Call(name, group, True, {}).separate_regions(destinations)
+    for call, *_ in transfers:
+        call.open_stage(regions)
+    return [call for call, *_ in transfers], [_step(*transfer) for transfer in transfers]

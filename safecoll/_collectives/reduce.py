@@ -1,0 +1,138 @@
+"""Reductions whose result has the shape of their input."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from safecoll._buffers.layout import is_safe_list
+from safecoll._buffers.overlap import overlap, overlapping_pair, region_of
+from safecoll._buffers.reductions import Op
+from safecoll._checks.record.fingerprint import of_tensor, of_tensors
+from safecoll._collectives.arguments import entries
+from safecoll._collectives.call import Call, Group, MaybeWork, as_future, traced
+from safecoll._collectives.overrides import overridden
+from safecoll._communicator import for_safe_tensor
+from safecoll._torch import ReduceOp
+from safecoll._torch.compiler import is_compiling
+from safecoll._torch.operations import ALL_REDUCE, ALL_REDUCE_INTO, ALL_REDUCE_MANY, REDUCE, Step
+
+
+def all_reduce(
+    tensor: Tensor,
+    op: Op = ReduceOp.SUM,
+    group: Group = None,
+    async_op: bool = False,
+    *,
+    out: Tensor | None = None,
+    **kwargs: Any,
+) -> MaybeWork:
+    """Reduce `tensor` over the group, in place.
+
+    With `out`, a tensor of the same shape and dtype, the result goes there and `tensor` is only
+    read. `op` is a `ReduceOp` or its name, such as "mean". Autograd does not see this call.
+    """
+    if is_compiling():
+        return traced(
+            all_reduce,
+            "tensor" if out is None else "out",
+            (tensor, op, group, async_op),
+            kwargs,
+            out=out,
+        )
+    fast = None if kwargs else for_safe_tensor(group, tensor)
+    if fast and (name := fast.backend.native_op(op, tensor)):
+        if out is None:
+            return fast.send([(ALL_REDUCE, ([tensor],), name, None)], tensor, async_op)
+        if is_safe_list([out], 1, tensor, 0):
+            return fast.send([(ALL_REDUCE_INTO, (out, tensor), name, None)], tensor, async_op)
+
+    if answer := overridden("all_reduce", locals()):
+        return answer.value
+    with Call("all_reduce", group, async_op, kwargs) as call:
+        call.tensor("tensor", tensor)
+        call.reducing(op)
+        step = _into(call, tensor, tensor if out is None else out)
+        return call.send([step], of_tensor, "all_reduce", tensor, call.op_name)
+
+
+def _into(call: Call, tensor: Tensor, out: Tensor) -> Step:
+    if out is tensor or _is_the_input(call, out, tensor):
+        buffer = call.writes({"tensor": tensor}).updated(tensor, "tensor")
+        return ALL_REDUCE, ([buffer],), call.op, None
+    source, target = call.writes({"out": out}).apart(tensor, "tensor", out, "out")
+    return ALL_REDUCE_INTO, (target, source), call.op, None
+
+
+def _is_the_input(call: Call, out: Tensor, tensor: Tensor) -> bool:
+    """Check `out`. It is either the very view that `tensor` is, or separate from it."""
+    call.tensor("out", out, exact=True)
+    if out.shape != tensor.shape:
+        call.refuse(
+            f"out has shape {list(out.shape)}, but tensor has shape {list(tensor.shape)}. "
+            "Pass torch.empty_like(tensor)."
+        )
+    views = [(region_of(t), t.is_conj(), t.is_neg()) for t in (out, tensor)]
+    shared = overlap(views[0][0], views[1][0])
+    if shared and views[0] != views[1]:
+        call.refuse("out overlaps tensor, which must stay intact. Pass a separate tensor.")
+    return shared
+
+
+def all_reduce_coalesced(
+    tensors: Sequence[Tensor] | Tensor,
+    op: Op = ReduceOp.SUM,
+    group: Group = None,
+    async_op: bool = False,
+    **kwargs: Any,
+) -> Any:
+    """Reduce each of `tensors` in place, in one call. Returns a future if `async_op`."""
+    if isinstance(tensors, Tensor):
+        tensors = [tensors]
+    if is_compiling():
+        return traced(all_reduce_coalesced, "tensors", (tensors, op, group, async_op), kwargs)
+    if answer := overridden("all_reduce_coalesced", locals()):
+        return answer.value
+    with Call("all_reduce_coalesced", group, async_op, kwargs) as call:
+        call.tensors("tensors", tensors)
+        call.reducing(op)
+        named = entries("tensors", tensors)
+        stage = call.open_stage(regions := call.regions(named))
+        # A tensor listed twice must be reduced once, not twice over.
+        repeats = overlapping_pair(regions) is not None
+        buffers = [stage.updated(tensor, name, copy=repeats) for name, tensor in named.items()]
+        step = ALL_REDUCE_MANY, (buffers,), call.op, None
+        return as_future(call.send([step], of_tensors, "all_reduce", tensors, call.op_name))
+
+
+def reduce(
+    tensor: Tensor,
+    dst: int | None = None,
+    op: Op = ReduceOp.SUM,
+    group: Group = None,
+    async_op: bool = False,
+    group_dst: int | None = None,
+    **kwargs: Any,
+) -> MaybeWork:
+    """Reduce `tensor` into itself on the destination rank. On the others it is only read."""
+    if is_compiling():
+        return traced(reduce, "tensor", (tensor, dst, op, group, async_op, group_dst), kwargs)
+    fast = None if kwargs else for_safe_tensor(group, tensor)
+    if fast and (name := fast.backend.native_op(op, tensor)):
+        root = fast.peer(dst, group_dst)
+        if root == fast.rank or (root is not None and fast.backend.keeps_reduce_inputs):
+            return fast.send([(REDUCE, ([tensor],), name, root)], tensor, async_op)
+
+    if answer := overridden("reduce", locals()):
+        return answer.value
+    with Call("reduce", group, async_op, kwargs) as call:
+        call.tensor("tensor", tensor)
+        call.reducing(op)
+        if (root := call.peer("dst", dst, group_dst)) == call.rank:
+            buffer = call.writes({"tensor": tensor}).updated(tensor, "tensor")
+        else:
+            buffer = call.backend.reduce_input(call.writes({}), tensor)
+        step = REDUCE, ([buffer],), call.op, root
+        return call.send([step], of_tensor, "reduce", tensor, call.op_name, root)

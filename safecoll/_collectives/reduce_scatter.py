@@ -1,0 +1,113 @@
+"""Reductions that leave each rank one part of the result."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from safecoll._buffers.layout import is_safe_list, is_safe_whole, is_tracked
+from safecoll._buffers.reductions import Op
+from safecoll._checks.record.fingerprint import (
+    of_list,
+    of_tensor,
+)
+from safecoll._collectives.arguments import entries
+from safecoll._collectives.call import Call, Group, MaybeWork, traced
+from safecoll._collectives.overrides import overridden
+from safecoll._communicator import Communicator, for_safe_tensor
+from safecoll._torch import ReduceOp
+from safecoll._torch.compiler import is_compiling
+from safecoll._torch.operations import (
+    REDUCE_SCATTER,
+    REDUCE_SCATTER_FLAT,
+)
+
+
+def reduce_scatter(
+    output: Tensor,
+    input_list: Sequence[Tensor],
+    op: Op = ReduceOp.SUM,
+    group: Group = None,
+    async_op: bool = False,
+    **kwargs: Any,
+) -> MaybeWork:
+    """Reduce entry r of every rank's `input_list` into rank r's `output`. Sizes may differ."""
+    if is_compiling():
+        return traced(reduce_scatter, "output", (output, input_list, op, group, async_op), kwargs)
+    fast = None if kwargs else for_safe_tensor(group, output)
+    name = fast and _native_op(fast, op, output, async_op)
+    if fast and name and is_safe_list(input_list, fast.size, output, fast.rank):
+        return fast.send([(REDUCE_SCATTER, ([output], [input_list]), name, None)], output, async_op)
+
+    if answer := overridden("reduce_scatter", locals()):
+        return answer.value
+    with Call("reduce_scatter", group, async_op, kwargs) as call:
+        call.tensor("output", output)
+        call.tensors("input_list", input_list, exact=True)
+        call.one_per_rank("input_list", input_list)
+        call.same_size("output", output, f"input_list[{call.rank}]", input_list[call.rank])
+        call.reducing(op)
+        stage, inputs = call.writes({"output": output}), entries("input_list", input_list)
+        steps = call.backend.reduce_scatter(stage, output, inputs, call.op, call.rank)
+        return call.send(steps, of_list, "reduce_scatter", input_list, call.op_name)
+
+
+def reduce_scatter_single(
+    output: Tensor,
+    input: Tensor,
+    op: Op = ReduceOp.SUM,
+    group: Group = None,
+    async_op: bool = False,
+    **kwargs: Any,
+) -> MaybeWork:
+    """Reduce `input` over the group, and write its r-th equal part to rank r's `output`."""
+    return _reduce_scatter_flat("reduce_scatter_single", output, input, op, group, async_op, kwargs)
+
+
+def reduce_scatter_tensor(
+    output: Tensor,
+    input: Tensor,
+    op: Op = ReduceOp.SUM,
+    group: Group = None,
+    async_op: bool = False,
+    **kwargs: Any,
+) -> MaybeWork:
+    """Reduce `input` over the group, and write its r-th equal part to rank r's `output`."""
+    return _reduce_scatter_flat("reduce_scatter_tensor", output, input, op, group, async_op, kwargs)
+
+
+def _reduce_scatter_flat(
+    function: str,
+    output: Tensor,
+    input: Tensor,
+    op: Op,
+    group: Group,
+    async_op: bool,
+    kwargs: dict[str, Any],
+) -> MaybeWork:
+    if is_compiling():
+        return traced(reduce_scatter_tensor, "output", (output, input, op, group, async_op), kwargs)
+    fast = None if kwargs else for_safe_tensor(group, output)
+    name = fast and _native_op(fast, op, output, async_op)
+    is_safe = fast and is_safe_whole(input, output, fast.size, fast.rank)
+    if fast and name and is_safe and not input.requires_grad:
+        return fast.send([(REDUCE_SCATTER_FLAT, (output, input), name, None)], output, async_op)
+
+    if answer := overridden(function, locals()):
+        return answer.value
+    with Call(function, group, async_op, kwargs) as call:
+        call.tensor("output", output)
+        call.tensor("input", input, exact=True)
+        call.same_size("input", input, "output", output, call.size)
+        call.reducing(op)
+        steps = call.backend.reduce_scatter_flat(
+            call.writes({"output": output}), output, input, call.op, call.rank, call.is_deferred
+        )
+        return call.send(steps, of_tensor, "reduce_scatter", output, call.op_name)
+
+
+def _native_op(fast: Communicator, op: Any, output: Tensor, async_op: bool) -> str | None:
+    is_native = fast.backend.scatters_natively(async_op) and not is_tracked(output)
+    return fast.backend.native_op(op, output) if is_native else None

@@ -1,0 +1,90 @@
+"""Calls that hand out one rank's tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from safecoll._buffers.layout import is_safe_list, is_tracked
+from safecoll._buffers.staging import shaped
+from safecoll._checks.record.fingerprint import (
+    of_tensor,
+)
+from safecoll._collectives.call import Call, Group, MaybeWork, traced
+from safecoll._collectives.overrides import overridden
+from safecoll._communicator import for_safe_tensor
+from safecoll._torch.compiler import is_compiling
+from safecoll._torch.operations import (
+    BROADCAST,
+    SCATTER,
+)
+
+
+def broadcast(
+    tensor: Tensor,
+    src: int | None = None,
+    group: Group = None,
+    async_op: bool = False,
+    group_src: int | None = None,
+    **kwargs: Any,
+) -> MaybeWork:
+    """Write the source rank's `tensor` to every other rank's."""
+    if is_compiling():
+        return traced(broadcast, "tensor", (tensor, src, group, async_op, group_src), kwargs)
+    fast = None if kwargs else for_safe_tensor(group, tensor)
+    if fast and (root := fast.peer(src, group_src)) is not None:
+        return fast.send([(BROADCAST, ([tensor],), None, root)], tensor, async_op)
+
+    if answer := overridden("broadcast", locals()):
+        return answer.value
+    with Call("broadcast", group, async_op, kwargs) as call:
+        call.tensor("tensor", tensor)
+        if (root := call.peer("src", src, group_src)) == call.rank:
+            buffer = call.writes({}).read(tensor, "tensor")
+            call.stage.results.append(tensor)
+        else:
+            buffer = call.writes({"tensor": tensor}).written(tensor, "tensor")
+        step = BROADCAST, ([buffer],), None, root
+        return call.send([step], of_tensor, "broadcast", tensor, None, root)
+
+
+def scatter(
+    tensor: Tensor,
+    scatter_list: Sequence[Tensor] | None = None,
+    src: int | None = None,
+    group: Group = None,
+    async_op: bool = False,
+    group_src: int | None = None,
+    **kwargs: Any,
+) -> MaybeWork:
+    """Write entry r of the source rank's `scatter_list` to rank r's `tensor`."""
+    if src is None and group_src is None:
+        src = 0
+    if is_compiling():
+        args = tensor, scatter_list, src, group, async_op, group_src
+        return traced(scatter, "tensor", args, kwargs)
+    fast = None if kwargs else for_safe_tensor(group, tensor)
+    if fast and not is_tracked(tensor) and (root := fast.peer(src, group_src)) is not None:
+        if root != fast.rank:
+            if scatter_list is None:
+                return fast.send([(SCATTER, ([tensor], []), None, root)], tensor, async_op)
+        elif is_safe_list(scatter_list, fast.size, tensor, root):
+            return fast.send([(SCATTER, ([tensor], [scatter_list]), None, root)], tensor, async_op)
+
+    if answer := overridden("scatter", locals()):
+        return answer.value
+    with Call("scatter", group, async_op, kwargs) as call:
+        call.tensor("tensor", tensor)
+        root = call.peer("src", src, group_src)
+        inputs = call.list_on_root("scatter_list", scatter_list, root, "source", tensor)
+        output = call.writes({"tensor": tensor}).written(tensor, "tensor")
+        sources = [
+            shaped(
+                call.stage.read(entry, name, (output, 0) if rank == root else None), output.shape
+            )
+            for rank, (name, entry) in enumerate(inputs.items())
+        ]
+        step = SCATTER, ([output], [sources] if sources else []), None, root
+        return call.send([step], of_tensor, "scatter", tensor, None, root)

@@ -1,0 +1,204 @@
+"""A group's backend, transport and ledger. This is the only code that sends."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor, strided
+
+from safecoll._backends.backend import Backend
+from safecoll._backends.gloo import Gloo
+from safecoll._backends.nccl import Nccl
+from safecoll._backends.transport import Transport
+from safecoll._buffers.layout import PLAIN_TYPES, WIRE_DTYPES
+from safecoll._buffers.staging import Stage
+from safecoll._buffers.work import Handle, RegisteredWork, finish_copies
+from safecoll._checks.monitor import session
+from safecoll._checks.record.fingerprint import Fingerprint
+from safecoll._config import settings
+from safecoll._errors import is_interruption
+from safecoll._torch import c10d, groups, pytree
+from safecoll._torch.coalescing import queues
+from safecoll._torch.dispatcher import dispatch_modes, has_torch_function, is_transforming
+from safecoll._torch.groups import registers_works, world
+from safecoll._torch.operations import TRANSFERS, Step
+
+
+class Communicator:
+    """One group's way to send the tensors of one device type.
+
+    It never changes. When the settings or the checks do, a new one takes its place, so a call that
+    has begun is not affected.
+    """
+
+    def __init__(self, group: Any, backend: Backend) -> None:
+        self.revision = None if backend.is_resizable else settings.revision
+        self.backend = backend
+        self.size: int = group.size()
+        self.rank: int = group.rank()
+        self.group_ranks = groups.group_ranks(group)
+        self.ledger = session.ledger_of(group, backend.device_type)
+        self.transport = backend.transport(group, self.ledger is not None)
+
+    def peer(self, global_rank: object, group_rank: object) -> int | None:
+        """The group rank named by exactly one of the two; None if it needs a closer look."""
+        if group_rank is None:
+            if type(global_rank) is int and self.group_ranks:
+                return self.group_ranks.get(global_rank)
+        elif global_rank is None and type(group_rank) is int and 0 <= group_rank < self.size:
+            return group_rank
+        return None
+
+    def send(
+        self,
+        steps: Sequence[Step],
+        subject: Tensor | Fingerprint | None,
+        async_op: bool,
+        stage: Stage | None = None,
+        transport: Transport | None = None,
+    ) -> Any:
+        """Record one call, launch its steps, and wait or return its handle.
+
+        `subject` is its fingerprint, or the tensor that gives it. It is None with a `transport`
+        of the call's own, which leaves the recording to the kernel.
+        """
+        ledger, transport = self.ledger, transport or self.transport
+        works: list[Any] = []
+        receipt, handle = [0], None
+        try:
+            if ledger:
+                ledger.is_attended = True
+                if subject is not None:
+                    ledger.record(subject, steps[0], receipt)
+            if stage:
+                stage.prepare()
+            for step in steps:
+                transport.launch(works, step, async_op)
+            if async_op and any(works):
+                handle = self.handle(works, steps[0], stage)
+            else:
+                for work in works:
+                    if work:
+                        work.wait()
+                if stage:
+                    finish_copies(self.backend.pending_copies)
+                    stage.copy_back()
+        except BaseException as error:
+            if ledger and not works:
+                ledger.retract(receipt)
+            if works and is_interruption(error):
+                self._see_through(works, steps, async_op, stage, transport)
+            elif ledger and isinstance(error, RuntimeError):
+                ledger.explain()
+            raise
+        finally:
+            if ledger:
+                ledger.is_attended = False
+        if ledger and ledger.error:  # An abort may have ended the call as if it had succeeded.
+            ledger.raise_error()
+        return handle
+
+    def handle(self, works: Sequence[Any], step: Step, stage: Stage | None) -> Any:
+        handle = self.backend.handle(works, step, stage, self.ledger is not None)
+        if self.ledger and isinstance(handle, Handle):
+            handle.explain = self.ledger.explain
+        if registers_works():
+            written = stage.results if stage and stage.results else pytree.tree_leaves(step[1][0])
+            return RegisteredWork(handle, [each for each in written if isinstance(each, Tensor)])
+        return handle
+
+    def _see_through(
+        self,
+        works: list[Any],
+        steps: Sequence[Step],
+        async_op: bool,
+        stage: Stage | None,
+        transport: Transport,
+    ) -> None:
+        """A signal handler raised after the call was sent. As in torch, the call still finishes."""
+        with contextlib.suppress(RuntimeError):  # The handler's exception is the one to raise.
+            for step in steps[len(works) :]:
+                transport.launch(works, step, async_op)
+            if async_op:
+                self.handle(works, steps[0], stage)
+                return
+            for work in filter(None, works):
+                # A second wait for one of Gloo's transfers would hang.
+                if not (steps[0][0] in TRANSFERS and work.is_completed()):
+                    work.wait()
+            if stage:
+                stage.copy_back()
+
+
+_communicators: dict[int, dict[str, Communicator]] = {}
+
+
+def communicator_of(group: Any, device_type: str) -> Communicator:
+    known = _communicators.get(id(group))
+    if known is None:
+        known = _communicators[id(group)] = {}
+        weakref.finalize(group, _communicators.pop, id(group), None).atexit = False
+    found = known.get(device_type)
+    if found is None or found.revision is not settings.revision:
+        backend = found.backend if found else _new_backend(group, device_type)
+        found = known[device_type] = Communicator(group, backend)
+    return found
+
+
+def _new_backend(group: Any, device_type: str) -> Backend:
+    name = groups.backend_name(group, device_type)
+    return (Nccl if "nccl" in name else Gloo if name == "gloo" else Backend)(group, device_type)
+
+
+def is_intercepted() -> bool:
+    """Whether something on this thread has to see a call as one of torch's functions makes it."""
+    return c10d._world is not world or is_transforming() or bool(dispatch_modes())
+
+
+def for_safe_tensor(group: Any, tensor: Any) -> Communicator | None:
+    """None unless `tensor` is safe and nothing stands between the call and the backend.
+
+    Every fast path starts here, with cold caches, where each further call costs half a microsecond.
+    """
+    if type(tensor) not in PLAIN_TYPES or has_torch_function(tensor):
+        return None
+    if tensor.layout is not strided or tensor.is_nested or tensor.dtype not in WIRE_DTYPES:
+        return None
+    if not tensor.is_contiguous() or tensor.is_neg():  # No wire dtype has a conj bit.
+        return None
+    if queues or c10d._world is not world or is_transforming() or dispatch_modes():
+        return None
+    if group is None:
+        group = world._default_pg
+    device_type = "cpu" if tensor.is_cpu else "cuda" if tensor.is_cuda else tensor.device.type
+    try:
+        found = _communicators[id(group)][device_type]
+    except KeyError:
+        if not groups.is_group(group):
+            return None
+        found = communicator_of(group, device_type)
+    if found.revision is not settings.revision:
+        found = communicator_of(group, device_type)
+    backend = found.backend
+    return found if backend.takes_safe_tensors and not backend.pending_copies else None
+
+
+def finish_all_copies() -> None:
+    for known in list(_communicators.values()):
+        for communicator in list(known.values()):
+            finish_copies(communicator.backend.pending_copies)
+
+
+def forget(group: Any) -> None:
+    """Release what a destroyed group had, even if the program still holds the group."""
+    _communicators.get(id(group), {}).clear()
+    if session.current:
+        session.current.forget(id(group))
+
+
+def forget_all() -> None:
+    for known in list(_communicators.values()):
+        known.clear()

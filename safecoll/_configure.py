@@ -1,0 +1,39 @@
+"""`configure()`, which tells what is running about a change of settings."""
+
+from __future__ import annotations
+
+import os
+from datetime import timedelta
+from typing import Literal
+
+import torch.distributed
+
+from safecoll import _config
+
+
+def configure(
+    *,
+    checks: Literal["on", "strict", "off"] | None = None,
+    stall_after: float | timedelta | None = None,
+    shm_dir: str | os.PathLike[str] | None = None,
+    sync_device: bool | None = None,
+    nccl: Literal["torch", "direct"] | None = None,
+) -> None:
+    """Change settings for this process. An argument left out keeps its value.
+
+    A call that another thread has begun ends under the settings that it began with.
+
+    Args:
+        checks: "strict" stops a mismatch before data moves across hosts too. "off" ends running
+            checks; to start them again, call `watch()` on every rank.
+        stall_after: the seconds that a rank may wait before a warning says for whom.
+        shm_dir: where one host's ranks share memory. Read when the checks start.
+        sync_device: False stops every `barrier()` from waiting for the whole device.
+        nccl: "direct" sends the main synchronous collectives straight to libnccl, without torch's
+            timeout or flight recorder. Every rank needs the same value.
+    """
+    _config.update(locals())
+    if torch.distributed.is_available():
+        from safecoll._checks.monitor import session
+
+        session.apply_settings()

@@ -1,0 +1,1 @@
+"""Helpers that keep control flow the same on all ranks."""

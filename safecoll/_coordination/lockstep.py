@@ -1,0 +1,86 @@
+"""Decisions that all ranks take alike."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from typing import Generic, TypeVar
+
+import torch
+
+from safecoll._checks.detectors.report import name_ranks
+from safecoll._collectives.call import Group
+from safecoll._collectives.overrides import is_outsider
+from safecoll._errors import log
+from safecoll.functional._agreement import exchange
+from safecoll.functional._group_info import GroupInfo, info_of
+from safecoll.functional._primitives import run
+
+_T = TypeVar("_T")
+_HAS_ITEM, _ENDED, _FAILED = range(3)
+
+
+def any_rank(flag: object, *, group: Group = None) -> bool:
+    """Whether `flag` is true on any rank. Every rank gets the same answer."""
+    return _vote("any_rank", flag, "MAX", group)
+
+
+def all_ranks(flag: object, *, group: Group = None) -> bool:
+    """Whether `flag` is true on all ranks. Every rank gets the same answer."""
+    return _vote("all_ranks", flag, "MIN", group)
+
+
+def _vote(call: str, flag: object, op: str, group: Group) -> bool:
+    if is_outsider(call, group):
+        return bool(flag)
+    own = torch.tensor([bool(flag)], device="cpu")
+    return bool(run("all_reduce", own, info_of(call, group), op, 0))
+
+
+def in_lockstep(iterable: Iterable[_T], *, group: Group = None) -> Iterable[_T]:
+    """Iterate until the first rank runs out, at one small collective per item.
+
+    It can be iterated once per epoch, as `iterable` can. It logs once that items were dropped.
+    """
+    return _Lockstep(iterable, group)
+
+
+class _Lockstep(Generic[_T]):
+    def __init__(self, iterable: Iterable[_T], group: Group) -> None:
+        self._iterable, self._group, self._has_logged = iterable, group, False
+
+    def __iter__(self) -> Iterator[_T]:
+        if is_outsider("in_lockstep", self._group):
+            yield from self._iterable
+            return
+        info, iterator, count = info_of("in_lockstep", self._group), None, 0
+        while True:
+            held: list[_T] = []
+            try:
+                iterator = iter(self._iterable) if iterator is None else iterator
+                with contextlib.suppress(StopIteration):
+                    held.append(next(iterator))
+            except Exception:
+                exchange([_FAILED], info)
+                raise
+            states = [state for [state] in exchange([_HAS_ITEM if held else _ENDED], info)]
+            if any(states):
+                self._end(states, info, count)
+                return
+            count += 1
+            yield held.pop()
+
+    def _end(self, states: list[int], info: GroupInfo, count: int) -> None:
+        def ranks_in(wanted: int) -> str:
+            return name_ranks(
+                [r for r, s in zip(info.members(), states, strict=True) if s == wanted]
+            )
+
+        if _FAILED in states:
+            raise RuntimeError(f"in_lockstep: the iterable raised on {ranks_in(_FAILED)}.")
+        if _HAS_ITEM in states and info.rank == 0 and not self._has_logged:
+            self._has_logged = True
+            log.warning(
+                "safecoll: %s ran out after %d batches; the rest were dropped on %s.",
+                *(ranks_in(_ENDED), count, ranks_in(_HAS_ITEM)),
+            )

@@ -1,0 +1,227 @@
+"""Lets some ranks work alone while the rest wait.
+
+They wait on the job's store and not in a collective, which the group's timeout would end.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import json
+import os
+import secrets
+import socket
+import sys
+import threading
+import time
+import traceback
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import torch
+
+from safecoll._checks.monitor import session
+from safecoll._checks.record.site import waits_on_purpose
+from safecoll._collectives.barrier import barrier
+from safecoll._collectives.own_device import device_index, finish_device_work
+from safecoll._config import settings
+from safecoll._torch import devices, stores, torch_dist
+from safecoll.functional._agreement import exchange
+from safecoll.functional._group_info import GroupInfo, info_of
+from safecoll.functional._primitives import run
+
+_T = TypeVar("_T")
+
+_LONGEST_POLL_SECONDS = 0.25
+_PULSE_SECONDS = 10.0
+# Work that holds the GIL stops the pulse too, so silence must be long to mean death.
+_SILENCE_SECONDS = 1800.0
+_MAX_TRACEBACK = 20_000
+
+
+class _Thread(threading.local):
+    is_in_a_turn = False
+
+
+_thread = _Thread()
+
+
+def run_on_main(fn: Callable[..., _T], /, *args: Any, per_node: bool = False, **kwargs: Any) -> _T:
+    """Call `fn(*args, **kwargs)` on rank 0, and return its result on every rank.
+
+    With `per_node`, each node's first rank calls it for that node. The others wait for as long as
+    it takes. If it raises, every rank does. `fn` must not call collectives, and the result must
+    pickle. Inside `run_on_main` or `main_first`, this is a plain call.
+    """
+    if not callable(fn):
+        raise TypeError(
+            f"run_on_main: fn is of type {type(fn).__name__}. Pass the function itself."
+        )
+    meeting = _meet("run_on_main", per_node)
+    if meeting is None:
+        return fn(*args, **kwargs)
+    saved = io.BytesIO()
+    with meeting.turn(meeting.mains) as is_ours:
+        if is_ours:
+            result = fn(*args, **kwargs)
+            torch.save(result, saved)
+    shared = meeting.share(saved.getvalue())
+    if is_ours:
+        return result
+    loaded: _T = torch.load(io.BytesIO(shared), map_location=_on_own_device, weights_only=False)
+    return loaded
+
+
+def _on_own_device(storage: Any, location: str) -> Any:
+    """Loading onto the main rank's GPU would create a context there."""
+    return storage.cuda() if location.startswith("cuda") else None
+
+
+@contextlib.contextmanager
+def main_first(*, per_node: bool = False) -> Iterator[None]:
+    """Run the block on rank 0, or on each node's first rank, and then on all the others.
+
+    All ranks leave together, however long that takes. If the block raises on any, every rank does.
+    The block must not call collectives. Inside another such block, it has no effect.
+    """
+    meeting = _meet("main_first", per_node)
+    if meeting is None:
+        yield
+        return
+    others = [rank for rank in range(meeting.info.size) if rank not in meeting.mains]
+    for ranks in (meeting.mains, others):
+        with meeting.turn(ranks) as is_ours:
+            if is_ours:
+                yield
+
+
+def _meet(call: str, per_node: bool) -> _Meeting | None:
+    """None if there is nobody to wait for: in a world of one, or during another turn."""
+    info = info_of(call, None)
+    return None if _thread.is_in_a_turn or info.size == 1 else _Meeting(call, per_node, info)
+
+
+class _Meeting:
+    def __init__(self, call: str, per_node: bool, info: GroupInfo) -> None:
+        self._call, self.info, self._turns = call, info, 0
+        barrier(name=f"{call} per node" if per_node else call)
+        node = [socket.gethostname(), os.environ.get("GROUP_RANK"), os.environ.get("NODE_RANK")]
+        is_first = os.environ.get("LOCAL_RANK") == "0"
+        own = [secrets.randbits(62), zlib.crc32(repr(node).encode()), is_first]
+        rows = exchange(own, info)
+        self._key = f"safecoll/turn/{rows[0][0]}"
+        main_of_node: dict[int, int] = {}
+        self._main_of = []
+        for rank, (_, node_id, starts_a_node) in enumerate(rows):
+            if node_id not in main_of_node or starts_a_node:
+                main_of_node[node_id] = rank
+            self._main_of.append(main_of_node[node_id] if per_node else 0)
+        self.mains = sorted(set(self._main_of))
+
+    @contextlib.contextmanager
+    def turn(self, ranks: Sequence[int]) -> Iterator[bool]:
+        """Yields whether this rank is one of `ranks`, then waits for all of them to finish."""
+        self._turns += 1
+        store = torch_dist.PrefixStore(f"{self._key}/{self._turns}", stores.default_store())
+        if self.info.rank not in ranks:
+            yield False
+        else:
+            _thread.is_in_a_turn = True
+            try:
+                with _pulsing(store):
+                    yield True
+                    _finish_own_device()
+            except BaseException as error:
+                self._tell(store, error, len(ranks))
+                raise
+            finally:
+                _thread.is_in_a_turn = False
+            store.add("done", 1)
+        self._wait(store, ranks)
+
+    def share(self, payload: bytes) -> bytes:
+        """Give each rank the payload of its main rank."""
+        sizes, own = exchange([len(payload)], self.info), payload
+        for main in self.mains:
+            data = bytearray(payload if main == self.info.rank else sizes[main][0])
+            tensor = torch.frombuffer(data, dtype=torch.uint8)
+            tensor.copy_(run("broadcast", tensor, self.info, "SUM", main))
+            own = bytes(data) if main == self._main_of[self.info.rank] else own
+        return own
+
+    @waits_on_purpose
+    def _tell(self, store: Any, error: BaseException, working: int) -> None:
+        kind, text = type(error), "".join(traceback.format_exception(error))[-_MAX_TRACEBACK:]
+        if store.add("failing", 1) == 1:  # Not every store has compare_set or check.
+            store.set("error", json.dumps([self.info.rank, kind.__module__, kind.__name__, text]))
+        # This rank may be about to end, and the store with it.
+        deadline = time.monotonic() + 2
+        while store.add("left", 0) < self.info.size - working and time.monotonic() < deadline:
+            time.sleep(0.01)
+
+    @waits_on_purpose
+    def _wait(self, store: Any, ranks: Sequence[int]) -> None:
+        pause, pulse, heard = 0.001, 0, time.monotonic()
+        while store.add("done", 0) < len(ranks):
+            if store.add("failing", 0):
+                failure = _remote_error(self._call, *json.loads(store.get("error")))
+                store.add("left", 1)
+                raise failure
+            if (latest := store.add("pulse", 0)) != pulse:
+                pulse, heard = latest, time.monotonic()
+            if _has_died(ranks) or time.monotonic() - heard > _SILENCE_SECONDS:
+                raise RuntimeError(f"{self._call}: a rank died while the others waited for it.")
+            time.sleep(pause)
+            pause = min(2 * pause, _LONGEST_POLL_SECONDS)
+        is_last = store.add("left", 1) == self.info.size
+        with contextlib.suppress(RuntimeError):
+            for key in ("done", "pulse", "left", "failing") if is_last else ():
+                store.delete_key(key)
+        barrier(sync_device=False)  # Nobody ends, with the store, while another still reads it.
+
+
+@contextlib.contextmanager
+def _pulsing(store: Any) -> Iterator[None]:
+    def pulse() -> None:
+        with contextlib.suppress(RuntimeError):  # The working thread will meet a lost store itself.
+            while not finished.wait(_PULSE_SECONDS):
+                store.add("pulse", 1)
+
+    finished, thread = threading.Event(), threading.Thread(target=pulse, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        finished.set()
+        thread.join()
+
+
+def _finish_own_device() -> None:
+    accelerator = devices.default_accelerator()
+    if accelerator and accelerator.is_in_use() and settings.sync_device:
+        finish_device_work(accelerator, [device_index(accelerator, None)])
+
+
+def _has_died(ranks: Sequence[int]) -> bool:
+    """Known at once only for this host's ranks. One that merely ended its checks said so."""
+    checks = session.current
+    return bool(checks and any(checks.channel.board.state_of(rank) == "dead" for rank in ranks))
+
+
+def _remote_error(call: str, rank: int, module: str, name: str, text: str) -> Exception:
+    """A RuntimeError that is of the original's class too, so one `except` serves all ranks."""
+    message = f"{call} failed on rank {rank}:\n{text}"
+    kind = getattr(sys.modules.get(module), name, None)
+    if isinstance(kind, type) and issubclass(kind, Exception):
+        bases = (kind,) if issubclass(kind, RuntimeError) else (kind, RuntimeError)
+        methods = {
+            "__module__": module,
+            "__init__": lambda self, *args: None,
+            "__str__": lambda self: message,
+            "__reduce__": lambda self: (RuntimeError, (message,)),
+        }
+        with contextlib.suppress(TypeError):  # Not every class can be combined or made this way.
+            error: Exception = type(name, bases, methods)(message)
+            return error
+    return RuntimeError(message)

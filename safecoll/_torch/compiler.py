@@ -1,0 +1,116 @@
+"""Dynamo, and the functional collectives that it traces."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+
+from safecoll._torch import VERSION, C, ReduceOp, untyped_torch
+
+_R = TypeVar("_R")
+
+# Earlier versions keep a whole function out of CUDA graphs if it has a CPU tensor.
+UNSAFE_IN_CUDA_GRAPHS = tuple(filter(None, [getattr(C.Tag, "cudagraph_unsafe", None)]))
+collectives: Any = untyped_torch.ops._c10d_functional
+
+# Unlike `torch.compiler.is_compiling`, this is false in a thread that runs while another compiles.
+is_compiling: Callable[[], bool] = torch.compiler.is_dynamo_compiling
+
+
+def while_tracing(function: Callable[..., _R], *args: Any) -> _R:
+    """From traced code: really run `function(graph, *args)` now. Its result is a constant.
+
+    A tensor or a symbolic number arrives as its node in the graph, and a tuple as a list.
+    """
+    from torch._dynamo.comptime import comptime
+
+    result: Any = None
+    comptime(_fill_in_result)
+    return result  # type: ignore[no-any-return]
+
+
+def _fill_in_result(context: Any) -> None:
+    from torch._dynamo.variables import ConstantVariable
+
+    tracer = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
+    variables = tracer.symbolic_locals
+    result = _value_of(variables["function"])(context.graph(), *_value_of(variables["args"]))
+    variables["result"] = ConstantVariable.create(result)
+
+
+def _value_of(variable: Any) -> Any:
+    from torch._dynamo import variables
+
+    variable = variable.realize()
+    if isinstance(variable, variables.UserFunctionVariable):
+        return variable.fn
+    if isinstance(variable, variables.lists.BaseListVariable):
+        return [_value_of(item) for item in variable.items]
+    value = variable.as_proxy()
+    return value.node if isinstance(value, torch.fx.Proxy) else value
+
+
+def example_of(value: Any) -> Any:
+    """The fake tensor or symbolic number of a node."""
+    return value.meta["example_value"] if isinstance(value, torch.fx.Node) else value
+
+
+def is_plain_fake(tensor: torch.Tensor) -> bool:
+    return type(tensor) is untyped_torch._subclasses.FakeTensor and tensor.layout is torch.strided
+
+
+def hint_of(number: Any) -> Any:
+    """The value that a symbolic number has in this run, at no guard. None if data decides it."""
+    return number.node.hint if isinstance(number, torch.SymInt) else number
+
+
+def op_name(op: Any) -> str | None:
+    """In traced code: the op if it is a string, the name of a plain one, and otherwise None."""
+    if isinstance(op, str):
+        return op
+    if VERSION < (2, 13) and is_compiling():
+        _recompile_if_replaced(op)
+    for name in ("SUM", "AVG", "PRODUCT", "MIN", "MAX", "BAND", "BOR", "BXOR"):
+        if op is getattr(ReduceOp, name):
+            return name
+    return None
+
+
+def _recompile_if_replaced(op: object) -> None:
+    """Older Dynamo guards a reduce op by type, and would run MIN's graph for SUM."""
+    from torch._dynamo.comptime import comptime
+
+    comptime(_guard_identity_of_op)
+
+
+def _guard_identity_of_op(context: Any) -> None:
+    from torch._dynamo.guards import GuardBuilder, install_guard
+
+    source = context.get_local("op")._i_will_not_complain_if_bc_breaks_VariableTracker().source
+    if source is not None:
+        install_guard(source.make_guard(GuardBuilder.ID_MATCH))
+
+
+def traceable_remaps() -> tuple[dict[str, Any], dict[Any, Any]]:
+    """The namespace of torch's functional collectives, and what Dynamo swaps for which call."""
+    from torch.distributed import _functional_collectives
+
+    namespace = vars(_functional_collectives)
+    return namespace, namespace["traceable_collective_remaps"]
+
+
+# Like `torch.compiler.disable`, but it does not import Dynamo until the first call.
+@untyped_torch._disable_dynamo  # type: ignore[misc, untyped-decorator, unused-ignore]
+def run_eagerly(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Break the graph, as torch does for async calls."""
+    return function(*args, **kwargs)
+
+
+def run_uncompiled_after_graph_break(function: Callable[..., Any]) -> None:
+    """Stop Dynamo from compiling the function, and what it calls, as frames of their own."""
+    frames = C._dynamo.eval_frame
+    if hasattr(frames, "set_code_exec_strategy"):
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))

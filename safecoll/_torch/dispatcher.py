@@ -1,0 +1,78 @@
+"""The dispatcher's c10d operators, and what stands between a call and them."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from safecoll._torch import C, ReduceOp, c10d, untyped_torch
+from safecoll._torch.groups import GROUPS_HAVE_HOOKS
+
+has_torch_function: Callable[[object], bool] = C._has_torch_function_unary
+dispatch_modes: Callable[[], int] = C._len_torch_dispatch_stack
+# Under `torch.func`, a tensor of the plain type may be a wrapper with no memory of its own.
+is_transforming: Callable[[], bool] = C._are_functorch_transforms_active
+profiler: Any = torch.autograd.profiler
+
+KEYS_BELOW_BACKEND_SELECT = C._dispatch_keyset_full_after(C.DispatchKey.BackendSelect)
+_OP_NAMES = {int(op): name for name, op in c10d.ReduceOp.RedOpType.__members__.items()}
+# Torch 2.14 cannot box an op, so there the checks' kernel keeps one of each that passes it.
+seen_boxed_ops: dict[str | None, Any] | None = (
+    {} if GROUPS_HAVE_HOOKS and not hasattr(ReduceOp, "boxed") else None
+)
+unbox_group: Callable[[Any], Any] = c10d.ProcessGroup.unbox
+unbox_work: Callable[[Any], Any] = c10d.Work.unbox
+
+
+class Operator(NamedTuple):
+    arguments: list[str]
+    redispatch: Callable[..., Any]
+    returns_tensors: bool  # Before its work.
+
+
+@functools.cache
+def c10d_operator(name: str) -> Operator | None:
+    if not hasattr(untyped_torch.ops.c10d, name):
+        return None
+    operator = getattr(untyped_torch.ops.c10d, name).default
+    names = [argument.name for argument in operator._schema.arguments]
+    return Operator(names, operator._handle.redispatch_boxed, len(operator._schema.returns) > 1)
+
+
+def trailing_arguments(
+    operator: Operator, op: str | None, root: int | None, async_op: bool
+) -> list[Any] | None:
+    """Those after the group. None if the op cannot be boxed yet."""
+    values = {"sparse_indices": None, "root_rank": root, "root_tensor": 0, "async_op": async_op}
+    if op is not None:
+        if seen_boxed_ops is None:
+            values["reduce_op"] = untyped_torch.distributed.ReduceOp(getattr(ReduceOp, op)).boxed()
+        elif op in seen_boxed_ops:
+            values["reduce_op"] = seen_boxed_ops[op]
+        else:
+            return None
+    names = operator.arguments
+    return [
+        values[n] for n in names[names.index("process_group") + 1 : names.index("async_op") + 1]
+    ]
+
+
+def device_keys(device_type: str) -> Any:
+    return C.DispatchKeySet(getattr(C.DispatchKey, C._dispatch_key_for_device(device_type)))
+
+
+def boxed_op_name(op: Any) -> str | None:
+    """None through torch 2.9, whose kernels cannot read the op."""
+    return _OP_NAMES.get(op.op()) if can_read_boxed_ops() else None
+
+
+@functools.cache
+def can_read_boxed_ops() -> bool:
+    return bool(untyped_torch.classes.c10d.ReduceOp()._has_method("op"))
+
+
+def destroy_library(library: Any) -> None:
+    library._destroy()

@@ -1,0 +1,36 @@
+"""What the frames of torch's own Python code say about a call."""
+
+from __future__ import annotations
+
+import os
+import traceback
+from types import CodeType
+from typing import Any
+
+import torch
+
+from safecoll._torch import c10d
+
+FOLDER = os.path.dirname(torch.__file__) + os.sep
+# Frames in these say how torch got somewhere, not what it was doing.
+PLUMBING = ("module.py", "_contextlib.py", "c10d_logger.py", "_ops.py", "eval_frame.py")
+WAITS_FOR_PEERS = ("distributed_c10d.py", "_functional_collectives.py", "distributed.py")
+
+
+def is_generated(file: str) -> bool:
+    cache = os.environ.get("TORCHINDUCTOR_CACHE_DIR")
+    is_cached = "torchinductor_" in file or bool(cache and file.startswith(os.path.join(cache, "")))
+    return is_cached or file.startswith("<eval_with_key>")
+
+
+def manages_cuda_graphs(code: CodeType) -> bool:
+    """Such a frame is under each run of a compiled function that may also be replayed."""
+    return "cudagraphify" in code.co_name
+
+
+def work_left_by(error: BaseException) -> Any:
+    """The work that one of torch's functions had started when the exception ended it, if any."""
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        if frame.f_globals is vars(c10d) and (work := frame.f_locals.get("work")):
+            return work
+    return None

@@ -1,0 +1,143 @@
+"""Process groups, their backends and their works."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from safecoll._torch import VERSION, C, ProcessGroup, c10d, untyped_torch
+
+GLOO_AVERAGES = VERSION >= (2, 8)
+GLOO_REDUCE_SCATTER_HONOURS_OP = VERSION >= (2, 10)
+GLOO_FINISHES_CALLS_AT_EXIT = VERSION < (2, 14)
+# Earlier, a group with a CPU backend always ran its barrier there.
+BARRIER_FOLLOWS_DEVICE = VERSION >= (2, 8)
+GROUPS_HAVE_HOOKS = hasattr(ProcessGroup, "register_pre_hook")
+
+NON_MEMBER: int = c10d.GroupMember.NON_GROUP_MEMBER
+NO_TIMEOUT = timedelta(0)
+P2P_OP_CHECK = "_check_op"
+# Torch's threaded test harness swaps `c10d._world` for another kind, which takes the slow path.
+world: Any = c10d._world if type(c10d._world) is c10d._World else None
+
+
+def default_group() -> Any:
+    return c10d._get_default_group()
+
+
+def group_named(name: str) -> Any:
+    return C._distributed_c10d._resolve_process_group(name)
+
+
+def is_group(value: object) -> bool:
+    return isinstance(value, (ProcessGroup, C._distributed_c10d.Backend))
+
+
+def group_ranks(group: Any) -> dict[int, int] | None:
+    """Map global ranks to the group's; None for a group that torch has not registered."""
+    if group is c10d._world.default_pg:
+        return {rank: rank for rank in range(group.size())}
+    ranks: dict[int, int] | None = c10d._world.pg_group_ranks.get(group)
+    return ranks
+
+
+def group_title(group: Any) -> str:
+    if group is c10d._world.default_pg:
+        return "the default group"
+    purpose = getattr(group, "group_desc", "undefined")
+    return f"group {group.group_name[:12]}" + ("" if purpose == "undefined" else f" ({purpose})")
+
+
+def is_resizable(group: Any) -> bool:
+    """Whether the group's size and this rank's place in it can change, as for fault tolerance."""
+    return type(group) is not ProcessGroup or any(
+        _backend_option(group, served, "enable_reconfigure", False)
+        for served in device_types(group)
+    )
+
+
+def needs_torch_functions(group: Any) -> bool:
+    """Only torch's functions know how to call a group written in Python, or one of torchcomms."""
+    return type(group) is not ProcessGroup or getattr(c10d, "_use_torchcomms_enabled", bool)()
+
+
+def device_types(group: Any) -> list[str]:
+    """The device types that the group has a backend for; empty if it does not say."""
+    return [device.type for device in getattr(group, "_device_types", ())]
+
+
+def backend_of(group: Any, device_type: str) -> Any:
+    """The object that carries the group's tensors of one device type."""
+    if device_type in device_types(group):
+        return group._get_backend(torch.device(device_type))
+    return group
+
+
+def backend_name(group: Any, device_type: str) -> str:
+    try:
+        return str(backend_of(group, device_type).name()).lower()
+    except RuntimeError:  # A group written in Python need not have a name.
+        return "custom"
+
+
+def _backend_option(group: Any, device_type: str, name: str, default: Any) -> Any:
+    try:
+        return getattr(backend_of(group, device_type).options, name)
+    except (AttributeError, RuntimeError, TypeError):  # Not every backend exposes its options.
+        return default
+
+
+def group_timeout(group: Any, device_type: str) -> timedelta:
+    timeout: timedelta = _backend_option(group, device_type, "_timeout", c10d.default_pg_timeout)
+    return timeout
+
+
+def has_run_a_collective(group: Any, device_type: str) -> bool:
+    return bool(backend_of(group, device_type)._get_sequence_number_for_group())
+
+
+def abort_backend(group: Any, device_type: str) -> None:
+    """End every wait on the backend. On Gloo they raise; on NCCL they return, with bad data."""
+    backend = backend_of(group, device_type)
+    if backend_name(group, device_type) != "gloo":
+        for method in ("abort", "_abort", "_shutdown"):
+            if hasattr(backend, method):
+                with contextlib.suppress(RuntimeError):
+                    getattr(backend, method)()
+                return
+        return
+    # Gloo has no abort, but a receive that times out closes all connections of its context.
+    # There is one context per network device, chosen by the tag.
+    contexts = len(_backend_option(group, device_type, "_devices", [None]))
+    for tag in range(2**30, 2**30 + contexts):
+        for peer in set(range(group.size())) - {group.rank()}:
+            with contextlib.suppress(RuntimeError):
+                buffer = torch.empty(1, device="cpu")
+                backend.recv([buffer], peer, tag).wait(timedelta(milliseconds=1))
+
+
+# Works
+
+# What a work answers from its backend's state, where this torch has them.
+WORK_QUERIES = (
+    *("exception", "is_success", "source_rank", "_source_rank", "get_future_result"),
+    *("_get_duration", "_get_op_type", "_get_sequence_number"),
+)
+# True under `allow_inflight_collective_as_graph_input_ctx`.
+registers_works: Callable[[], bool] = getattr(
+    C._distributed_c10d, "_allow_inflight_collective_as_graph_input", bool
+)
+
+
+def register_work(tensor: Tensor, work: Any) -> None:
+    """Have `wait_tensor(tensor)` wait for the work. Nothing else takes it off the register."""
+    C._distributed_c10d._register_work(tensor, work)
+
+
+def wait_tensor(tensor: Tensor) -> None:
+    untyped_torch.ops._c10d_functional.wait_tensor(tensor)

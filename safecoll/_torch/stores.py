@@ -1,0 +1,87 @@
+"""The store that the default group was formed on."""
+
+from __future__ import annotations
+
+import socket
+import struct
+from collections.abc import Callable
+from typing import Any
+
+from safecoll._torch import VERSION, c10d, torch_dist
+
+# From torch's TCPStoreBackend.hpp, as seen up to 2.16.
+QUERIES = {"VALIDATE": 0, "SET": 1, "COMPARE_SET": 2, "ADD": 4, "DELETE_KEY": 8, "APPEND": 9}
+MAGIC_NUMBER = 0x3C85F7CE
+_NUMBER = struct.Struct("=q")
+
+
+def default_store() -> Any:
+    return c10d._get_default_store()
+
+
+def bare_store(store: Any) -> Any:
+    """The store behind any prefixes."""
+    while isinstance(store, torch_dist.PrefixStore):
+        store = store.underlying_store
+    return store
+
+
+def connector(store: Any, seconds: float) -> Callable[[], Any]:
+    """A way to reach the bare store that a blocking `get` by the program cannot hold up."""
+    bare = bare_store(store)
+    if type(bare) is not torch_dist.TCPStore:
+        return lambda: bare
+    # Not a reference to the store, which would keep its server up after the group is destroyed.
+    address = bare.host, bare.port
+    if VERSION >= (2, 17):
+        return lambda: torch_dist.TCPStore(*address, wait_for_workers=False)
+    return lambda: TcpClient(socket.create_connection(address, seconds))
+
+
+class TcpClient:
+    """A few requests to a `TCPStore`'s server, which raise OSError at the socket's timeout.
+
+    Torch's own client waits for ever for a server that is stopped, and prints a C++ stack trace
+    when one has ended, as it may in any job whose first rank finishes first.
+    """
+
+    def __init__(self, connection: socket.socket) -> None:
+        self._socket = connection
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        connection.sendall(struct.pack("=BI", QUERIES["VALIDATE"], MAGIC_NUMBER))
+
+    def __del__(self) -> None:
+        self._socket.close()
+
+    def set(self, key: str, value: bytes) -> None:
+        self._send("SET", key, _sized(value))
+
+    def append(self, key: str, value: bytes) -> None:
+        self._send("APPEND", key, _sized(value))
+
+    def compare_set(self, key: str, expected: bytes, value: bytes) -> bytes:
+        self._send("COMPARE_SET", key, _sized(expected) + _sized(value))
+        answer = self._receive(b"", _NUMBER.size)
+        return self._receive(answer, _NUMBER.size + _NUMBER.unpack_from(answer)[0])[_NUMBER.size :]
+
+    def add(self, key: str, amount: int) -> int:
+        self._send("ADD", key, _NUMBER.pack(amount))
+        return int(_NUMBER.unpack(self._receive(b"", _NUMBER.size))[0])
+
+    def delete_key(self, key: str) -> None:
+        self._send("DELETE_KEY", key, b"")
+        self._receive(b"", _NUMBER.size)
+
+    def _send(self, query: str, key: str, rest: bytes) -> None:
+        self._socket.sendall(bytes([QUERIES[query]]) + _sized(b"/" + key.encode()) + rest)
+
+    def _receive(self, received: bytes, at_least: int) -> bytes:
+        while len(received) < at_least:
+            if not (more := self._socket.recv(65536)):
+                raise ConnectionResetError("its server has ended")
+            received += more
+        return received
+
+
+def _sized(value: bytes) -> bytes:
+    return _NUMBER.pack(len(value)) + value

@@ -1,0 +1,298 @@
+"""Collectives that return new tensors and never change or alias their input.
+
+`data` is a tensor, a Python number, or nested dicts, lists, tuples and named tuples of them. The
+result has the same structure, with a tensor for each value. Keys may come in any order; keys that
+differ between ranks raise `MismatchError`. Without a process group, the world has one rank.
+
+Sums, means, gathers, `broadcast` and `reduce_scatter` are differentiable: each rank gets the
+gradient of the sum of all ranks' losses. The backward pass is a collective too.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from safecoll._buffers import reductions
+from safecoll._buffers.reductions import Op
+from safecoll._collectives.call import Group
+from safecoll._collectives.overrides import is_outsider
+from safecoll._torch import compiler
+from safecoll._torch.compiler import is_compiling, run_eagerly
+from safecoll.functional import _agreement as agreement
+from safecoll.functional import _packing as packing
+from safecoll.functional._group_info import GroupInfo, info_of
+from safecoll.functional._primitives import primitive
+
+__all__ = [
+    "all_gather",
+    "all_gather_cat",
+    "all_reduce",
+    "broadcast",
+    "gather",
+    "gather_cat",
+    "reduce_scatter",
+]
+
+
+def all_reduce(
+    data: Any,
+    op: Op | None = None,
+    *,
+    weight: float | Tensor | None = None,
+    group: Group = None,
+) -> Any:
+    """Reduce `data` over the ranks, by default to its sum. The mean of integers is a float.
+
+    `weight`, one number per rank, gives the weighted mean. A rank whose weight is 0 contributes
+    nothing, even if its value is NaN.
+    """
+    name = _op_name("all_reduce", ("sum" if weight is None else "mean") if op is None else op)
+    if weight is not None:
+        if name != "AVG":
+            raise ValueError(f'all_reduce: weight gives a mean, but op is {op!r}. Pass op="mean".')
+        _check_weight(weight)
+    if is_outsider("all_reduce", group):
+        return None
+    info = info_of("all_reduce", group)
+
+    def send(tensor: Tensor) -> Tensor:
+        if weight is not None:
+            return _weighted_mean(tensor, weight, info)
+        return primitive("all_reduce", _for_op(tensor, name), info, name)
+
+    call = f"all_reduce(op={name}, weighted={weight is not None})"
+    return _map(call, data, info, send, name)
+
+
+def reduce_scatter(data: Any, op: Op = "sum", *, group: Group = None) -> Any:
+    """Reduce `data` over the ranks, and return this rank's equal part of its dimension 0."""
+    name = _op_name("reduce_scatter", op)
+    if is_outsider("reduce_scatter", group):
+        return None
+    info, call = info_of("reduce_scatter", group), f"reduce_scatter(op={name})"
+
+    def parts(tensor: Tensor, path: str = "") -> Tensor:
+        if not tensor.dim() or tensor.shape[0] % info.size:
+            raise ValueError(
+                f"reduce_scatter: data{path} has shape {list(tensor.shape)}. Pass one whose "
+                f"dimension 0 divides among {info.size} ranks."
+            )
+        return tensor.reshape((info.size, tensor.shape[0] // info.size, *tensor.shape[1:]))
+
+    def send(tensors: list[Tensor], _: object) -> list[Tensor]:
+        split = [parts(tensor) for tensor in tensors]
+        rows = torch.cat([each.flatten(1) for each in split], dim=1)
+        own = primitive("reduce_scatter", _for_op(rows, name), info, name)
+        return packing.pieces(own, [each.shape[1:] for each in split])
+
+    if isinstance(data, Tensor):
+        _check("reduce_scatter", data, name)
+        own = primitive("reduce_scatter", _for_op(parts(data), name), info, name)
+        return _as_result(own, data, name, False)
+    return _nested(call, data, info, send, name, lambda leaf: parts(leaf.tensor, leaf.path))
+
+
+def all_gather(data: Any, *, group: Group = None) -> Any:
+    """Every rank's `data`, stacked along a new dimension 0."""
+    if is_outsider("all_gather", group):
+        return None
+    info = info_of("all_gather", group)
+    return _map("all_gather()", data, info, lambda tensor: primitive("all_gather", tensor, info))
+
+
+def gather(data: Any, dst: int | None = None, *, group: Group = None) -> Any:
+    """As `all_gather` on the global rank `dst`, by default the group's first.
+
+    The other ranks get tensors of length 0, through which they can join the backward pass.
+    """
+    return _rooted("gather", data, "dst", dst, group)
+
+
+def broadcast(data: Any, src: int | None = None, *, group: Group = None) -> Any:
+    """The `data` of the global rank `src`. The others pass the same keys, dtypes and shapes."""
+    return _rooted("broadcast", data, "src", src, group)
+
+
+def all_gather_cat(
+    data: Any, dim: int = 0, *, return_lengths: bool = False, group: Group = None
+) -> Any:
+    """Every rank's `data`, joined along `dim`, in which lengths may differ or be 0.
+
+    With `return_lengths`, also returns a list of each rank's length, for each tensor in `data`.
+    """
+    return _cat("all_gather", data, None, dim, return_lengths, group)
+
+
+def gather_cat(
+    data: Any,
+    dst: int | None = None,
+    dim: int = 0,
+    *,
+    return_lengths: bool = False,
+    group: Group = None,
+) -> Any:
+    """As `all_gather_cat` on the global rank `dst`. The other ranks get tensors of length 0."""
+    return _cat("gather", data, dst, dim, return_lengths, group)
+
+
+def _rooted(kind: str, data: Any, name: str, rank: int | None, group: Group) -> Any:
+    if is_outsider(kind, group):
+        return None
+    info = info_of(kind, group)
+    root = info.root(kind, name, rank)
+    return _map(f"{kind}(root={root})", data, info, lambda t: primitive(kind, t, info, "SUM", root))
+
+
+def _map(
+    call: str, data: Any, info: GroupInfo, send: Callable[[Tensor], Tensor], op: str | None = None
+) -> Any:
+    """Apply a collective that treats every element alike."""
+    if isinstance(data, Tensor):
+        _check(call.partition("(")[0], data, op)
+        return _as_result(send(data), data, op, False)
+
+    def send_bucket(tensors: list[Tensor], _: object) -> list[Tensor]:
+        return packing.pieces(send(packing.joined(tensors)), [tensor.shape for tensor in tensors])
+
+    return _nested(call, data, info, send_bucket, op)
+
+
+def _nested(
+    call: str,
+    data: Any,
+    info: GroupInfo,
+    send: Callable[[list[Tensor], list[int]], Sequence[Tensor]],
+    op: str | None,
+    check: Callable[[agreement.Leaf], object] = id,
+) -> Any:
+    if is_compiling():
+        return run_eagerly(_nested, call, data, info, send, op, check)
+    name = call.partition("(")[0]
+    leaves, rebuild = packing.flatten(name, data, info.size)
+    for leaf in leaves:
+        _check(name, leaf.tensor, op)
+        check(leaf)
+    tensors, _ = agreement.agree(call, leaves, info)
+    results = zip(packing.by_bucket(tensors, send), tensors, leaves, strict=True)
+    return rebuild(
+        [_as_result(result, given, op, leaf.is_number) for result, given, leaf in results]
+    )
+
+
+def _cat(kind: str, data: Any, dst: int | None, dim: int, with_lengths: bool, group: Group) -> Any:
+    name = kind + "_cat"
+    if is_outsider(name, group):
+        return None
+    info = info_of(name, group)
+    root = info.root(name, "dst", dst)
+    if not isinstance(dim, int):
+        raise TypeError(f"{name}: dim is {dim!r}. Pass an int.")
+    call = f"{name}(root={root}) along dim={dim}"
+    if not is_compiling():
+        return _uneven_cat(kind, call, data, info, root, dim, with_lengths)
+    if with_lengths or not isinstance(data, Tensor):
+        return run_eagerly(_uneven_cat, kind, call, data, info, root, dim, with_lengths)
+    tensor = torch.atleast_1d(data)
+    if tensor.shape != (0,) and not -tensor.dim() <= dim < tensor.dim():
+        return run_eagerly(_uneven_cat, kind, call, data, info, root, dim, with_lengths)
+    if not info.is_alone():
+        from safecoll import _compile
+
+        given, name = {"call": call, "tensor": tensor, "dim": dim}, _compile.name_of(info.group)
+        _, token = _compile.opaque(agreement.require_even, _compile.next_token(), name, "", given)
+        _compile.finish_opaque_call(token)
+    rows = tensor.movedim(dim, 0)
+    gathered = primitive(kind, rows.reshape(-1), info, "SUM", root)
+    length = gathered.shape[0] * rows.shape[0]
+    return gathered.reshape((length, *rows.shape[1:])).movedim(0, dim).contiguous()
+
+
+def _uneven_cat(
+    kind: str, call: str, data: Any, info: GroupInfo, root: int, dim: int, with_lengths: bool
+) -> Any:
+    leaves, rebuild = packing.flatten(kind + "_cat", data, info.size)
+    leaves = [leaf._replace(tensor=torch.atleast_1d(leaf.tensor)) for leaf in leaves]
+    for path, tensor, _ in leaves:
+        if tensor.shape != (0,) and not -tensor.dim() <= dim < tensor.dim():
+            raise ValueError(
+                f"{kind}_cat: dim is {dim}, but data{path} has shape {list(tensor.shape)}. "
+                "Pass one of its dimensions."
+            )
+    tensors, lengths = agreement.agree(call, leaves, info, dim)
+
+    def send(bucket: list[Tensor], indices: list[int]) -> list[Tensor]:
+        axes = [dim if tensor.dim() > 1 else 0 for tensor in bucket]
+        rows = [tensor.movedim(axis, 0) for tensor, axis in zip(bucket, axes, strict=True)]
+        shapes = [
+            [
+                (lengths[index][rank], *own.shape[1:])
+                for index, own in zip(indices, rows, strict=True)
+            ]
+            for rank in range(info.size)
+        ]
+        longest = max(sum(torch.Size(shape).numel() for shape in each) for each in shapes)
+        padding = bucket[0].new_zeros(longest - sum(own.numel() for own in rows))
+        gathered = primitive(kind, packing.joined([*rows, padding]), info, "SUM", root)
+        by_rank = [packing.pieces(*each) for each in zip(gathered, shapes, strict=False)]
+        by_rank = by_rank or [packing.pieces(gathered.flatten(), [(0, *r.shape[1:]) for r in rows])]
+        parts = zip(zip(*by_rank, strict=True), axes, strict=True)
+        return [torch.cat([p.movedim(0, axis) for p in each], axis) for each, axis in parts]
+
+    results = rebuild(packing.by_bucket(tensors, send))
+    return (results, rebuild(lengths)) if with_lengths else results
+
+
+def _op_name(call: str, op: Any) -> str:
+    if is_compiling():
+        name = (compiler.op_name(op) or "").strip().upper()
+        name = "AVG" if name == "MEAN" else name
+    else:
+        name = reductions.op_name(call, op)
+    if name not in reductions.OP_NAMES:
+        raise ValueError(f"{call}: op is {op!r}. Pass a plain op such as 'sum' or 'mean'.")
+    return name
+
+
+def _check(call: str, tensor: Tensor, op: str | None) -> None:
+    """Refuse what a later collective would, while nothing has been sent."""
+    packing.check_dense(call, "", tensor)
+    if op is not None and op != "AVG":
+        reductions.require_defined(call, op, tensor.dtype)
+
+
+def _is_exact(tensor: Tensor) -> bool:
+    return not (tensor.is_floating_point() or tensor.is_complex())
+
+
+def _for_op(tensor: Tensor, op: str) -> Tensor:
+    return tensor.double() if op == "AVG" and _is_exact(tensor) else tensor
+
+
+def _as_result(result: Tensor, given: Tensor, op: str | None, is_number: bool) -> Tensor:
+    """The mean of an integer tensor has the dtype that dividing it would give."""
+    is_widened = op == "AVG" and _is_exact(given) and not is_number
+    return result.to(torch.get_default_dtype()) if is_widened else result
+
+
+def _check_weight(weight: Any) -> None:
+    if isinstance(weight, Tensor):
+        if weight.numel() != 1:
+            raise ValueError(f"all_reduce: weight has shape {list(weight.shape)}. Pass one number.")
+    elif not isinstance(weight, (int, float)) and not hasattr(weight, "__float__"):
+        raise TypeError(f"all_reduce: weight is of type {type(weight).__name__}. Pass a number.")
+    elif not weight >= 0:
+        raise ValueError(f"all_reduce: weight is {weight}. Pass a number that is 0 or more.")
+
+
+def _weighted_mean(tensor: Tensor, weight: float | Tensor, info: GroupInfo) -> Tensor:
+    tensor = _for_op(tensor, "AVG")
+    wide = tensor if tensor.element_size() >= 4 else tensor.float()  # The sums must not overflow.
+    own = weight if isinstance(weight, Tensor) else wide.new_full((), weight)
+    own = own.to(wide.device, wide.dtype).reshape(1)
+    weighted = torch.where(own == 0, 0, wide.reshape(-1)) * own
+    sums = primitive("all_reduce", torch.cat([weighted, own]), info)
+    return (sums[:-1] / sums[-1]).reshape(tensor.shape).to(tensor.dtype)

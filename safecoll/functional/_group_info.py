@@ -1,0 +1,54 @@
+"""The ranks that a call runs on: a group, or this process alone if there is none."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+
+from safecoll._collectives.arguments import resolve_group
+from safecoll._collectives.own_device import device_index
+from safecoll._torch import c10d, devices, groups
+from safecoll._torch.compiler import is_compiling
+
+
+class GroupInfo(NamedTuple):
+    group: Any
+    rank: int
+    size: int
+
+    def is_alone(self) -> bool:
+        return self.group is None and not torch.distributed.is_initialized()
+
+    def members(self) -> list[int]:
+        if self.group is None:
+            return list(range(self.size))
+        return list(c10d.get_process_group_ranks(self.group))
+
+    def root(self, call: str, name: str, global_rank: int | None) -> int:
+        """The group rank of a global rank; by default the group's first."""
+        if global_rank is None:
+            return 0
+        members = self.members()
+        if global_rank not in members:
+            raise ValueError(f"{call}: {name} is {global_rank!r}. Pass a global rank of the group.")
+        return members.index(global_rank)
+
+
+def info_of(call: str, group: Any) -> GroupInfo:
+    if group is None and not torch.distributed.is_initialized():
+        return GroupInfo(None, 0, 1)
+    if not is_compiling():
+        resolve_group(call, group)
+    return GroupInfo(group, c10d.get_rank(group), c10d.get_world_size(group))
+
+
+def carrying_device(group: Any, device: torch.device) -> torch.device:
+    """Where a tensor must be for the group to carry it, as a CPU value on NCCL must be on a GPU."""
+    group = groups.default_group() if group is None else group
+    served = groups.device_types(group)
+    if not served or device.type in served:
+        return device
+    if "cpu" in served or (accelerator := devices.accelerator(served[0])) is None:
+        return torch.device("cpu")
+    return torch.device(served[0], device_index(accelerator, group))

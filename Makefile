@@ -5,7 +5,7 @@ VENV := .venv-$(TORCH)
 BIN := $(VENV)/bin
 BACKEND ?= gloo
 
-.PHONY: demo test test-integration test-gpu test-gpu-double lint bench clean
+.PHONY: demo test test-slow test-integration test-gpu test-gpu-double lint bench clean
 
 demo: $(VENV)/installed
 	$(BIN)/safecoll selftest
@@ -13,7 +13,10 @@ demo: $(VENV)/installed
 		--nproc-per-node 2 docs/train.py
 
 test: lint $(VENV)/nccl
-	$(BIN)/python -m pytest -n 2 $(ARGS)
+	$(BIN)/python -m pytest -n 2 -m "not slow" $(ARGS)
+
+test-slow: $(VENV)/installed
+	$(BIN)/python -m pytest -n 2 -m slow $(ARGS)
 
 test-gpu: $(VENV)/installed
 	$(BIN)/python -m pytest tests/gpu $(ARGS)
@@ -34,6 +37,7 @@ bench: $(VENV)/$(if $(filter gloo,$(BACKEND)),trainers,installed)
 	$(BIN)/python -m benchmarks.host_time --backend $(BACKEND)
 	$(BIN)/python -m benchmarks.large --backend $(BACKEND)
 	$(BIN)/python -m benchmarks.checks_cost --backend $(BACKEND)
+	$(BIN)/python -m benchmarks.compiled --backend $(BACKEND)
 ifeq ($(BACKEND),gloo)
 	$(BIN)/python -m benchmarks.faults
 	$(BIN)/python -m benchmarks.many_ranks

@@ -295,15 +295,19 @@ def each_of(calls):
 
 def assert_matches(call, rank, size, device="cpu", on_nccl=False):
     for number in range(CASES):
-        case = Case(seed := f"{call.__name__} {size} {number}", rank, size, device, on_nccl)
-        if case.me is None:
-            continue
-        try:
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", ".*(AVG of an integer|will be deprecated)")
-                call(case)
-            case.check()
-        except Exception as error:
-            layouts = [view.layout for view in case.inputs + [v for v, _ in case.outputs]]
-            drawn = case.dtype, case.shape, case.op_name, case.members, case.finish, layouts
-            raise AssertionError(f"seed {seed!r}: {drawn}") from error
+        assert_case_matches(call, f"{call.__name__} {size} {number}", rank, size, device, on_nccl)
+
+
+def assert_case_matches(call, seed, rank, size, device="cpu", on_nccl=False):
+    case = Case(seed, rank, size, device, on_nccl)
+    if case.me is None:
+        return
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*(AVG of an integer|will be deprecated)")
+            call(case)
+        case.check()
+    except Exception as error:
+        layouts = [view.layout for view in case.inputs + [v for v, _ in case.outputs]]
+        drawn = case.dtype, case.shape, case.op_name, case.members, case.finish, layouts
+        raise AssertionError(f"seed {seed!r}: {drawn}") from error

@@ -26,7 +26,7 @@ import safecoll
 GROUP_TIMEOUT = timedelta(seconds=40)
 _bodies = {}
 _pools = {}
-_servers = []
+servers = []
 
 
 def join(rank, size, folder, backend="gloo", *, hosts=1, init=None, **options):
@@ -55,7 +55,7 @@ def tcp_store(rank, folder):
     port = Path(folder, "port")
     if rank == 0:
         server = torch_dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
-        _servers.append(server)  # It must outlast rank 0's group, as a launcher's does.
+        servers.append(server)  # It must outlast rank 0's group, as a launcher's does.
         port.with_name("draft").write_text(str(server.port))
         port.with_name("draft").rename(port)
         return server
@@ -79,8 +79,17 @@ def record_log(level=logging.WARNING):
     return lines
 
 
-def _serve(rank, size, folder, pipe, join, joined):
+def hide_gpus():
+    """For a forked rank, which could not use them, and on which torch would pick them up."""
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    torch.cuda.is_available, torch.cuda.device_count = bool, int
+
+
+def _serve(rank, size, folder, pipe, fabric, joined):
     torch.set_num_threads(1)
+    join = fabric.join
+    if fabric.start_method == "fork":
+        hide_gpus()
     gc.freeze()
     if sys.platform == "linux":  # Gloo's socket thread spins; this keeps it from preempting others.
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
@@ -109,7 +118,7 @@ class Pool:
         for rank in range(size):
             ours, theirs = context.Pipe()
             process = context.Process(
-                target=_serve, args=(rank, size, self.folder.name, theirs, fabric.join, joined)
+                target=_serve, args=(rank, size, self.folder.name, theirs, fabric, joined)
             )
             process.start()
             theirs.close()

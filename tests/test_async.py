@@ -1,4 +1,7 @@
 import gc
+import itertools
+import os
+import sys
 import time
 from datetime import timedelta
 
@@ -8,7 +11,7 @@ import torch.distributed as torch_dist
 from torch import ones, zeros
 
 import safecoll as dist
-from tests.ranks import on_ranks, subgroup
+from tests.ranks import eventually, on_ranks, subgroup
 
 
 def finishing_calls(rank):
@@ -141,3 +144,73 @@ def test_torchs_batch_accepts_our_operations(rank):
     ):
         handle.wait()
     assert value.tolist() == [1, 1]
+
+
+def thread_count():
+    return len(os.listdir("/proc/self/task"))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it counts threads in /proc")
+@pytest.mark.parametrize("ask", ["is_completed", "future", "drop"])
+@on_ranks(2)
+def test_many_open_receives_take_few_threads_and_finish_in_any_order(rank, join, ask):
+    join()
+    buffers, before = zeros(300, 2, 2), thread_count()
+    if rank:
+        for tags in ([299, 150], range(150), range(151, 299)):
+            dist.barrier()
+            for tag in tags:
+                dist.send(ones(2) + tag, 0, tag=tag)
+        return dist.barrier()
+    handles = [dist.irecv(buffer[:, 0], 1, tag=tag) for tag, buffer in enumerate(buffers)]
+    if ask == "drop":
+        handles, checks = [], [lambda buffer=buffer: buffer.any() for buffer in buffers]
+    else:
+        checks = [h.is_completed if ask == "is_completed" else h.get_future().done for h in handles]
+    for _ in range(20):
+        assert not any([check() for check in checks])  # noqa: C419
+        time.sleep(0.01)
+    assert thread_count() - before < 25
+    dist.barrier()
+    eventually(lambda: checks[299]() and checks[150](), seconds=3)
+    dist.barrier()
+    dist.barrier()
+    eventually(lambda: all(check() for check in checks))
+    dist.barrier()
+    assert buffers[:, 1, 0].tolist() == list(range(1, 301))
+
+
+@on_ranks(2)
+def test_a_polled_receive_finishes_even_if_its_data_changes_nothing(rank, join):
+    join()
+    if rank:
+        for tag in (17, *range(17)):
+            dist.send(zeros(1), 0, tag=tag)
+            if tag == 17:
+                dist.barrier()
+        return
+    handles = [dist.irecv(zeros(1), 1, tag=tag) for tag in range(18)]
+    eventually(lambda: [handle.is_completed() for handle in handles][17])
+    dist.barrier()
+    assert all(handle.wait() for handle in handles)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.6", reason="this torch has no such context")
+@on_ranks(2)
+def test_wait_tensor_finds_an_async_call(rank):
+    from torch.distributed import _functional_collectives
+
+    wait_tensor = torch.ops._c10d_functional.wait_tensor
+    calls = [
+        *finishing_calls(rank),
+        lambda m: dist.all_reduce(m.fill_(1 + rank), async_op=True),
+        lambda m: dist.all_reduce(ones(2, 2).half() + rank, out=m, async_op=True),
+        lambda m: dist.isend(m.fill_(3)[0], 0) if rank else dist.irecv(m[:, 0], 1),
+    ]
+    with _functional_collectives.allow_inflight_collective_as_graph_input_ctx():
+        for call, waits_itself in itertools.product(calls, (False, True)):
+            time.sleep(0.03 * rank)
+            handle = call(matrix := zeros(2, 2, dtype=torch.float16))
+            handle.wait() if waits_itself else wait_tensor(matrix)
+            assert matrix[:, 0].tolist() == [3, 3]
+            assert not torch._C._distributed_c10d._get_work_registry_size()

@@ -16,6 +16,7 @@ def test_selftest_starts_its_own_ranks_and_survives_crashes():
     assert re.search(r"to 0-dim.*WRONG crash \(SIG\w+\) +ok +2", output)
 
 
+@pytest.mark.slow
 def test_selftest_uses_the_ranks_of_torchrun():
     output = run([*TORCHRUN, "--nproc-per-node=3", "-m", "safecoll", "selftest"])
     assert output.count(", 3 ranks") == len(re.findall(ALL_RIGHT, output)) == 1

@@ -4,7 +4,10 @@ from torch import ones, zeros
 
 import safecoll as dist
 from safecoll import ReduceOp
-from tests.ranks import on_ranks, subgroup
+from tests.ranks import on_ranks, record_log, subgroup
+from tests.test_arguments import refusals
+
+INDUCTOR = pytest.param("inductor", marks=pytest.mark.slow)
 
 
 def everything(x, rank, group, op):
@@ -37,7 +40,7 @@ def everything(x, rank, group, op):
     return [*results, part, listed, swapped, received]
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@pytest.mark.parametrize("backend", ["aot_eager", INDUCTOR])
 @on_ranks(2, timeout=240)
 def test_a_compiled_rank_matches_eager_and_meets_an_eager_rank(rank, join, backend):
     join()
@@ -83,3 +86,128 @@ def test_async_calls_break_the_graph_and_stay_right(rank):
 
     for _ in range(2):
         assert step(ones(2, 2) * rank).tolist() == [[3, 0], [3, 1]]
+
+
+def operators_in(function, *args):
+    """Compile and call it. Returns the names of the collective and opaque operators traced."""
+    from torch._dynamo.backends.common import aot_autograd
+
+    def keep(module, _):
+        names.extend(str(node.target) for node in module.graph.nodes)
+        return module
+
+    names = []
+    torch._dynamo.reset()
+    torch.compile(function, fullgraph=True, backend=aot_autograd(fw_compiler=keep))(*args)
+    return [name for name in names if name.startswith(("_c10d_functional", "safecoll"))]
+
+
+@on_ranks(2, timeout=120)
+def test_what_torch_traces_becomes_the_same_functional_collectives(join):
+    def step(d, x):
+        y, whole, parts = x + 1, torch.empty(4, 2), [torch.empty_like(x), torch.empty_like(x)]
+        d.all_reduce(y)
+        d.all_gather_into_tensor(whole, y)
+        d.reduce_scatter_tensor(y, whole)
+        d.all_gather(parts, y)
+        d.all_to_all_single(y, parts[1])
+        return y
+
+    join()
+    plain = operators_in(step, torch.distributed, ones(2, 2))
+    assert operators_in(step, dist, ones(2, 2)) == plain and len(plain) == 10
+    for name in ("all_reduce", "all_gather", "reduce_scatter"):
+        traced = operators_in(getattr(dist.functional, name), ones(2, requires_grad=True))
+        assert len(traced) == 2 and name in traced[0]
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", INDUCTOR])
+@on_ranks(2, timeout=240)
+def test_emulated_arithmetic_meets_an_eager_rank_with_no_alarm(rank, join, backend):
+    def step(values):
+        results = []
+        for value, op in zip(values, ["avg", "avg", "sum", "sum", "avg", "max"]):  # noqa: B905
+            dist.all_reduce(value, op, out=(total := torch.empty_like(value)))
+            dist.reduce_scatter_tensor(part := value.new_empty(()), value, op)
+            dist.all_gather_into_tensor(whole := value.new_empty(2, 2), value)
+            results += [total, part, whole]
+        return results
+
+    lines = record_log()
+    join()
+    values = [
+        torch.tensor(numbers, dtype=dtype)
+        for dtype, numbers in [
+            (torch.float16, [40000, rank]),
+            (torch.int8, [-100 - rank, 127]),
+            (torch.bool, [True, rank]),
+            (torch.int16, [300, rank]),
+            (torch.complex64, [1j, rank]),
+            (torch.uint8, [rank, 2]),
+        ]
+    ]
+    expected = step(values)
+    found = (torch.compile(step, fullgraph=True, backend=backend) if rank else step)(values)
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+    assert [total.tolist() for total in found[:6:3]] == [[40000, 0.5], [-100, 127]] and not lines
+
+
+@pytest.mark.slow
+@on_ranks(2, timeout=240)
+def test_inductor_keeps_the_order_of_functional_and_opaque_calls(rank, join):
+    def step(x):
+        a, b, c, d, e = x + 1, x[:2] * 2, x[:3] * 3, x[:1] * 4, x[:2].double()
+        dist.barrier()
+        dist.all_reduce(a)
+        dist.all_reduce(e)
+        dist.broadcast(b, 0)
+        c = dist.functional.all_reduce(c)
+        return dist.functional.gather(d, 1).sum() + c.sum() + b.sum() + e.sum() + a.sum()
+
+    join()
+    expected = step(ones(4))
+    assert (torch.compile(step, fullgraph=True) if rank else step)(ones(4)) == expected
+
+
+@pytest.mark.slow
+@on_ranks(2, timeout=240)
+def test_a_compiled_call_refuses_what_the_eager_one_does(rank, join):
+    join()
+    subgroup(0)
+    functional = [
+        (ValueError, "weight gives a mean", "all_reduce", (ones(2), "sum"), {"weight": ones(())}),
+        (ValueError, "op is 'median'", "all_reduce", (ones(2), "median"), {}),
+        (TypeError, "BAND on torch.float32", "all_reduce", (ones(2), "band"), {}),
+        (ValueError, "dim is 1", "all_gather_cat", (ones(2), 1), {}),
+        (ValueError, "src is 2", "broadcast", (ones(2), 2), {}),
+    ]
+    for module, cases in ((dist, refusals()), (dist.functional, functional)) * (rank == 0):
+        for error, words, name, args, kwargs in cases:
+            torch._dynamo.reset()
+            function = getattr(module, name)
+            call = torch.compile(lambda f, a, k: f(*a, **k), backend="aot_eager")
+            with pytest.raises(error, match=words):
+                call(function, args, kwargs)
+    dist.barrier()
+
+
+@on_ranks(1, timeout=120)
+def test_a_refusal_in_a_whole_graph_gives_its_reason(join):
+    join()
+    compiled = torch.compile(lambda x: dist.all_reduce(x), fullgraph=True, backend="aot_eager")
+    with pytest.raises(Exception, match="overlaps itself"):
+        compiled(ones(1).expand(4))
+
+
+@on_ranks(2, timeout=120)
+def test_a_compiled_function_follows_a_new_default_group(rank, join, tmp_path):
+    @torch.compile(fullgraph=True, backend="aot_eager")
+    def mean(x):
+        dist.all_reduce(x := x + rank, "avg")
+        return x
+
+    join()
+    assert mean(torch.tensor([4])) == 4
+    dist.destroy_process_group()
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    assert mean(torch.tensor([4])) == 4 + rank

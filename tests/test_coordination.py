@@ -1,4 +1,6 @@
+import concurrent.futures
 import os
+import shutil
 import signal
 import time
 from datetime import timedelta
@@ -129,3 +131,30 @@ def test_without_a_group():
     with dist.main_first():
         assert dist.run_on_main(sum, dist.in_lockstep([1, 2])) == 3
     assert (dist.any_rank(1), dist.all_ranks([])) == (True, False)
+
+
+@on_ranks(2)
+def test_being_inside_a_turn_is_a_fact_about_a_thread(rank, join):
+    from safecoll._coordination import main_rank
+
+    def from_another_thread():
+        with concurrent.futures.ThreadPoolExecutor() as pool:
+            return pool.submit(lambda: main_rank._thread.is_in_a_turn).result()
+
+    join()
+    assert dist.run_on_main(lambda: (main_rank._thread.is_in_a_turn, from_another_thread())) == (
+        True,
+        False,
+    )
+
+
+@on_ranks(2)
+def test_a_deleted_shared_folder_is_not_a_death(rank, join, tmp_path):
+    def work():
+        shutil.rmtree(tmp_path / "shm", ignore_errors=True)
+        time.sleep(1)
+        return "done"
+
+    (tmp_path / "shm").mkdir(exist_ok=True)
+    join(shm_dir=tmp_path / "shm")
+    assert dist.run_on_main(work) == "done"

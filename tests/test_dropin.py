@@ -5,6 +5,7 @@ import inspect
 import logging
 import pickle
 import sys
+import typing
 import weakref
 from unittest import mock
 
@@ -85,6 +86,7 @@ def test_import_works_without_torch_distributed():
     """)
 
 
+@pytest.mark.slow
 def test_mypy_sees_every_name_and_our_signatures(tmp_path):
     pytest.importorskip("mypy")
     incidental = {"Enum", "timedelta"}  # Torch merely imports these, like the modules.
@@ -309,3 +311,25 @@ def test_a_group_used_without_torchs_registry(rank, join, tmp_path):
     dist.all_reduce(matrix[:, 0], "mean", group, out=matrix[:, 1])
     dist.all_reduce(matrix[:, 0], group=group)
     assert matrix.tolist() == [[2, 1], [2, 1]]
+
+
+def test_type_hints_resolve():
+    public = [getattr(dist, name) for name in {*REPLACED, *OWN_NAMES} - {"functional"}]
+    public += [getattr(dist.functional, name) for name in dist.functional.__all__]
+    for each in public:
+        assert typing.get_type_hints(each.__init__ if isinstance(each, type) else each), each
+    assert "backend" in typing.get_type_hints(dist.init_process_group)
+
+
+def test_settings_and_ops_may_be_typed_in_any_case_and_with_spaces():
+    python(
+        """
+        import torch, safecoll
+        from safecoll._config import settings
+        assert (settings.checks, settings.stall_after, settings.nccl) == ("strict", 5, "torch")
+        safecoll.configure(nccl=" Direct", sync_device="OFF ")
+        assert (settings.nccl, settings.sync_device) == ("direct", False)
+        assert safecoll.functional.all_reduce(torch.tensor(3), " Mean ").is_floating_point()
+        """,
+        env={"SAFECOLL_CHECKS": " Strict ", "SAFECOLL_STALL_AFTER": " 5", "SAFECOLL_NCCL": " "},
+    )

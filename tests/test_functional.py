@@ -1,12 +1,19 @@
 """The out-of-place collectives, against values and gradients computed in one process."""
 
 import collections
+import dataclasses
+import datetime
+import decimal
+import enum
+import fractions
 import math
 import random
 
+import numpy
 import pytest
 import torch
 from torch import ones, tensor
+from torch.profiler import ProfilerActivity
 from torch.testing import assert_close
 from torch.utils._pytree import tree_map
 
@@ -107,6 +114,7 @@ def test_without_a_group_the_world_has_one_rank(join, case):
         assert_matches(case, bound(case, [0], 0, None), inputs_for(case, 1, 0, True), 0, nested)
 
 
+@pytest.mark.slow
 @on_ranks(2, timeout=200)
 def test_even_calls_compile_whole_and_meet_an_eager_rank(rank, join):
     join()
@@ -245,3 +253,82 @@ def test_a_contrastive_loss_under_ddp_has_the_gradient_of_one_process(rank):
     )
     loss(queries, functional.all_gather_cat(keys), 4 * rank).backward()
     assert_close([parameter.grad for parameter in model.parameters()], expected)
+
+
+class Alike(str):
+    def __repr__(self):
+        return "Alike"
+
+
+@dataclasses.dataclass(frozen=True)
+class Metric:
+    name: str
+    owner: int = dataclasses.field(compare=False)
+
+
+class Split(enum.Enum):
+    TRAIN, TEST = range(2)
+
+
+@on_ranks(2)
+def test_keys_match_as_they_do_in_python(rank):
+    pairs = [  # Rank 0's key and rank 1's, which are equal.
+        (Alike("a"), "a"),
+        (Alike("b"), Alike("b")),
+        (1, True),
+        (2.0, fractions.Fraction(2)),
+        (0.5, decimal.Decimal("0.5")),
+        (numpy.int64(7), 7 + 0j),
+        ("7", numpy.str_("7")),
+        ((0, "x"), Pair(0.0, "x")),
+        (frozenset([0, 8]), frozenset([8, 0])),
+        (Metric("loss", 0), Metric("loss", 1)),
+        *(
+            (key, key)
+            for key in (None, b"a", *Split, torch.float32, datetime.date(2020, 1, 1), int)
+        ),
+    ]
+    data = dict([(pair[rank], 10.0 * n) for n, pair in enumerate(pairs)][:: 1 - 2 * rank])
+    assert len(data) == len(pairs)
+    for totals in (functional.all_reduce(data), functional.all_reduce([data])[0]):
+        assert {key: total.item() / 2 for key, total in totals.items()} == data
+
+
+class Opaque:
+    def __repr__(self):
+        return "Opaque"
+
+
+@on_ranks(2)
+def test_keys_that_cannot_be_matched_are_refused(rank):
+    for keys, words in (
+        ([object()], r"data\[<object>\] has a key that equals none"),
+        ([("layer", ones(1))], "<Tensor>"),
+        ([math.nan], "nan"),
+        ([Opaque(), Opaque()], r"two keys of data print as \[Opaque\]"),
+    ) * (rank == 0):
+        with pytest.raises(TypeError, match=words):
+            functional.all_gather(dict.fromkeys(keys, 1))
+    with pytest.raises(dist.MismatchError, match=r"also has \['1'\]"):
+        functional.all_reduce({"1" if rank else 1: 0})
+
+
+def test_alone_any_key_will_do():
+    assert functional.all_reduce({(key := object()): 3}) == {key: 3}
+
+
+@pytest.mark.parametrize("call", ["all_reduce", "all_gather", "reduce_scatter", "all_gather_cat"])
+@on_ranks(1)
+def test_the_backward_pass_of_a_dict_takes_memory_in_proportion(join, call):
+    def allocated(count):
+        data = {key: ones(64, requires_grad=True) for key in range(count)}
+        results = getattr(functional, call)(data)
+        total = sum(value.mul_(2).sum() for value in results.values())
+        with torch.profiler.profile(
+            activities=[ProfilerActivity.CPU], profile_memory=True
+        ) as profiler:
+            total.backward()
+        assert all((value.grad == 2).all() for value in data.values())
+        return sum(max(event.self_cpu_memory_usage, 0) for event in profiler.events())
+
+    assert allocated(100) < 15 * allocated(10)

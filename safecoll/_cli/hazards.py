@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from safecoll._configure import configure
 
 
 @dataclass(frozen=True)
@@ -151,6 +154,10 @@ def _(r: Rank) -> Any:
 )
 def _(r: Rank) -> Any:
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.BatchNorm1d(2).to(r.device))
+    if r.device.type != "cpu":
+        # A rank that had queued its call first, and blocked on its GPU, would be ended instead.
+        configure(checks="strict")
+        time.sleep(r.rank > 0)
     # Rank 0 has no batch, so it leaves the loop while the others broadcast DDP's buffers.
     for _ in range(r.rank > 0):
         try:

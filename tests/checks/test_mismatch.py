@@ -1,5 +1,6 @@
 """Ranks that disagree are told so."""
 
+import ctypes
 import inspect
 import pickle
 import re
@@ -253,6 +254,7 @@ def test_collectives_issued_below_python_are_covered(rank, join, source):
         dist.barrier(mesh.get_group())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("hosts", [1, 2])
 def test_a_torchrun_job_ends_promptly_with_the_report(hosts, tmp_path):
     output = torchrun(
@@ -275,3 +277,27 @@ def test_a_torchrun_job_ends_promptly_with_the_report(hosts, tmp_path):
     )
     assert re.search(r"rank 1 +barrier +train.py:9 in <module>", output)
     assert "SIGABRT" not in output and "SIGSEGV" not in output
+
+
+@on_ranks(2)
+def test_a_busy_group_does_not_hide_another(rank, join):
+    join()
+    slow, busy = dist.new_group(), dist.new_group()
+    handle = None if rank else dist.all_reduce(ones(4), group=slow, async_op=True)
+    for step in range(4200):
+        dist.broadcast(ones(1 + step % 300), 0, busy)
+    with pytest.raises(dist.MismatchError, match=r"rank 0 +all_reduce float32\[4\]"):
+        handle.wait() if handle else dist.all_reduce(ones(8), group=slow)
+
+
+@on_ranks(3)
+def test_a_rank_that_holds_the_gil_is_reported_from_the_board(rank, join):
+    join()
+    dist.barrier()
+    time.sleep(0.2 * rank)
+    if rank == 0:
+        dist.all_reduce(ones(2), async_op=True)
+        return ctypes.PyDLL(None).sleep(4)
+    with pytest.raises(dist.MismatchError) as caught:
+        dist.all_reduce(ones(2 + rank // 2))
+    assert "in test_a_rank_that_holds" in caught.value.calls[0]["site"]

@@ -1,6 +1,7 @@
 """Correct programs, however unusual, run without an error or a word in the log."""
 
 import contextlib
+import itertools
 import threading
 import time
 from unittest import mock
@@ -12,6 +13,8 @@ from torch import ones, zeros
 from torch.distributed.algorithms import Join
 from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import FlopCounterMode
 
 import safecoll as dist
 from safecoll._checks.monitor import session
@@ -135,15 +138,44 @@ def forked_data_loader_workers(rank, size):
     assert counts() == [8]
 
 
-def a_call_that_the_backend_rejects(rank, size):
-    for failing in ([0], range(size)):
-        group = dist.new_group()
-        if rank in failing:
-            with pytest.raises(RuntimeError):
-                torch_dist.all_gather([zeros(2)] * (size + 1), ones(2), group)
+def calls_that_the_backend_rejects(rank, size):
+    rejected = [
+        lambda: torch_dist.all_gather([zeros(2)] * (size + 1), ones(2)),
+        lambda: torch_dist.all_gather([zeros(3)] * size, ones(2)),
+        lambda: torch_dist.all_to_all_single(zeros(size, 2), ones(2, size).t()),
+        lambda: dist.group.WORLD.broadcast(ones(2), size),
+        lambda: torch_dist.all_reduce(ones(4).to_mkldnn()),
+        lambda: dist.all_reduce(ones(4).to_mkldnn()),
+    ]
+    for failing, is_late in itertools.product(([0], range(size)), (False, True)):
+        for call in rejected:
+            time.sleep(0.02 * (is_late == (rank == 0)))
+            if rank in failing:
+                with pytest.raises((RuntimeError, ValueError)):
+                    call()
+            dist.barrier()
+    assert counts() == [4 * len(rejected)]
+
+
+class Swallowing(TorchDispatchMode):
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if function.namespace == "c10d":
+            raise LookupError
+        return function(*args, **kwargs or {})
+
+
+def calls_that_a_mode_keeps_from_being_sent(rank, size):
+    x, column = ones(2), ones(2, 2)[:, 0]
+    if rank == 0:
+        with torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True):
+            dist.all_reduce(x)
+        for call in (dist.barrier, lambda: dist.broadcast(x, 0), lambda: dist.all_reduce(column)):
+            with Swallowing(), pytest.raises(LookupError):
+                call()
+    with FlopCounterMode(display=False) if rank else contextlib.nullcontext():
+        dist.all_reduce(ones(3))
         dist.barrier()
-        for length in (1, 2, 3):
-            dist.all_reduce(ones(length), group=group)
+    assert counts() == [2]
 
 
 def groups_that_come_and_go(rank, size):
@@ -161,7 +193,8 @@ PROGRAMS = [
     *(
         threads,
         forked_data_loader_workers,
-        a_call_that_the_backend_rejects,
+        calls_that_the_backend_rejects,
+        calls_that_a_mode_keeps_from_being_sent,
         groups_that_come_and_go,
     ),
 ]
@@ -185,6 +218,7 @@ def test_a_correct_program(rank, size, join, program, checks, hosts):
     end_quietly(lines)
 
 
+@pytest.mark.slow
 @on_ranks(3)
 def test_correct_programs_under_the_eyes_of_the_watchdog(rank, size, join):
     lines = record_log()
@@ -257,6 +291,7 @@ def test_two_jobs_on_one_host(rank, join, tmp_path):
     end_quietly(lines)
 
 
+@pytest.mark.slow
 def test_a_torchrun_restart_after_a_mismatch():
     output = torchrun(
         """
@@ -274,3 +309,18 @@ def test_a_torchrun_restart_after_a_mismatch():
         "--max-restarts=1",
     )
     assert "ranks disagree" in output and output.count("attempt 1 ends") == 2
+
+
+@pytest.mark.parametrize("hosts", [1, 2])
+@on_ranks(2)
+def test_one_patched_block_after_another(rank, join, hosts):
+    lines = record_log()
+    join(init=torch_dist.init_process_group, hosts=hosts)
+    time.sleep(0.5 * rank)
+    for length in (0, 0, 1, 2, 0, 3):
+        with dist.patch():
+            for _ in range(length):
+                torch_dist.all_reduce(ones(length))
+    assert not lines
+    with dist.patch(), pytest.raises(dist.MismatchError):
+        torch_dist.barrier() if rank else torch_dist.all_reduce(ones(1))

@@ -25,9 +25,7 @@ def _why_not():
 
 
 needs_a_gpu = pytest.mark.skipif(bool(_why_not()), reason=_why_not())
-needs_real_streams = pytest.mark.skipif(
-    IS_DOUBLE, reason="the CUDA test double has one stream and no graphs"
-)
+needs_the_doubles = pytest.mark.skipif(not IS_DOUBLE, reason="it drives the test doubles")
 needs_the_direct_path = pytest.mark.skipif(
     torch.__version__ < "2.8", reason="the direct path needs torch 2.8"
 )
@@ -78,3 +76,17 @@ multiprocessing.set_forkserver_preload(["safecoll", "pytest"])
 on_gpus = functools.partial(
     ranks.on_ranks, timeout=60 if IS_DOUBLE else 240, fabric=ranks.Fabric(join, "forkserver")
 )
+
+
+def keep_busy(device=None):
+    """Occupy the current stream for about half a second."""
+    with torch.cuda.device(device):
+        torch.cuda._sleep(10**9)
+
+
+def compiled_with_graphs(function):
+    if IS_DOUBLE:
+        from tests.nccl.doubles import kernels
+
+        kernels.allow_inductor()
+    return torch.compile(function, mode="reduce-overhead", fullgraph=True, dynamic=False)

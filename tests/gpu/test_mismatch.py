@@ -11,14 +11,27 @@ from torch.nn.parallel import DistributedDataParallel
 import safecoll as dist
 from tests.checks.test_mismatch import FAULTS
 from tests.checks.test_stalls import start
-from tests.gpu.gpus import needs_a_gpu, needs_the_direct_path, on_both_paths, on_gpus, ones, take
-from tests.ranks import eventually
+from tests.gpu.gpus import (
+    needs_a_gpu,
+    needs_the_direct_path,
+    needs_the_doubles,
+    on_both_paths,
+    on_gpus,
+    ones,
+    take,
+)
+from tests.nccl.doubles import libnccl
+from tests.ranks import eventually, record_log
 
 pytestmark = needs_a_gpu
 
 
-def assert_told(call, words):
-    """NCCL only queues a call, so the rank that came first may learn of it in the next one."""
+def assert_told(call, words, later_rank=1):
+    """NCCL only queues a call, so the rank that came first may learn of it in the next one.
+
+    One that blocks on its GPU before that is ended instead: see test_stopping.py.
+    """
+    time.sleep(0.3 * (dist.get_rank() == later_rank))
     began = time.monotonic()
     with pytest.raises(RuntimeError):
         call()
@@ -55,7 +68,7 @@ def test_a_barrier_against_ddp(rank, join, path):
     join()
     take(path)
     model = DistributedDataParallel(torch.nn.Linear(2, 2).cuda())
-    assert_told(lambda: rank or model(ones(2)).sum().backward(), "left the training loop")
+    assert_told(lambda: rank or model(ones(2)).sum().backward(), "left the training loop", 0)
 
 
 @needs_the_direct_path
@@ -78,3 +91,70 @@ def test_a_slow_rank_gets_a_warning_and_no_error(rank, join, tmp_path, path):
     assert value.tolist() == [2] * 4
     assert re.search(r"rank 0 all_reduce float32\[4\] SUM.* for rank 1", warnings())
     torch_dist.barrier()
+
+
+@needs_the_direct_path
+@on_gpus(2)
+def test_without_the_checks_ranks_whose_setting_differs_still_meet(rank, join):
+    dist.configure(checks="off", nccl="direct" if rank else "torch")
+    join()
+    for _ in range(2):
+        dist.all_gather(parts := [ones(1), ones(1)], ones(1) * rank)
+        assert torch.cat(parts).tolist() == [0, 1]
+
+
+@needs_the_doubles
+@needs_the_direct_path
+@pytest.mark.parametrize("is_staged", [False, True])
+@on_gpus(2)
+def test_a_direct_call_that_disagrees_is_stopped_before_it_is_sent(rank, join, is_staged):
+    join()
+    take("direct")
+    libnccl.load().records()
+    tensor = ones(2 + rank, 1 + is_staged * rank)[:, 0]
+    assert_told(lambda: dist.all_reduce(tensor), "float32[3]")
+    assert not (rank and libnccl.load().calls())
+
+
+@on_gpus(2)
+def test_a_barrier_whose_device_wait_is_aborted_raises_the_mismatch(rank, join):
+    join()
+    take("torch")
+    time.sleep(0.5 * rank)
+    with pytest.raises(dist.MismatchError, match=r"float32\[2\]"):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            dist.all_reduce(ones(1 + rank))
+        dist.barrier()
+
+
+# Correct programs that look like these
+
+
+@on_gpus(2)
+def test_one_rank_has_calls_rejected_by_torchs_backend(rank, join):
+    lines = record_log()
+    join()
+    time.sleep(0.3 * (rank == 0))  # Its peer's next call is on the board by then.
+    for tensor, op in [(ones(2, 2).t(), "SUM"), (ones(2, dtype=torch.int32), "BXOR")] * (rank == 0):
+        with pytest.raises((RuntimeError, TypeError, ValueError)):
+            torch_dist.all_reduce(tensor, getattr(dist.ReduceOp, op))
+    dist.all_reduce(total := ones(3))
+    assert (total.tolist(), lines) == ([2] * 3, [])
+
+
+@pytest.mark.skipif(not hasattr(torch_dist, "_time_estimator"), reason="this torch has none")
+@on_both_paths
+@on_gpus(2)
+def test_one_rank_estimates_the_time_of_its_calls(rank, join, path):
+    lines = record_log()
+    join()
+    take(path)
+    if rank == 0:
+        tensor = ones(4)
+        with torch_dist._time_estimator(device=tensor.device) as estimate:
+            torch_dist.all_reduce(tensor)
+            dist.all_reduce(tensor)
+        assert estimate.estimated_time >= 0
+    dist.all_reduce(total := ones(3))
+    assert (total.tolist(), lines) == ([2] * 3, [])
+    assert_told(lambda: dist.all_reduce(ones(1 + rank)), "float32[2]")

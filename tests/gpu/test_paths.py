@@ -10,17 +10,17 @@ import torch.distributed as torch_dist
 import safecoll as dist
 from safecoll import ReduceOp
 from tests.gpu.gpus import (
-    IS_DOUBLE,
     detour,
     needs_a_gpu,
     needs_the_direct_path,
+    needs_the_doubles,
     on_both_paths,
     on_gpus,
     ones,
     take,
     went_through_torch,
 )
-from tests.nccl.doubles.libnccl import LibncclDouble
+from tests.nccl.doubles import libnccl
 from tests.programs import run
 from tests.test_dropin import assert_works_under_torch_func
 
@@ -59,7 +59,7 @@ def test_each_call_takes_the_path_and_can_meet_a_plain_rank(rank, path):
 
 
 @needs_the_direct_path
-@pytest.mark.skipif(not IS_DOUBLE, reason="only the libnccl test double records its calls")
+@needs_the_doubles
 @on_gpus(2)
 def test_both_paths_make_the_same_nccl_calls(rank):
     def recorded(call, module):
@@ -80,7 +80,7 @@ def test_both_paths_make_the_same_nccl_calls(rank):
         ]
 
     take("direct")
-    (nccl := LibncclDouble("libnccl.so.2", os.RTLD_NOLOAD | os.RTLD_LAZY)).records()
+    (nccl := libnccl.load()).records()
     with torch.cuda.stream(torch.cuda.Stream()):
         for dtype in (torch.bfloat16, torch.bool, torch.int64):
             for call in direct_calls(rank, dtype):

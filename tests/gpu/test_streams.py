@@ -1,23 +1,19 @@
-"""Order between streams, barriers and graph capture. Most of it only a real GPU can show."""
+"""Order between streams, barriers and graph capture."""
 
+import gc
 import time
+import weakref
 
 import pytest
 import torch
 
 import safecoll as dist
-from tests.gpu.gpus import needs_a_gpu, needs_real_streams, on_both_paths, on_gpus, take
+from tests.gpu.gpus import keep_busy, needs_a_gpu, on_both_paths, on_gpus, ones, take
 from tests.ranks import eventually
 
 pytestmark = needs_a_gpu
 
 
-def keep_busy():
-    """Occupy the current stream for about half a second."""
-    torch.cuda._sleep(10**9)
-
-
-@needs_real_streams
 @on_both_paths
 @pytest.mark.parametrize("async_op", [False, True])
 @on_gpus(2)
@@ -48,7 +44,6 @@ def test_a_barrier_holds_the_host_until_a_peers_work_is_done(rank, async_op, tmp
     assert (tmp_path / "ready").exists()
 
 
-@needs_real_streams
 @on_both_paths
 @on_gpus(2)
 def test_a_call_runs_in_the_order_of_the_current_stream(path):
@@ -62,7 +57,6 @@ def test_a_call_runs_in_the_order_of_the_current_stream(path):
         assert matrix.tolist() == [[4, 2], [4, 2]]
 
 
-@needs_real_streams
 @on_both_paths
 @pytest.mark.parametrize("finish", ["wait", "future"])
 @on_gpus(2)
@@ -80,7 +74,6 @@ def test_a_temporary_is_not_reused_before_another_stream_has_read_it(finish, pat
     assert all((each == 7).all() for each in reusers)
 
 
-@needs_real_streams
 @on_both_paths
 @on_gpus(2)
 def test_calls_are_captured_in_a_graph_and_replayed(rank, join, path):
@@ -105,3 +98,79 @@ def test_calls_are_captured_in_a_graph_and_replayed(rank, join, path):
         assert [part.tolist() for part in parts] == [[2 * base + 1, base + 0.5]] * 2
     graph.reset()  # NCCL cannot end a communicator that a graph still uses.
     dist.destroy_process_group()
+
+
+@on_both_paths
+@on_gpus(2)
+def test_a_barrier_in_a_capture_does_not_wait_for_the_device(join, path):
+    join()
+    take(path)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), capture_error_mode="thread_local"):
+        dist.barrier(async_op=True)
+        doubled = dist.functional.all_gather(dist.functional.all_reduce(ones(2)))
+    graph.replay()
+    assert doubled.tolist() == [[2, 2], [2, 2]]
+    graph.reset()
+
+
+@on_gpus(2)
+def test_copy_back_follows_the_wait_and_happens_once(rank):
+    take("torch")
+    matrix = ones(2, 2)
+    if rank:
+        keep_busy()
+    handle = dist.all_reduce(matrix[:, 0], async_op=True)
+    assert rank or (not handle.is_completed() and matrix.sum() == 4)
+    handle.wait()
+    assert matrix.tolist() == [[2, 1], [2, 1]]
+    matrix.zero_()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        handle.wait()
+    torch.cuda.synchronize()
+    assert not matrix.any()
+
+
+@pytest.mark.parametrize("finish", ["drop", "later handle", "later call", "barrier"])
+@on_both_paths
+@on_gpus(2)
+def test_a_handle_that_nobody_waits_on_is_still_copied_back(finish, path):
+    take(path)
+    matrix = ones(2, 2)
+    handles = [dist.all_reduce(matrix[:, 0], async_op=True)]
+    assert matrix.sum() == 4
+    if finish == "drop":
+        handles.clear()
+    elif finish == "barrier":
+        dist.barrier()
+    elif later := dist.all_reduce(ones(1), async_op=finish == "later handle"):
+        later.wait()
+    assert matrix.tolist() == [[2, 1], [2, 1]]
+
+
+@on_gpus(2)
+def test_memory_is_recorded_only_for_a_stream_that_did_not_allocate_it(join):
+    join()
+    recorded, record = [], torch.Tensor.record_stream
+    torch.Tensor.record_stream = lambda t, stream: (
+        recorded.append(t.data_ptr()),
+        record(t, stream),
+    )
+    matrix = ones(2, 2)
+    dist.all_reduce(matrix[:, 0], async_op=True).wait()
+    assert not recorded
+    [result] = dist.all_reduce(matrix[:, 0], async_op=True).get_future().wait()
+    assert result.tolist() == [4, 4]
+    assert len(set(recorded)) == 2 and matrix.data_ptr() in recorded
+
+
+@on_gpus(2)
+def test_a_finished_transfer_keeps_no_tensor_alive(rank):
+    take("torch")
+    for is_async in (False, True):
+        kept = weakref.ref(tensor := ones(2))
+        if is_async:
+            (dist.irecv if rank else dist.isend)(tensor, 1 - rank).wait()
+        else:
+            (dist.recv if rank else dist.send)(tensor, 1 - rank)
+        del tensor
+        eventually(lambda kept=kept: gc.collect() >= 0 and kept() is None)

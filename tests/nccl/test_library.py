@@ -6,11 +6,11 @@ import re
 import pytest
 import torch
 
-from safecoll import _compat
 from safecoll._backends import libnccl
 from safecoll._buffers.layout import WIRE_DTYPES
+from safecoll._torch import nccl
 from tests.nccl import wheel
-from tests.nccl.doubles.backend import DTYPE_NAMES, OP_NAMES
+from tests.nccl.wheel import DTYPE_NAMES, OP_NAMES
 from tests.ranks import on_ranks
 
 C_TYPES = {
@@ -84,16 +84,16 @@ def test_a_real_error_becomes_an_exception_with_nccls_text(join, path):
 
 @on_ranks(1)
 def test_only_the_library_that_torch_has_loaded_is_used(join, path):
-    if not _compat.nccl_version():
+    if not nccl.version():
         with pytest.raises(OSError, match="does not use a shared libnccl"):
             libnccl.load()
         ctypes.CDLL(path)  # As a CUDA build does on import.
-        _compat.nccl_version = header_version
+        nccl.version = header_version
     loaded = libnccl.load()
     assert loaded._handle == ctypes.CDLL(path)._handle
     assert not torch.cuda.is_initialized()
 
     libnccl.load.cache_clear()
-    _compat.nccl_version = lambda: (2, 11, 4)
+    nccl.version = lambda: (2, 11, 4)
     with pytest.raises(OSError, match=r"is version 2\.\d+\.\d+, but torch was built with 2.11.4"):
         libnccl.load()

@@ -9,7 +9,26 @@ import subprocess
 from pathlib import Path
 
 import pytest
+import torch
 
+DTYPE_NAMES = {
+    torch.int8: "ncclInt8",
+    torch.uint8: "ncclUint8",
+    torch.bool: "ncclUint8",
+    torch.int32: "ncclInt32",
+    torch.int64: "ncclInt64",
+    torch.bfloat16: "ncclBfloat16",
+    torch.float16: "ncclFloat16",
+    torch.float32: "ncclFloat32",
+    torch.float64: "ncclFloat64",
+}
+OP_NAMES = {
+    "SUM": "ncclSum",
+    "PRODUCT": "ncclProd",
+    "AVG": "ncclAvg",
+    "MAX": "ncclMax",
+    "MIN": "ncclMin",
+}
 _COMPILER = os.environ.get("CC", "cc")
 _DOUBLES = Path(__file__).parent / "doubles"
 

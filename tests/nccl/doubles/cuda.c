@@ -1,56 +1,128 @@
 /* A test double for the CUDA runtime and driver, on which a CUDA build of torch starts. Device
- * memory is host memory. All streams are one, which only the libnccl double's calls queue on: any
- * other work first waits for those. No kernel runs: see kernels.py. */
+ * memory is host memory, and each stream is a thread. No kernel runs: see kernels.py. */
+#include <pthread.h>
+#include <semaphore.h>
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
+
+#include "double.h"
 
 #define SUCCEEDS(name) int name() { return 0; }
 #define GIVES(name, type, value) int name(type *out) { *out = value; return 0; }
 
 #define NOT_READY 600
 #define NOT_SUPPORTED 801
+#define NOT_WHILE_CAPTURING 900
+#define MAX_DEVICES 8
+#define MAX_STREAMS 4096
 
-extern _Atomic long double_launched, double_finished;
-static _Thread_local int current;
-static _Atomic int contexts;
-static _Atomic intptr_t handles = 0x1000;
+typedef struct Task {
+    void (*run)(void *);
+    void *argument;
+    struct Task *next;
+} Task;
 
-static int device_count(void) { return atoi(getenv("CUDA_DOUBLE_DEVICES") ?: "1"); }
+typedef struct {
+    Task *first, *last;
+} Tasks; /* A stream's queue, or a graph. */
 
-GIVES(cudaGetDeviceCount, int, device_count())
+typedef struct Stream {
+    int device;
+    Tasks queue, *graph;
+    _Atomic long queued, finished;
+    sem_t has_work;
+} Stream;
+
+typedef struct {
+    Moment moment;
+    Tasks *graph;
+} Event;
+
+/* The first ones are the devices' default streams. */
+static Stream streams[MAX_STREAMS];
+static _Atomic int stream_count = MAX_DEVICES, contexts;
+static _Thread_local int current, last_error;
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+
+static Stream *stream_of(void *handle) {
+    if ((uintptr_t)handle > 2) return handle;
+    streams[current].device = current;
+    return &streams[current];
+}
+
+static void *serve(void *argument) {
+    for (Stream *stream = argument;; stream->finished++) {
+        while (sem_wait(&stream->has_work)) continue;
+        pthread_mutex_lock(&lock);
+        Task *task = stream->queue.first;
+        if (!(stream->queue.first = task->next)) stream->queue.last = NULL;
+        pthread_mutex_unlock(&lock);
+        task->run(task->argument);
+        free(task);
+    }
+}
+
+Moment double_queue(cudaStream_t handle, void (*run)(void *), void *argument) {
+    Stream *stream = stream_of(handle);
+    Task *task = malloc(sizeof *task);
+    pthread_t thread;
+    *task = (Task){run, argument};
+    pthread_mutex_lock(&lock);
+    Tasks *tasks = stream->graph ?: &stream->queue;
+    tasks->last = *(tasks->last ? &tasks->last->next : &tasks->first) = task;
+    if (!stream->graph) {
+        if (!stream->queued++) sem_init(&stream->has_work, 0, 0), pthread_create(&thread, NULL, serve, stream);
+        sem_post(&stream->has_work);
+    }
+    Moment done = {stream, stream->queued};
+    pthread_mutex_unlock(&lock);
+    return done;
+}
+
+static int has_come(Moment moment) { return !moment.stream || moment.stream->finished >= moment.position; }
+
+static Moment end_of(Stream *stream) { return (Moment){stream, stream->queued}; }
+
+void double_reach(Moment moment) {
+    for (int pause = 10; !has_come(moment); pause += pause < 1000) usleep(pause);
+}
+
+int double_is_capturing(cudaStream_t handle) { return stream_of(handle)->graph != NULL; }
+
+static void sleep_for(void *microseconds) { usleep((intptr_t)microseconds); }
+
+void double_keep_busy(cudaStream_t handle, intptr_t microseconds) {
+    double_queue(handle, sleep_for, (void *)microseconds);
+}
+
+/* Devices */
+
+GIVES(cudaGetDeviceCount, int, atoi(getenv("CUDA_DOUBLE_DEVICES")))
 GIVES(cudaGetDevice, int, current)
 GIVES(cudaDriverGetVersion, int, 13020)
-GIVES(cudaStreamCreateWithFlags, intptr_t, handles += 16)
-GIVES(cudaStreamCreateWithPriority, intptr_t, handles += 16)
-GIVES(cudaEventCreateWithFlags, long *, calloc(1, sizeof(long)))
-GIVES(cudaEventElapsedTime, float, 0)
 GIVES(cudaDeviceCanAccessPeer, int, 0)
 GIVES(cudaDeviceGetAttribute, int, 0)
-
 SUCCEEDS(cudaGetDeviceProperties)
 SUCCEEDS(cudaGetDeviceProperties_v2)
-SUCCEEDS(cudaStreamDestroy)
-SUCCEEDS(cudaStreamWaitEvent)
-SUCCEEDS(cudaThreadExchangeStreamCaptureMode)
 
-static int wait_for(long launch) {
-    while (double_finished < launch) usleep(20);
+int cudaSetDevice(int device) { return contexts |= 1 << (current = device), 0; }
+
+int cuDevicePrimaryCtxGetState(int device, unsigned *flags, int *is_active) {
+    return *flags = 0, *is_active = contexts >> device & 1, 0;
+}
+
+int cudaDeviceSynchronize(void) {
+    for (int index = 0; index < stream_count; index++) {
+        if (streams[index].device != current) continue;
+        if (streams[index].graph) return NOT_WHILE_CAPTURING;
+        double_reach(end_of(&streams[index]));
+    }
     return 0;
 }
 
-int cudaDeviceSynchronize(void) { return wait_for(double_launched); }
-int cudaStreamSynchronize() { return cudaDeviceSynchronize(); }
-int cudaStreamQuery() { return double_finished < double_launched ? NOT_READY : 0; }
-int cudaEventSynchronize(long *event) { return wait_for(*event); }
-int cudaEventQuery(long *event) { return double_finished < *event ? NOT_READY : 0; }
-int cudaEventRecord(long *event) { return *event = double_launched, 0; }
-int cudaEventRecordWithFlags(long *event) { return cudaEventRecord(event); }
-int cudaEventDestroy(long *event) { return free(event), 0; }
-
 /* A kernel that kernels.py does not stand in for must fail, not be skipped. */
-static _Thread_local int last_error;
 int cudaLaunchKernel() { return last_error = NOT_SUPPORTED; }
 int cudaLaunchKernelExC() { return last_error = NOT_SUPPORTED; }
 int __cudaLaunchKernel() { return last_error = NOT_SUPPORTED; }
@@ -58,52 +130,110 @@ int cudaPeekAtLastError(void) { return last_error; }
 
 int cudaGetLastError(void) {
     int error = last_error;
-    last_error = 0;
-    return error;
+    return last_error = 0, error;
 }
 
-int cudaSetDevice(int device) {
-    contexts |= 1 << (current = device);
+/* Streams and events */
+
+int cudaDeviceGetStreamPriorityRange(int *least, int *greatest) { return *least = 0, *greatest = -1, 0; }
+int cudaStreamCreateWithFlags(Stream **made) { return (*made = &streams[stream_count++])->device = current, 0; }
+int cudaStreamCreateWithPriority(Stream **made) { return cudaStreamCreateWithFlags(made); }
+SUCCEEDS(cudaStreamDestroy)
+
+int cudaStreamQuery(void *handle) {
+    return double_is_capturing(handle) ? NOT_WHILE_CAPTURING : has_come(end_of(stream_of(handle))) ? 0 : NOT_READY;
+}
+
+int cudaStreamSynchronize(void *handle) {
+    return double_is_capturing(handle) ? NOT_WHILE_CAPTURING : (double_reach(end_of(stream_of(handle))), 0);
+}
+
+GIVES(cudaEventCreateWithFlags, Event *, calloc(1, sizeof(Event)))
+GIVES(cudaEventElapsedTime, float, 0)
+int cudaEventDestroy(Event *event) { return free(event), 0; }
+int cudaEventQuery(Event *event) { return event->graph ? NOT_WHILE_CAPTURING : has_come(event->moment) ? 0 : NOT_READY; }
+int cudaEventSynchronize(Event *event) { return event->graph ? NOT_WHILE_CAPTURING : (double_reach(event->moment), 0); }
+
+int cudaEventRecord(Event *event, void *handle) {
+    return *event = (Event){end_of(stream_of(handle)), stream_of(handle)->graph}, 0;
+}
+
+int cudaEventRecordWithFlags(Event *event, void *handle, unsigned is_external) {
+    cudaEventRecord(event, handle);
+    if (is_external) event->graph = NULL;
     return 0;
 }
 
-int cuDevicePrimaryCtxGetState(int device, unsigned *flags, int *is_active) {
-    *flags = 0, *is_active = contexts >> device & 1;
+static void wait_for(void *moment) { double_reach(*(Moment *)moment), free(moment); }
+
+int cudaStreamWaitEvent(void *handle, Event *event) {
+    if (event->graph) stream_of(handle)->graph = event->graph; /* It joins the capture. */
+    else if (!has_come(event->moment) && !double_is_capturing(handle))
+        double_queue(handle, wait_for, memcpy(malloc(sizeof(Moment)), &event->moment, sizeof(Moment)));
     return 0;
 }
 
-int cudaDeviceGetStreamPriorityRange(int *least, int *greatest) {
-    *least = 0, *greatest = -1;
+/* Graphs. A replay runs the captured tasks in order, and holds the host until they are done. */
+
+SUCCEEDS(cudaThreadExchangeStreamCaptureMode)
+SUCCEEDS(cudaGraphDestroy)
+SUCCEEDS(cudaGraphExecDestroy)
+int cudaStreamBeginCapture(void *handle) { return stream_of(handle)->graph = calloc(1, sizeof(Tasks)), 0; }
+int cudaStreamIsCapturing(void *handle, int *status) { return *status = double_is_capturing(handle), 0; }
+int cudaGraphGetNodes(Tasks *graph, void *nodes, size_t *count) { return *count = !nodes && graph->first, 0; }
+int cudaGraphInstantiateWithFlags(Tasks **made, Tasks *graph) { return *made = graph, 0; }
+int cudaGraphInstantiate(Tasks **made, Tasks *graph) { return *made = graph, 0; }
+
+int cudaStreamGetCaptureInfo(void *handle, int *status, Tasks **id, Tasks **graph) {
+    if (id) *id = stream_of(handle)->graph;
+    if (graph) *graph = stream_of(handle)->graph;
+    return cudaStreamIsCapturing(handle, status);
+}
+
+int cudaStreamGetCaptureInfo_v2(void *handle, int *status, Tasks **id, Tasks **graph) {
+    return cudaStreamGetCaptureInfo(handle, status, id, graph);
+}
+
+int cudaStreamEndCapture(void *handle, Tasks **graph) {
+    *graph = stream_of(handle)->graph;
+    for (int index = 0; index < stream_count; index++)
+        if (streams[index].graph == *graph) streams[index].graph = NULL;
     return 0;
 }
 
-int cudaStreamIsCapturing(void *stream, int *status) { return *status = 0; }
-int cudaStreamGetCaptureInfo(void *stream, int *status) { return *status = 0; }
-int cudaStreamGetCaptureInfo_v2(void *stream, int *status) { return *status = 0; }
-
-int cudaMalloc(void **memory, size_t bytes) {
-    contexts |= 1 << current;
-    return posix_memalign(memory, 512, bytes) ? 2 : 0;
+int cudaGraphLaunch(Tasks *graph, void *handle) {
+    cudaStreamSynchronize(handle);
+    for (Task *task = graph->first; task; task = task->next) task->run(task->argument);
+    return 0;
 }
+
+/* Memory */
 
 int cudaHostAlloc(void **memory, size_t bytes) { return posix_memalign(memory, 512, bytes) ? 2 : 0; }
-
-int cudaFree(void *memory) {
-    cudaDeviceSynchronize();
-    free(memory);
-    return 0;
-}
-
+int cudaMalloc(void **memory, size_t bytes) { return contexts |= 1 << current, cudaHostAlloc(memory, bytes); }
+int cudaFree(void *memory) { return cudaDeviceSynchronize(), free(memory), 0; }
 int cudaFreeHost(void *memory) { return cudaFree(memory); }
 
-int cudaMemcpyAsync(void *to, const void *from, size_t bytes) {
-    cudaDeviceSynchronize();
-    memmove(to, from, bytes);
+typedef struct {
+    void *to;
+    const void *from;
+    size_t bytes;
+} Copy;
+
+static void copy(void *argument) {
+    Copy *given = argument;
+    memmove(given->to, given->from, given->bytes);
+}
+
+int cudaMemcpyAsync(void *to, const void *from, size_t bytes, int kind, void *handle) {
+    Copy now = {to, from, bytes};
+    if (double_is_capturing(handle)) double_queue(handle, copy, memcpy(malloc(sizeof now), &now, sizeof now));
+    else cudaStreamSynchronize(handle), copy(&now);
     return 0;
 }
 
-int cudaMemsetAsync(void *memory, int value, size_t bytes) {
-    cudaDeviceSynchronize();
-    memset(memory, value, bytes);
-    return 0;
+int cudaMemcpy(void *to, const void *from, size_t bytes) { return cudaMemcpyAsync(to, from, bytes, 0, NULL); }
+
+int cudaMemsetAsync(void *memory, int value, size_t bytes, void *handle) {
+    return cudaStreamSynchronize(handle) ?: (memset(memory, value, bytes), 0);
 }

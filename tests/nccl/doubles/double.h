@@ -1,12 +1,25 @@
-/* What the parts of the libnccl test double share. */
+/* What the parts of the test doubles for CUDA and libnccl share. */
 #include <nccl.h>
 
 #define MAX_RANKS 8
 
+/* The moment at which a stream has finished so many tasks. */
+typedef struct {
+    struct Stream *stream;
+    long position;
+} Moment;
+
+/* From cuda.c. A task runs on its stream's thread, or at each replay if it is captured. */
+Moment double_queue(cudaStream_t stream, void (*task)(void *), void *argument);
+void double_reach(Moment moment);
+int double_is_capturing(cudaStream_t stream);
+int cudaGetDevice(int *device);
+
 struct ncclComm {
-    char name[NCCL_UNIQUE_ID_BYTES]; /* Empty for one that has no peers and moves no data. */
+    char name[3 * NCCL_UNIQUE_ID_BYTES];
     int rank, size, device, splits;
     _Atomic int is_aborted;
+    Moment last_launch;
     /* Messages so far: of collectives, then of sends and receives. */
     long sent[2][MAX_RANKS], received[2][MAX_RANKS];
 };
@@ -20,14 +33,10 @@ typedef struct {
     ncclComm_t comm;
     cudaStream_t stream;
     long launch; /* The calls of a group share one. */
+    double premultiplier;
 } Call;
 
-extern double premultiplier;
-extern _Atomic long double_launched;
-extern void (*double_on_launch)(void);
-
-ncclResult_t double_finish(long launch);
-ncclComm_t double_open(const char *name, int size, int rank, int device);
+/* From wire.c. */
 size_t width_of(int dtype);
 void wire_send(const Call *call);
-ncclResult_t wire_receive(const Call *call);
+void wire_receive(const Call *call);

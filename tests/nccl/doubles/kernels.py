@@ -1,14 +1,19 @@
-"""A test double for CUDA kernels: on cuda.c's host memory, torch's CPU kernels stand in."""
+"""A test double for CUDA kernels: on cuda.c's host memory, torch's CPU kernels stand in.
+
+Unlike a real one, a kernel holds the host until its stream has got that far.
+"""
 
 import ctypes
 import warnings
 
 import torch
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 # They launch no kernel.
 _KEPT = ("empty", "empty_strided", "resize_", "set_", "record_stream", "is_set_to", "is_pinned")
 _cuda = ctypes.CDLL("libcuda.so.1")
+_Task = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+_captured = []
 _library = torch.library.Library("aten", "IMPL")
 
 
@@ -22,6 +27,27 @@ def _host_alias(tensor):
     torch._C._set_conj(alias, tensor.is_conj())
     torch._C._set_neg(alias, tensor.is_neg())
     return alias
+
+
+def _stream(device):
+    return ctypes.c_void_p(torch.cuda.current_stream(device).cuda_stream)
+
+
+def _capture(stream, run, results):
+    targets = [t if t is None or t.is_cpu else _host_alias(t) for t in tree_leaves(results)]
+
+    def replay(_):
+        with torch.inference_mode():
+            for target, value in zip(targets, tree_leaves(run()), strict=True):
+                if target is not None and target.data_ptr() != value.data_ptr():
+                    target.copy_(value)
+
+    _captured.append(task := _Task(replay))
+    _cuda.double_queue(stream, task, None)
+
+
+def _keep_busy(cycles):
+    _cuda.double_keep_busy(_stream(None), ctypes.c_long(cycles // 2000))
 
 
 def _on_host(operator):
@@ -49,15 +75,42 @@ def _on_host(operator):
                 original.resize_(value.shape).copy_(value)
             return original
 
-        _cuda.cudaDeviceSynchronize()
         args, kwargs = tree_map(to_host, (args, kwargs))
-        return tree_map(to_device, operator(*args, **kwargs))
+        streams = [_stream(device) for device in set(devices)]
+        if not any(map(_cuda.double_is_capturing, streams)):
+            for stream in streams:
+                _cuda.cudaStreamSynchronize(stream)
+            return tree_map(to_device, operator(*args, **kwargs))
+
+        # A capture changes nothing yet, so it runs on copies to learn the results' shapes.
+        copies = {key: alias.clone() for key, (_, alias) in given.items()}
+        given |= {id(copy): given[key] for key, copy in copies.items()}
+        trial = tree_map_only(torch.Tensor, lambda alias: copies[id(alias)], (args, kwargs))
+        is_new = lambda value: id(value) not in given  # noqa: E731
+        tried = operator(*trial[0], **trial[1])
+        if not all(isinstance(leaf, (torch.Tensor, type(None))) for leaf in tree_leaves(tried)):
+            raise RuntimeError("CUDA error: operation not permitted when stream is capturing")
+        results = tree_map_only(
+            torch.Tensor,
+            lambda t: torch.empty_like(t, device=devices[0]) if is_new(t) else given[id(t)][0],
+            tried,
+        )
+        _capture(streams[0], lambda: operator(*args, **kwargs), results)
+        return results
 
     return kernel
 
 
+def allow_inductor():
+    """It then compiles functions that need no kernel of its own, such as matrix products."""
+    import torch._inductor.scheduler
+
+    torch._inductor.scheduler.has_triton = lambda: True
+
+
 def install():
     torch.backends.cudnn.enabled = False
+    torch.cuda._sleep = _keep_busy
     warnings.filterwarnings("ignore", r"(?s).*(CUDA|compute|cuda) capability")
     warnings.filterwarnings("ignore", r"(?s).*Overriding a previously registered kernel")
     has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key

@@ -3,7 +3,7 @@
     python -m tests.nccl.doubles.launch python -m pytest tests/gpu
 
 It needs a CUDA build of torch, and no GPU. It shows what is sent and received, and nothing about
-the order between streams, graphs or a GPU's speed.
+NCCL's kernels or a GPU's speed.
 """
 
 import os
@@ -21,13 +21,13 @@ _BOOT = "from tests.nccl.doubles import kernels\nkernels.install()\n"
 def environment(folder):
     """Build the doubles in `folder`, and return the variables that make Python use them."""
     cuda = wheel.build(folder / "libcuda.so.1", "cuda.c")
-    nccl = wheel.build(folder / "libnccl.so.2", "libnccl.c", "wire.c", "communicators.c")
+    nccl = wheel.build(folder / "libnccl.so.2", "libnccl.c", "wire.c")
     (folder / "sitecustomize.py").write_text(_BOOT)
     return {
         # The real library comes last, for the symbols that torch links to but never calls here.
         "LD_PRELOAD": f"{cuda} {nccl} {wheel.library()}",
         "PYTHONPATH": os.pathsep.join([str(folder), str(ROOT)]),
-        "CUDA_DOUBLE_DEVICES": os.environ.get("CUDA_DOUBLE_DEVICES", "2"),
+        "CUDA_DOUBLE_DEVICES": os.environ.get("CUDA_DOUBLE_DEVICES", "4"),
         "NCCL_DOUBLE_FOLDER": str(folder),
     }
 

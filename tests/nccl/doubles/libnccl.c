@@ -1,7 +1,8 @@
 /* A test double for libnccl, compiled against the real nccl.h. It records every call, returns
- * scripted results, and has wire.c move the data. */
+ * scripted results, and queues a task on cuda.c's stream in which wire.c moves the data. */
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <unistd.h>
 
 #include "double.h"
@@ -10,50 +11,55 @@
 
 Call double_calls[MAX_CALLS];
 long double_call_count;
-/* The results of the next calls, from the last entry to the first. Then the usual one. */
-int double_script[64], double_script_length, double_usual_result;
-/* Work on this stream runs as late as it may: when it is waited for, or before later work. */
-cudaStream_t double_late_stream = (cudaStream_t)-1;
-_Atomic long double_launched, double_finished;
-/* If set, it is told of each launch, and has another thread finish it. */
-void (*double_on_launch)(void);
-_Thread_local int double_depth;
-double premultiplier;
+/* If set, calls are only recorded. */
+int double_is_mute;
+/* The results of this thread's next calls, from the last entry to the first. Then the usual one. */
+_Thread_local int double_script[64], double_script_length, double_usual_result, double_depth;
 
-static Call queue[MAX_CALLS];
-static _Atomic long head, tail;
+/* The calls of one group. They follow their communicator's earlier launch, on whatever stream. */
+typedef struct {
+    Moment earlier;
+    int count, is_captured;
+    Call calls[];
+} Launch;
+
+static _Thread_local Launch *open_launch;
+static _Atomic long launches;
+static double premultiplier;
 
 static ncclResult_t scripted(void) {
     return double_script_length ? double_script[--double_script_length] : double_usual_result;
 }
 
-ncclResult_t double_finish(long launch) {
-    ncclResult_t result = ncclSuccess;
-    for (; double_finished < launch; double_finished++) {
-        long end = head;
-        for (; end < tail && queue[end % MAX_CALLS].launch == double_finished; end++)
-            wire_send(&queue[end % MAX_CALLS]);
-        for (; head < end; head++) result = wire_receive(&queue[head % MAX_CALLS]) ?: result;
-    }
-    return result;
+static void run(void *argument) {
+    Launch *launch = argument;
+    double_reach(launch->is_captured ? launch->calls->comm->last_launch : launch->earlier);
+    for (int index = 0; index < launch->count; index++) wire_send(&launch->calls[index]);
+    for (int index = 0; index < launch->count; index++) wire_receive(&launch->calls[index]);
+    if (!launch->is_captured) free(launch);
 }
 
-static ncclResult_t launch(void) {
-    double_launched++;
-    if (double_on_launch) return double_on_launch(), ncclSuccess;
-    if (head < tail && queue[(tail - 1) % MAX_CALLS].stream == double_late_stream)
-        return ncclSuccess;
-    return double_finish(double_launched);
+static void end_launch(int runs) {
+    Launch *launch = open_launch;
+    open_launch = NULL, launches++;
+    if (!launch || !runs || double_is_mute) return free(launch);
+    ncclComm_t comm = launch->calls->comm;
+    int is_captured = launch->is_captured = double_is_capturing(launch->calls->stream);
+    launch->earlier = comm->last_launch;
+    Moment done = double_queue(launch->calls->stream, run, launch);
+    if (!is_captured) comm->last_launch = done;
 }
 
 static ncclResult_t enqueue(Call call) {
-    call.launch = double_launched;
+    call.launch = launches, call.premultiplier = premultiplier;
     double_calls[double_call_count++ % MAX_CALLS] = call;
     ncclResult_t result = scripted();
     if (result != ncclSuccess && result != ncclInProgress) return result;
-    while (double_on_launch && tail - head == MAX_CALLS) usleep(50);
-    if (call.comm->name[0]) queue[tail % MAX_CALLS] = call, tail++;
-    return (double_depth ? ncclSuccess : launch()) ?: result;
+    int count = open_launch ? open_launch->count : 0;
+    open_launch = realloc(open_launch, sizeof(Launch) + (count + 1) * sizeof(Call));
+    open_launch->calls[count] = call, open_launch->count = count + 1;
+    if (!double_depth) end_launch(1);
+    return result;
 }
 
 ncclResult_t ncclGroupStart(void) {
@@ -64,8 +70,19 @@ ncclResult_t ncclGroupStart(void) {
 
 ncclResult_t ncclGroupEnd(void) {
     if (!double_depth) return ncclInvalidUsage;
-    return (--double_depth ? ncclSuccess : launch()) ?: scripted();
+    if (!--double_depth) end_launch(1);
+    return scripted();
 }
+
+#if NCCL_VERSION_CODE >= 22200
+ncclResult_t ncclGroupSimulateEnd(ncclSimInfo_t *estimate) {
+    estimate->estimatedTime = open_launch ? open_launch->count : 0;
+    double_depth--, end_launch(0);
+    return ncclSuccess;
+}
+#endif
+
+/* Calls */
 
 ncclResult_t ncclAllReduce(const void *send, void *receive, size_t count, ncclDataType_t dtype,
                            ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream) {
@@ -102,35 +119,104 @@ ncclResult_t ncclRecv(void *receive, size_t count, ncclDataType_t dtype, int pee
     return enqueue((Call){"Recv", NULL, receive, count, dtype, -1, peer, comm, stream});
 }
 
-ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *state) {
-    *state = scripted();
+ncclResult_t ncclRedOpCreatePreMulSum(ncclRedOp_t *op, void *scalar, ncclDataType_t dtype,
+                                      ncclScalarResidence_t residence, ncclComm_t comm) {
+    premultiplier = dtype == ncclFloat64 ? *(double *)scalar : *(float *)scalar;
+    *op = ncclNumOps;
     return ncclSuccess;
 }
 
-ncclResult_t ncclCommCuDevice(const ncclComm_t comm, int *device) {
-    *device = comm->device;
-    return scripted();
+ncclResult_t ncclRedOpDestroy(ncclRedOp_t op, ncclComm_t comm) { return ncclSuccess; }
+
+ncclResult_t ncclBcast(void *buffer, size_t count, ncclDataType_t dtype, int root, ncclComm_t comm,
+                       cudaStream_t stream) {
+    return ncclBroadcast(buffer, buffer, count, dtype, root, comm, stream);
 }
 
-ncclResult_t ncclGetVersion(int *version) {
-    *version = NCCL_VERSION_CODE;
+/* NCCL builds these two from sends and receives. */
+
+ncclResult_t ncclAlltoAll(const void *send, void *receive, size_t count, ncclDataType_t dtype,
+                          ncclComm_t comm, cudaStream_t stream) {
+    size_t bytes = count * width_of(dtype);
+    ncclGroupStart();
+    for (int peer = 0; peer < comm->size; peer++) {
+        ncclSend((char *)send + peer * bytes, count, dtype, peer, comm, stream);
+        ncclRecv((char *)receive + peer * bytes, count, dtype, peer, comm, stream);
+    }
+    return ncclGroupEnd();
+}
+
+ncclResult_t ncclGather(const void *send, void *receive, size_t count, ncclDataType_t dtype,
+                        int root, ncclComm_t comm, cudaStream_t stream) {
+    ncclGroupStart();
+    ncclSend(send, count, dtype, root, comm, stream);
+    for (int peer = 0; peer < comm->size && comm->rank == root; peer++)
+        ncclRecv((char *)receive + peer * count * width_of(dtype), count, dtype, peer, comm, stream);
+    return ncclGroupEnd();
+}
+
+/* Communicators */
+
+ncclResult_t ncclGetUniqueId(ncclUniqueId *id) {
+    static _Atomic int made;
+    memset(id, 0, sizeof *id);
+    sprintf(id->internal, "%d.%d", getpid(), made++);
     return ncclSuccess;
 }
 
-const char *ncclGetErrorString(ncclResult_t result) {
-    return result == ncclInvalidUsage ? "ranks made different NCCL calls" : "a scripted error";
+/* Every rank gives `bytes` and gets everyone's, on the host. */
+static void meet(ncclComm_t comm, const void *own, void *all, size_t bytes) {
+    Call call = {"AllGather", own, all, bytes, ncclUint8, -1, -1, comm};
+    double_reach(comm->last_launch);
+    wire_send(&call), wire_receive(&call);
 }
 
-const char *ncclGetLastError(ncclComm_t comm) { return "the double's last error"; }
-
-ncclResult_t ncclCommAbort(ncclComm_t comm) {
-    comm->is_aborted = 1;
-    return ncclSuccess;
-}
-
-ncclComm_t double_open(const char *name, int size, int rank, int device) {
+/* It blocks until all ranks have come, and nobody has the communicator to abort it meanwhile. */
+static ncclComm_t connect(const char *name, int size, int rank, int device) {
     ncclComm_t comm = calloc(1, sizeof *comm);
-    snprintf(comm->name, sizeof comm->name, "%s", name);
+    char all[MAX_RANKS];
+    strcpy(comm->name, name);
     comm->rank = rank, comm->size = size, comm->device = device;
+    meet(comm, "", all, 1);
     return comm;
 }
+
+ncclResult_t ncclCommInitRankConfig(ncclComm_t *comm, int size, ncclUniqueId id, int rank,
+                                    ncclConfig_t *config) {
+    int device;
+    cudaGetDevice(&device);
+    *comm = connect(id.internal, size, rank, device);
+    return ncclSuccess;
+}
+
+ncclResult_t ncclCommSplit(ncclComm_t parent, int color, int key, ncclComm_t *comm,
+                           ncclConfig_t *config) {
+    int own[2] = {color, key}, all[MAX_RANKS][2], size = 0, rank = 0;
+    char name[sizeof parent->name + 32];
+    meet(parent, own, all, sizeof own);
+    for (int peer = 0; peer < parent->size; peer++) {
+        size += all[peer][0] == color;
+        rank += all[peer][0] == color && all[peer][1] < key + (peer < parent->rank);
+    }
+    sprintf(name, "%s.%d.%d", parent->name, parent->splits++, color);
+    *comm = color == NCCL_SPLIT_NOCOLOR ? NULL : connect(name, size, rank, parent->device);
+    return ncclSuccess;
+}
+
+/* Its kernels end as if they had succeeded. */
+ncclResult_t ncclCommAbort(ncclComm_t comm) { return comm->is_aborted = 1, usleep(100000), ncclSuccess; }
+ncclResult_t ncclCommFinalize(ncclComm_t comm) { return double_reach(comm->last_launch), ncclSuccess; }
+ncclResult_t ncclCommDestroy(ncclComm_t comm) { return ncclCommFinalize(comm); }
+ncclResult_t ncclCommCount(const ncclComm_t comm, int *size) { return *size = comm->size, ncclSuccess; }
+ncclResult_t ncclCommUserRank(const ncclComm_t comm, int *rank) { return *rank = comm->rank, ncclSuccess; }
+ncclResult_t ncclCommCuDevice(const ncclComm_t comm, int *device) { return *device = comm->device, scripted(); }
+ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *state) { return *state = scripted(), ncclSuccess; }
+ncclResult_t ncclCommDeregister(const ncclComm_t comm, void *handle) { return ncclSuccess; }
+
+ncclResult_t ncclCommRegister(const ncclComm_t comm, void *buffer, size_t size, void **handle) {
+    return *handle = buffer, ncclSuccess;
+}
+
+ncclResult_t ncclGetVersion(int *version) { return *version = NCCL_VERSION_CODE, ncclSuccess; }
+const char *ncclGetErrorString(ncclResult_t result) { return "a scripted error"; }
+const char *ncclGetLastError(ncclComm_t comm) { return "the double's last error"; }

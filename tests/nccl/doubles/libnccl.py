@@ -1,17 +1,13 @@
-"""Builds and drives the C test double for libnccl."""
+"""Drives the C test double for libnccl, in a process that launch.py has put it in."""
 
-import atexit
+import contextlib
 import ctypes
 import functools
-import tempfile
-from ctypes import c_char_p, c_int, c_long, c_size_t, c_void_p
-from pathlib import Path
+import os
+from ctypes import c_char_p, c_double, c_int, c_long, c_size_t, c_void_p
 from typing import NamedTuple
 
-from safecoll._backends.libnccl import Library
 from tests.nccl import wheel
-
-LATE_STREAM = 2**64 - 1
 
 
 class _Record(ctypes.Structure):
@@ -19,6 +15,7 @@ class _Record(ctypes.Structure):
         *(("function", c_char_p), ("send", c_void_p), ("receive", c_void_p), ("count", c_size_t)),
         *(("dtype", c_int), ("op", c_int), ("peer", c_int)),
         *(("comm", c_void_p), ("stream", c_void_p), ("launch", c_long)),
+        ("premultiplier", c_double),
     )
 
 
@@ -34,12 +31,7 @@ class Call(NamedTuple):
     peer: int = -1
 
 
-class LibncclDouble(Library):
-    def __init__(self, *arguments):
-        super().__init__(*arguments)
-        self.double_open.restype = c_void_p
-        self.double_finish.argtypes, self.ncclCommAbort.argtypes = [c_long], [c_void_p]
-
+class LibncclDouble(ctypes.CDLL):
     def variable(self, name, kind=c_long):
         return kind.in_dll(self, f"double_{name}")
 
@@ -63,10 +55,18 @@ class LibncclDouble(Library):
         self.variable("script", c_int * 64)[: len(results)] = results
         self.variable("script_length", c_int).value = len(results)
 
+    @contextlib.contextmanager
+    def muted(self):
+        """In this block calls are recorded afresh, and not run."""
+        self.records()
+        self.variable("is_mute", c_int).value = True
+        try:
+            yield self
+        finally:
+            self.variable("is_mute", c_int).value = False
+            self.script()
+
 
 @functools.cache
 def load():
-    """Call this before forking ranks. Its name keeps it from passing for torch's libnccl."""
-    folder = tempfile.TemporaryDirectory()
-    atexit.register(folder.cleanup)
-    return LibncclDouble(wheel.build(Path(folder.name, "double.so"), "libnccl.c", "wire.c"))
+    return LibncclDouble("libnccl.so.2", os.RTLD_NOLOAD | os.RTLD_LAZY)

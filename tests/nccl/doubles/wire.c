@@ -1,5 +1,5 @@
 /* Moves the libnccl double's data between processes, as files in $NCCL_DOUBLE_FOLDER. Like NCCL it
- * knows only pointers and counts. Where NCCL would hang on calls that do not pair up, it fails. */
+ * knows only pointers and counts. Calls that do not pair up hang until they are aborted. */
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -67,7 +67,7 @@ static void fold(const Call *call, char *total, const char *part, int is_last) {
 /* A floating-point mean scales each input first, by a factor that is itself rounded. */
 static void scale(const Call *call, char *data, size_t bytes) {
     double factor;
-    store_float(&factor, call->dtype, call->op == ncclAvg ? 1.0 / call->comm->size : premultiplier);
+    store_float(&factor, call->dtype, call->op == ncclAvg ? 1.0 / call->comm->size : call->premultiplier);
     factor = load_float(&factor, call->dtype);
     for (size_t at = 0; at < bytes; at += width_of(call->dtype))
         store_float(data + at, call->dtype, load_float(data + at, call->dtype) * factor);
@@ -113,7 +113,7 @@ void wire_send(const Call *call) {
     }
 }
 
-ncclResult_t wire_receive(const Call *call) {
+void wire_receive(const Call *call) {
     ncclComm_t comm = call->comm;
     Header ours = header_of(call), theirs;
     char path[1024];
@@ -121,14 +121,16 @@ ncclResult_t wire_receive(const Call *call) {
         if (!takes_part(call, rank)) continue;
         next_path(path, call, rank, comm->rank, &comm->received[is_transfer(call)][rank]);
         FILE *file;
-        while (!(file = fopen(path, "rb"))) {
-            if (comm->is_aborted) return ncclSuccess; /* An aborted kernel just ends. */
-            usleep(50);
+        for (int pause = 20; !(file = fopen(path, "rb")); pause += pause < 1000) {
+            if (comm->is_aborted) return; /* An aborted kernel just ends. */
+            usleep(pause);
         }
         unlink(path);
         if (!fread(&theirs, sizeof theirs, 1, file) || memcmp(&ours, &theirs, sizeof ours)) {
             fclose(file);
-            return ncclInvalidUsage;
+            fprintf(stderr, "libnccl double: ranks made different calls\n");
+            while (!comm->is_aborted) usleep(1000);
+            return;
         }
         char *data = malloc(ours.count + 8);
         size_t bytes = fread(data, 1, ours.count, file);
@@ -140,5 +142,4 @@ ncclResult_t wire_receive(const Call *call) {
             fold(call, call->receive, data, rank == comm->size - 1);
         free(data);
     }
-    return ncclSuccess;
 }

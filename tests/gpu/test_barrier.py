@@ -1,0 +1,170 @@
+"""Which device a barrier finishes, and when it must not."""
+
+import os
+import time
+
+import pytest
+import torch
+import torch.distributed as torch_dist
+
+import safecoll as dist
+from safecoll._torch import groups, nccl
+from tests import ranks
+from tests.gpu.gpus import keep_busy, needs_a_gpu, on_gpus, ones
+
+pytestmark = needs_a_gpu
+needs_four_gpus = pytest.mark.skipif(torch.cuda.device_count() < 4, reason="needs four GPUs")
+
+
+def contexts():
+    return {index for index in range(4) if torch._C._cuda_hasPrimaryContext(index)}
+
+
+def busy_side_stream(device=None):
+    with torch.cuda.stream(stream := torch.cuda.Stream(device)):
+        keep_busy(device)
+    return stream
+
+
+@needs_four_gpus
+@pytest.mark.parametrize(
+    ("current", "used", "local_rank", "bound", "device_ids", "expected"),
+    [
+        (1, [1, 2, 3], 1, 2, [3], 3),
+        (1, [1, 2], 1, 2, None, 2),
+        (3, [1, 3], 1, None, None, 3),
+        (None, [2], None, None, None, 2),  # Tensors on cuda:2, and no set_device.
+        (None, [0, 2], 2, None, None, 2),
+        (None, [0], 2, None, None, 0),
+    ],
+)
+@on_gpus(1)
+def test_it_finishes_the_right_device(
+    join, tmp_path, current, used, local_rank, bound, device_ids, expected
+):
+    os.environ.pop("LOCAL_RANK", None)
+    os.environ.update({} if local_rank is None else {"LOCAL_RANK": str(local_rank)})
+    if current is not None:
+        torch.cuda.set_device(current)
+    ranks.join(0, 1, tmp_path, "gloo")
+    if bound is not None:
+        torch_dist.group.WORLD.bound_device_id = torch.device("cuda", bound)
+    for index in used:
+        torch.empty(1, device=f"cuda:{index}")
+        for _ in range(1 if index == expected else 6):
+            keep_busy(index)
+    streams = {index: torch.cuda.current_stream(index) for index in used}
+    before = contexts()
+    dist.barrier(device_ids=device_ids)
+    assert [index for index, stream in streams.items() if stream.query()] == [expected]
+    assert (contexts(), torch.cuda.current_device()) == (before, current or 0)
+
+
+@on_gpus(1)
+def test_on_gloo_it_leaves_an_unused_gpu_alone(join, tmp_path):
+    ranks.join(0, 1, tmp_path, "gloo")
+    dist.barrier()
+    dist.barrier(device_ids=[0])
+    assert not torch.cuda.is_initialized()
+
+
+@needs_four_gpus
+@on_gpus(1)
+def test_a_first_barrier_creates_a_context_only_on_the_ranks_own_device(join, tmp_path):
+    os.environ["LOCAL_RANK"] = "6"
+    ranks.join(0, 1, tmp_path, "nccl")
+    dist.barrier()
+    assert contexts() == {2}
+
+
+@needs_four_gpus
+@on_gpus(2)
+def test_it_does_not_move_a_used_group_to_a_guessed_device(rank, join, tmp_path):
+    os.environ["LOCAL_RANK"] = "0"
+    ranks.join(rank, 2, tmp_path, "nccl")
+    if groups.backend_name(dist.group.WORLD, "cuda") not in nccl.ONE_DEVICE_BACKENDS:
+        torch.ones(1, device="cuda:0")
+        dist.all_reduce(torch.ones(1, device=f"cuda:{rank}"))
+    assert dist.barrier() is None
+
+
+@needs_four_gpus
+@pytest.mark.skipif(torch.__version__ < "2.15", reason="its backend has no device of its own")
+@on_gpus(2)
+def test_the_host_waits_on_the_groups_own_device_whatever_device_ids_say(rank, join, tmp_path):
+    join()
+    torch.ones(1, device="cuda:3")
+    if rank:
+        time.sleep(0.5)
+        (tmp_path / "ready").touch()
+    dist.barrier(async_op=True, device_ids=[3]).wait()
+    assert (tmp_path / "ready").exists()
+
+
+@on_gpus(2)
+def test_the_device_wait_can_be_turned_off(join):
+    join()
+    dist.barrier()
+    side = busy_side_stream()
+    dist.barrier(sync_device=False)
+    dist.configure(sync_device=False)
+    dist.barrier()
+    assert not side.query()
+
+
+def on_a_side_stream(call):
+    with torch.cuda.stream(torch.cuda.Stream()):
+        call()
+
+
+# Each starts a receive from rank 1, and returns its handles.
+RECEIVES = {
+    "irecv": lambda t, g: [dist.irecv(t, 1, g)],
+    "dropped": lambda t, g: [dist.irecv(t, 1, g)][:0],
+    "strided": lambda t, g: [dist.irecv(t.repeat(2)[::2], 1, g)],
+    "waited on a side stream": lambda t, g: on_a_side_stream(dist.irecv(t, 1, g).wait) or [],
+    "recv on a side stream": lambda t, g: on_a_side_stream(lambda: dist.recv(t, 1, g)) or [],
+    "batch": lambda t, g: dist.batch_isend_irecv([dist.P2POp(dist.irecv, t, 1, g)]),
+    "torch's irecv": lambda t, g: [torch_dist.irecv(t, 1, g)],
+    "torch's batch": lambda t, g: torch_dist.batch_isend_irecv(
+        [torch_dist.P2POp(torch_dist.irecv, t, 1, g)]
+    ),
+}
+
+
+@pytest.mark.parametrize("receive", RECEIVES)
+@on_gpus(2)
+def test_it_does_not_wait_for_a_receive_whose_send_follows_it(rank, join, receive):
+    def send(value):
+        if "batch" not in receive:
+            return dist.send(value, 0, group)
+        dist.batch_isend_irecv([dist.P2POp(dist.isend, value, 0, group)])[0].wait()
+
+    join()
+    group, value = dist.new_group(), ones(2) * rank
+    dist.barrier(group)
+    for is_connected in (False, True):  # The first transfer blocks until both ranks have come.
+        handles = [] if rank else RECEIVES[receive](value, group)
+        if is_connected:
+            dist.barrier()
+            assert dist.run_on_main(int) == 0
+        if rank:
+            send(value)
+        assert all(handle.wait() for handle in handles)
+        torch.cuda.synchronize()
+    assert receive == "strided" or value.tolist() == [1, 1]
+
+    side = busy_side_stream()  # With the transfer over, it waits for the whole device again.
+    dist.barrier()
+    assert side.query()
+
+
+@on_gpus(2)
+def test_a_transfer_on_the_current_stream_does_not_keep_it_from_finishing_others(rank, join):
+    join()
+    for _ in range(2):
+        value, side = ones(2), busy_side_stream()
+        time.sleep(0.1 * rank)
+        (dist.send if rank else dist.recv)(value, 1 - rank)
+        dist.barrier()
+        assert side.query()

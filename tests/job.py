@@ -1,0 +1,64 @@
+"""Runs a function on forked ranks through to the interpreter's exit, to see how they end.
+
+`run()` starts this file as a program, so that the ranks have no pytest to return into.
+"""
+
+import functools
+import importlib
+import json
+import os
+import signal
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from tests import programs
+from tests.ranks import join as join_gloo
+
+
+class Ending(NamedTuple):
+    statuses: list  # An exit status, a negated signal, or "hung".
+    outputs: list
+
+
+def run(body, *arguments, ranks=2, join=join_gloo, seconds=40):
+    """Call `body(rank, join, *arguments)` on each rank. Calling `join` forms the group."""
+    with tempfile.TemporaryDirectory() as folder:
+        names = [[function.__module__, function.__name__] for function in (body, join)]
+        job = json.dumps([names, arguments, ranks, seconds, folder])
+        variables = {"PYTHONPATH": os.environ.get("PYTHONPATH", "")}
+        programs.run([sys.executable, "-m", __name__, job], env=variables, timeout=seconds + 60)
+        statuses = json.loads(Path(folder, "statuses").read_text())
+        return Ending(statuses, [Path(folder, f"{rank}.log").read_text() for rank in range(ranks)])
+
+
+def _be_a_rank(names, arguments, rank, ranks, folder):
+    log = os.open(f"{folder}/{rank}.log", os.O_WRONLY | os.O_CREAT)
+    os.dup2(log, 1)
+    os.dup2(log, 2)
+    # Imported after the fork, since a module may start CUDA.
+    body, join = (getattr(importlib.import_module(module), name) for module, name in names)
+    body(rank, functools.partial(join, rank, ranks, folder), *arguments)
+    sys.exit(0)
+
+
+def _status_of(pid, deadline):
+    while not (ended := os.waitpid(pid, os.WNOHANG))[0]:
+        if time.monotonic() > deadline:
+            os.kill(pid, signal.SIGKILL)
+            os.waitpid(pid, 0)
+            return "hung"
+        time.sleep(0.02)
+    return os.waitstatus_to_exitcode(ended[1])
+
+
+if __name__ == "__main__":
+    names, arguments, ranks, seconds, folder = json.loads(sys.argv[1])
+    torch.set_num_threads(1)
+    pids = [os.fork() or _be_a_rank(names, arguments, r, ranks, folder) for r in range(ranks)]
+    deadline = time.monotonic() + seconds
+    Path(folder, "statuses").write_text(json.dumps([_status_of(pid, deadline) for pid in pids]))

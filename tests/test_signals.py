@@ -1,0 +1,121 @@
+"""A signal handler that raises during a wait leaves the call sent, finished and counted."""
+
+import signal
+import time
+
+import pytest
+import torch
+import torch.distributed as torch_dist
+from torch import ones, zeros
+
+import safecoll as dist
+from tests.ranks import on_ranks, record_log
+
+
+class Subclass(torch.Tensor):
+    pass
+
+
+# Each leaves 2 in the first column of rank 0's matrix of ones. `side` is 1 on its peer.
+CALLS = {
+    "safe": lambda m, side: dist.all_reduce(m.t()[0]),
+    "staged": lambda m, side: dist.all_reduce(m.t().contiguous().t()[:, 0], out=m[:, 0]),
+    "divided": lambda m, side: dist.all_reduce(m[:, 0].fill_(1 + 2 * side), "avg"),
+    "several steps": lambda m, side: dist.reduce_scatter(m[:, 0], [ones(2).half(), ones(2).half()]),
+    "subclass": lambda m, side: dist.all_reduce(m.as_subclass(Subclass)[:, 0]),
+    "async": lambda m, side: dist.all_reduce(m[:, 0], async_op=True).wait(),
+    "recv": lambda m, side: dist.send(m[0] * 2, 0) if side else dist.recv(m[:, 0], 1),
+    "subclass recv": lambda m, side: (
+        dist.send(m[0] * 2, 0) if side else dist.recv(m.as_subclass(Subclass)[:, 0], 1)
+    ),
+    "irecv": lambda m, side: dist.send(m[0] * 2, 0) if side else dist.irecv(m[:, 0], 1).wait(),
+    "barrier": lambda m, side: (m[:, 0].fill_(2), dist.barrier()),
+    "torch's": lambda m, side: (m[:, 0].fill_(2), torch_dist.all_reduce(ones(3))),
+}
+
+
+def raising_soon(error):
+    def handler(*_):
+        raise error
+
+    signal.signal(signal.SIGALRM, handler)
+    signal.setitimer(signal.ITIMER_REAL, 0.05)
+
+
+@pytest.mark.parametrize("checks", ["on", "off"])
+@pytest.mark.parametrize("kind", [TimeoutError, RuntimeError, KeyboardInterrupt])
+@on_ranks(2)
+def test_every_kind_of_call(rank, join, kind, checks):
+    lines = record_log()
+    dist.configure(checks=checks)
+    join()
+    for name, call in CALLS.items():
+        matrix = ones(2, 2).half()
+        dist.barrier()
+        if rank:
+            time.sleep(0.2)
+            call(matrix, 1)
+            continue
+        raising_soon(error := kind("mine"))
+        with pytest.raises(kind) as caught:
+            call(matrix, 0)
+        assert caught.value is error, name
+        assert matrix.tolist() == [[2, 1], [2, 1]], name
+    assert not lines
+    if checks == "on":
+        with pytest.raises(dist.MismatchError):
+            dist.all_reduce(ones(2), "max" if rank else "sum")
+
+
+@on_ranks(2)
+def test_a_handle_can_be_waited_on_again(rank, join):
+    join()
+    value = ones(2) * rank
+    if rank:
+        time.sleep(0.3)
+        return dist.send(value, 0)
+    handle = dist.irecv(value, 1)
+    raising_soon(TimeoutError())
+    with pytest.raises(TimeoutError):
+        handle.wait()
+    assert handle.wait() and value.tolist() == [1, 1]
+
+
+@on_ranks(1)
+def test_a_call_is_counted_exactly_if_it_was_sent_wherever_the_signal_falls(join):
+    from safecoll._checks.monitor import session
+
+    def handler(*_):
+        if is_armed:
+            raise KeyboardInterrupt
+
+    join()
+    tensor, backend = zeros(2), dist.group.WORLD._get_backend(torch.device("cpu"))
+    dist.all_reduce(tensor)
+    ledger, interrupted = session.ledger_of(dist.group.WORLD, "cpu"), 0
+    unsent = backend._get_sequence_number_for_group() - ledger.count
+    signal.signal(signal.SIGALRM, handler)
+    for step in range(4000):
+        try:
+            is_armed = True
+            signal.setitimer(signal.ITIMER_REAL, (1 + step % 80) * 1e-6)
+            (dist if step % 2 else torch_dist).all_reduce(tensor)
+            is_armed = False
+        except KeyboardInterrupt:
+            is_armed, interrupted = False, interrupted + 1
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        assert backend._get_sequence_number_for_group() - ledger.count == unsent
+    assert interrupted > 100
+
+
+@on_ranks(2)
+def test_a_handler_may_make_calls_of_its_own(rank, join):
+    join()
+    own = [dist.new_group([0]), dist.new_group([1])][rank]
+    handled = []
+    signal.signal(signal.SIGALRM, lambda *_: handled.append(dist.all_reduce(ones(1), group=own)))
+    signal.setitimer(signal.ITIMER_REAL, 0.002, 0.002)
+    for _ in range(3000):
+        dist.all_reduce(ones(1), group=own)
+    signal.setitimer(signal.ITIMER_REAL, 0)
+    assert handled

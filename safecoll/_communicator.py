@@ -20,10 +20,10 @@ from safecoll._checks.monitor import session
 from safecoll._checks.record.fingerprint import Fingerprint
 from safecoll._config import settings
 from safecoll._errors import is_interruption
-from safecoll._torch import c10d, groups, pytree
+from safecoll._torch import groups, pytree
 from safecoll._torch.coalescing import queues
 from safecoll._torch.dispatcher import dispatch_modes, has_torch_function, is_transforming
-from safecoll._torch.groups import registers_works, world
+from safecoll._torch.groups import current_world, registers_works, world
 from safecoll._torch.operations import TRANSFERS, Step
 
 
@@ -155,7 +155,7 @@ def _new_backend(group: Any, device_type: str) -> Backend:
 
 def is_intercepted() -> bool:
     """Whether something on this thread has to see a call as one of torch's functions makes it."""
-    return c10d._world is not world or is_transforming() or bool(dispatch_modes())
+    return current_world() is not world or is_transforming() or bool(dispatch_modes())
 
 
 def for_safe_tensor(group: Any, tensor: Any) -> Communicator | None:
@@ -169,7 +169,7 @@ def for_safe_tensor(group: Any, tensor: Any) -> Communicator | None:
         return None
     if not tensor.is_contiguous() or tensor.is_neg():  # No wire dtype has a conj bit.
         return None
-    if queues or c10d._world is not world or is_transforming() or dispatch_modes():
+    if queues or current_world() is not world or is_transforming() or dispatch_modes():
         return None
     if group is None:
         group = world._default_pg

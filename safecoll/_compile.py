@@ -64,7 +64,7 @@ def trace(
     plan = None
     if kind in _FUNCTIONAL:
         source = given[_FUNCTIONAL[kind][1]]
-        if _suit_each_other(kind, source, destinations):
+        if isinstance(source, Tensor) and _suit_each_other(kind, source, destinations):
             plan = while_tracing(plan_of, kind, source, given.get("op"), group_name)
     if plan is None:
         results, token = opaque(function, next_token(), group_name, written, given)
@@ -109,7 +109,7 @@ def _suit_each_other(kind: str, source: Tensor, destinations: list[Tensor]) -> b
         is_uneven = kind == "all_gather" and destination.numel() != source.numel()
         if is_uneven or destination.dtype != source.dtype or destination.layout != torch.strided:
             return False
-    return True
+    return len(destinations) > 0
 
 
 def _functional_results(
@@ -304,6 +304,8 @@ def plan_of(_: Graph, kind: str, node: Node, op: str | None, group_name: str) ->
             return None
     elif wire not in WIRE_DTYPES and dtype.itemsize == 1:
         wire = torch.uint8
+    if wire is torch.bool and kind != "all_reduce":  # Inductor would send it as int64.
+        return None
     if not (
         backend.is_served and wire in WIRE_DTYPES and backend.traces(_FUNCTIONAL[kind][0], sent_op)
     ):

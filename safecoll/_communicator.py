@@ -7,13 +7,13 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
-from torch import Tensor, strided
+from torch import Tensor
 
 from safecoll._backends.backend import Backend
 from safecoll._backends.gloo import Gloo
 from safecoll._backends.nccl import Nccl
 from safecoll._backends.transport import Transport
-from safecoll._buffers.layout import PLAIN_TYPES, WIRE_DTYPES
+from safecoll._buffers.layout import PLAIN_TYPES, is_tracked
 from safecoll._buffers.staging import Stage
 from safecoll._buffers.work import Handle, RegisteredWork, finish_copies
 from safecoll._checks.monitor import session
@@ -23,7 +23,7 @@ from safecoll._errors import is_interruption
 from safecoll._torch import groups, pytree
 from safecoll._torch.coalescing import queues
 from safecoll._torch.dispatcher import dispatch_modes, has_torch_function, is_transforming
-from safecoll._torch.groups import current_world, registers_works, world
+from safecoll._torch.groups import WORLD, c10d_names, registers_works, world
 from safecoll._torch.operations import TRANSFERS, Step
 
 
@@ -155,21 +155,22 @@ def _new_backend(group: Any, device_type: str) -> Backend:
 
 def is_intercepted() -> bool:
     """Whether something on this thread has to see a call as one of torch's functions makes it."""
-    return current_world() is not world or is_transforming() or bool(dispatch_modes())
+    return c10d_names[WORLD] is not world or is_transforming() or bool(dispatch_modes())
 
 
-def for_safe_tensor(group: Any, tensor: Any) -> Communicator | None:
-    """None unless `tensor` is safe and nothing stands between the call and the backend.
+def for_safe_tensor(group: Any, tensor: Any, op: str | None = None) -> Communicator | None:
+    """None unless the backend can take `tensor`, and reduce into it with `op`, with no help.
 
-    Every fast path starts here, with cold caches, where each further call costs half a microsecond.
+    Every fast path starts here, with cold caches, where each look at a tensor costs 0.5 µs.
     """
     if type(tensor) not in PLAIN_TYPES or has_torch_function(tensor):
         return None
-    if tensor.layout is not strided or tensor.is_nested or tensor.dtype not in WIRE_DTYPES:
+    try:
+        if not tensor.is_contiguous() or tensor.is_neg() or tensor.is_mkldnn:
+            return None
+    except RuntimeError:  # Compressed sparse tensors cannot answer.
         return None
-    if not tensor.is_contiguous() or tensor.is_neg():  # No wire dtype has a conj bit.
-        return None
-    if queues or current_world() is not world or is_transforming() or dispatch_modes():
+    if queues or c10d_names[WORLD] is not world or is_transforming() or dispatch_modes():
         return None
     if group is None:
         group = world._default_pg
@@ -183,7 +184,10 @@ def for_safe_tensor(group: Any, tensor: Any) -> Communicator | None:
     if found.revision is not settings.revision:
         found = communicator_of(group, device_type)
     backend = found.backend
-    return found if backend.takes_safe_tensors and not backend.pending_copies else None
+    # No native dtype is complex, so there is no conj bit to test.
+    if tensor.dtype not in backend.native_dtypes[op] or backend.pending_copies:
+        return None
+    return None if op == "AVG" and backend.averages_in_place and is_tracked(tensor) else found
 
 
 def finish_all_copies() -> None:

@@ -10,7 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from safecoll._backends.transport import Shortcuts, ThroughDispatcher, Transport
+from safecoll._backends.transport import (
+    BelowKernel,
+    Methods,
+    ThroughKernel,
+    Transport,
+)
 from safecoll._buffers import pending, reductions
 from safecoll._buffers.layout import WIRE_DTYPES
 from safecoll._buffers.reductions import Reduction
@@ -21,6 +26,9 @@ from safecoll._torch import operations as ops
 from safecoll._torch.operations import Operation, Step
 
 MAX_TAG = 2**31 - 1
+NO_DTYPES: dict[str | None, frozenset[torch.dtype]] = dict.fromkeys(
+    [None, "", "PREMUL_SUM", *reductions.OP_NAMES], frozenset()
+)
 
 
 class Backend:
@@ -30,12 +38,16 @@ class Backend:
     It holds the group weakly: torch closes a group's connections when its last reference goes.
     """
 
+    # Whether it is known that its calls need nothing of the dispatcher.
+    is_well_known = False
     # Whether `reduce` leaves its input alone off the root.
     keeps_reduce_inputs = False
     # Whether one call may have tensors on several devices of its type.
     mixes_devices = False
     # Whether a barrier runs on the group's own device, whatever its `device_ids` say.
     has_one_device = False
+    # Whether AVG ends in a division that autograd refuses on a tracked tensor.
+    averages_in_place = False
     lowest_tag = -MAX_TAG
 
     def __init__(self, group: Any, device_type: str) -> None:
@@ -47,19 +59,22 @@ class Backend:
         self.is_served = not served or device_type in served
         self.is_only_backend = {groups.backend_name(group, each) for each in served} == {self.name}
         self.is_resizable = groups.is_resizable(group)
-        # Whether its methods may be called without torch's functions, and given safe tensors as is.
+        # Whether its methods may be called without torch's functions.
         self.has_methods = self.is_served and not groups.needs_torch_functions(group)
-        self.takes_safe_tensors = self.has_methods
+        # By op, or None for a call without one: the dtypes that it takes as they are.
+        self.native_dtypes = _native_dtypes(self.plan) if self.has_methods else NO_DTYPES
         self.pending_copies: PendingCopies = {}
-        self._native = _native_reductions(self.plan)
 
     def transport(self, group: Any, is_checked: bool) -> Transport:
-        return ThroughDispatcher(group)
-
-    def _shortest_transport(self, group: Any, is_checked: bool) -> Transport:
-        if self.has_methods and not self.is_resizable:
-            return Shortcuts(group, self.device_type, is_checked)
-        return ThroughDispatcher(group)
+        found: Transport
+        if not (self.is_well_known and self.has_methods) or self.is_resizable:
+            found = ThroughKernel(group)
+        elif not groups.GROUPS_HAVE_HOOKS:  # Nothing needs the dispatcher.
+            found = Methods(group, groups.backend_of(group, self.device_type))
+        else:
+            found = BelowKernel(group, self.device_type) if is_checked else Methods(group)
+        found.detour = f"NCCL does not carry this group's {self.device_type} tensors"
+        return found
 
     def abort(self) -> None:
         if (group := self._group()) is not None:
@@ -79,11 +94,6 @@ class Backend:
         # A narrow sum overflows long before the mean does.
         wire = torch.float32 if wire is torch.float16 else wire
         return Reduction("SUM", torch.int64 if reductions.is_integer(dtype) else wire, divides=True)
-
-    def native_op(self, op: Any, destination: Tensor) -> str | None:
-        """The op's name, if the backend gets it right in `destination` without help."""
-        name = reductions.known_op_name(op)
-        return name if (name, destination.dtype) in self._native else None
 
     def scatters_natively(self, async_op: bool) -> bool:
         return True
@@ -163,13 +173,13 @@ class Backend:
 
 
 @functools.cache
-def _native_reductions(plan: Callable[..., Reduction]) -> frozenset[tuple[str | None, torch.dtype]]:
-    found: set[tuple[str | None, torch.dtype]] = set()
-    for op in reductions.OP_NAMES:
-        for dtype in WIRE_DTYPES:
-            try:
-                if plan("", op, dtype) == Reduction(op, dtype):
-                    found.add((op, dtype))
-            except ValueError:
-                continue
-    return frozenset(found - {("AVG", torch.int64)})  # The slow path warns about that one.
+def _native_dtypes(plan: Callable[..., Reduction]) -> dict[str | None, frozenset[torch.dtype]]:
+    def is_native(op: str, dtype: torch.dtype) -> bool:
+        try:  # The slow path warns about the mean of int64.
+            return plan("", op, dtype) == Reduction(op, dtype) != Reduction("AVG", torch.int64)
+        except ValueError:
+            return False
+
+    names = reductions.OP_NAMES
+    found = {op: frozenset(dtype for dtype in WIRE_DTYPES if is_native(op, dtype)) for op in names}
+    return NO_DTYPES | found | {None: WIRE_DTYPES}

@@ -9,10 +9,7 @@ import torch
 from torch import Tensor
 from typing_extensions import override
 
-from safecoll._backends.backend import Backend
-from safecoll._backends.transport import Transport
-from safecoll._buffers import reductions
-from safecoll._buffers.layout import is_tracked
+from safecoll._backends.backend import NO_DTYPES, Backend
 from safecoll._buffers.reductions import Reduction
 from safecoll._buffers.staging import Stage
 from safecoll._buffers.transfer import Transfer
@@ -28,17 +25,15 @@ class Gloo(Backend):
     Issuing the same all_reduce calls from here sends the same bytes and has none of those faults.
     """
 
-    mixes_devices = True
+    is_well_known = mixes_devices = averages_in_place = True
     lowest_tag = 0
 
     def __init__(self, group: Any, device_type: str) -> None:
         super().__init__(group, device_type)
-        # It writes to a device with `copy_`, so it needs a stage's untracked aliases.
-        self.takes_safe_tensors &= self.accelerator is None
-
-    @override
-    def transport(self, group: Any, is_checked: bool) -> Transport:
-        return self._shortest_transport(group, is_checked)
+        if (
+            self.accelerator
+        ):  # It writes there with `copy_`, so it needs a stage's untracked aliases.
+            self.native_dtypes = NO_DTYPES
 
     @override
     @classmethod
@@ -48,14 +43,6 @@ class Gloo(Backend):
             raise ValueError(f"{call}: Gloo has no op PREMUL_SUM. Multiply first, then use SUM.")
         is_native = op == "AVG" and groups.GLOO_AVERAGES and plan.dtype.is_floating_point
         return Reduction("AVG", plan.dtype) if is_native else plan
-
-    @override
-    def native_op(self, op: Any, destination: Tensor) -> str | None:
-        name = reductions.known_op_name(op)
-        # It averages with an in-place division, which autograd refuses on tracked tensors.
-        if name == "AVG" and is_tracked(destination):
-            return None
-        return name if (name, destination.dtype) in self._native else None
 
     @override
     def scatters_natively(self, async_op: bool) -> bool:

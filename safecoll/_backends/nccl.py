@@ -22,7 +22,7 @@ from safecoll._torch.operations import Operation, Step
 
 
 class Nccl(Backend):
-    keeps_reduce_inputs = True
+    is_well_known = keeps_reduce_inputs = True
 
     def __init__(self, group: Any, device_type: str) -> None:
         super().__init__(group, device_type)
@@ -31,7 +31,7 @@ class Nccl(Backend):
 
     @override
     def transport(self, group: Any, is_checked: bool) -> Transport:
-        through_torch = self._shortest_transport(group, is_checked)
+        through_torch = super().transport(group, is_checked)
         if settings.nccl != "direct":
             through_torch.detour = 'the setting nccl is "torch", not "direct"'
             return through_torch

@@ -7,7 +7,7 @@ import functools
 import operator
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping
 from itertools import starmap
 from typing import Any
 
@@ -19,13 +19,15 @@ from safecoll._checks.record.fingerprint import Fingerprint
 from safecoll._checks.record.kernel import Announcement
 from safecoll._torch import c10d, dispatcher, frames, groups
 from safecoll._torch import operations as ops
-from safecoll._torch.dispatcher import profiler
+from safecoll._torch.dispatcher import profiler, unbox_work
 from safecoll._torch.operations import ALL_REDUCE_INTO, Operation, Step
+
+_SECOND = operator.itemgetter(1)
 
 
 class Transport(ABC):
     # Why calls do not go straight to libnccl, or the latest one did not. For people to read.
-    detour: str | None = "the group is not one of torch's own"
+    detour: str | None = None
 
     @abstractmethod
     def launch(self, works: list[Any], step: Step, async_op: bool) -> None:
@@ -37,9 +39,7 @@ class Transport(ABC):
 
 
 @functools.cache  # Groups only read their options, so one object serves every call.
-def _options(
-    operation: Operation, op: str | None, root: int | None, async_op: bool
-) -> tuple[Any, ...]:
+def _options(operation: Operation, op: Any, root: int | None, async_op: bool) -> tuple[Any, ...]:
     return (ops.new_options(operation.options, async_op, op, root),) if operation.options else ()
 
 
@@ -50,76 +50,67 @@ def _in_place(step: Step) -> Step:
     return ops.ALL_REDUCE, ([target],), op, None
 
 
-class ThroughDispatcher(Transport):
+class ThroughKernel(Transport):
     """The group's own methods. With a `fingerprint`, the kernel records the call if it arrives."""
 
     def __init__(self, group: Any, fingerprint: Fingerprint | None = None) -> None:
-        self._group, self._fingerprint = weakref.proxy(group), fingerprint
+        self._group, self._fingerprint = weakref.ref(group), fingerprint
 
     @override
     def launch(self, works: list[Any], step: Step, async_op: bool) -> None:
         operation, buffers, op, root = _in_place(step) if step[0] is ALL_REDUCE_INTO else step
-        method = getattr(self._group, operation.method or "")
         arguments = buffers + _options(operation, op, root, async_op)
         with Announcement(works, self._fingerprint):
-            works.extend(starmap(method, (arguments,)))
+            works += starmap(getattr(self._group(), operation.method), (arguments,))
 
 
-# A C function, or the name of the group's, which would keep the group alive; the arguments that
-# follow the buffers; and C functions from its result to a work.
-_Shortcut = tuple[Any, tuple[Any, ...], Sequence[Callable[[Any], Any]]]
+class Methods(Transport):
+    """The methods of a backend, or of a group where no kernel is in the way."""
 
-
-class Shortcuts(Transport):
-    """Goes round the checks' kernel, and before torch 2.14 round the whole dispatcher.
-
-    From 2.14 groups have hooks, among them the flight recorder's, which must not be skipped.
-    """
-
-    def __init__(self, group: Any, device_type: str, is_checked: bool) -> None:
-        self._long_way, self._is_checked = ThroughDispatcher(group), is_checked
-        self.detour = f"NCCL does not carry this group's {device_type} tensors"
-        self._known: dict[tuple[Any, ...], _Shortcut] = {}
-        if groups.GROUPS_HAVE_HOOKS:
-            self._group, self._keys = weakref.proxy(group), dispatcher.device_keys(device_type)
-            self._boxed = group.boxed()
-        # Released last: unlike a boxed group, it lets go of the GIL while the backend ends.
-        self._backend = groups.backend_of(group, device_type)
+    def __init__(self, group: Any, backend: Any = None) -> None:
+        self._long_way, self._backend = ThroughKernel(group), backend
+        self._target = weakref.ref(group if backend is None else backend)
+        self._known: dict[tuple[Any, ...], tuple[Any, ...]] = {}
 
     @override
     def launch(self, works: list[Any], step: Step, async_op: bool) -> None:
-        if step[0] is ALL_REDUCE_INTO:
-            step = _in_place(step)
-        operation, buffers, op, root = step
-        key = operation, op, root, async_op
-        shortcut = self._known.get(key) or self._find(*key)
-        if not shortcut or profiler._is_profiler_enabled:
+        if profiler._is_profiler_enabled:
             return self._long_way.launch(works, step, async_op)
-        function, rest, conversions = shortcut
-        if type(function) is str:
-            function = getattr(self._group, function)
-        launched: Iterator[Any] = starmap(function, (buffers + rest,))
-        for convert in conversions:
-            launched = map(convert, launched)
-        works.extend(launched)
+        operation, buffers, op, root = _in_place(step) if step[0] is ALL_REDUCE_INTO else step
+        try:
+            method, options = self._known[operation, op, root, async_op]
+        except KeyError:
+            method = getattr(type(self._target()), operation.method)
+            options = _options(operation, op, root, async_op)
+            self._known[operation, op, root, async_op] = method, options
+        works += starmap(method, ((self._target(),) + buffers + options,))  # noqa: RUF005
 
-    def _find(
-        self, operation: Operation, op: str | None, root: int | None, async_op: bool
-    ) -> _Shortcut | None:
-        found: _Shortcut
-        method, options = operation.method or "", _options(operation, op, root, async_op)
-        if not groups.GROUPS_HAVE_HOOKS:
-            found = getattr(self._backend, method), options, ()
-        elif not self._is_checked:
-            found = method, options, ()
-        else:
-            below = dispatcher.c10d_operator(operation.operator) if operation.operator else None
-            if not (below and (rest := dispatcher.trailing_arguments(below, op, root, async_op))):
-                return None
-            unboxing = [operator.itemgetter(1)] * below.returns_tensors + [dispatcher.unbox_work]
-            found = functools.partial(below.redispatch, self._keys), (self._boxed, *rest), unboxing
-        self._known[operation, op, root, async_op] = found
-        return found
+
+class BelowKernel(Methods):
+    """From torch 2.14 groups have hooks, the flight recorder's among them, which must still run."""
+
+    def __init__(self, group: Any, device_type: str) -> None:
+        self._boxed, self._keys = group.boxed(), dispatcher.device_keys(device_type)
+        # Its backend is released last: unlike a boxed group, it lets go of the GIL while it ends.
+        super().__init__(group, groups.backend_of(group, device_type))
+
+    @override
+    def launch(self, works: list[Any], step: Step, async_op: bool) -> None:
+        operation, buffers, op, root = step = (
+            _in_place(step) if step[0] is ALL_REDUCE_INTO else step
+        )
+        key = operation, op, root, async_op
+        if not (found := self._known.get(key) or self._find(*key)) or profiler._is_profiler_enabled:
+            return self._long_way.launch(works, step, async_op)
+        below, rest = found
+        results = starmap(below.redispatch, ((self._keys, *buffers, *rest),))
+        works += map(unbox_work, map(_SECOND, results) if below.returns_tensors else results)
+
+    def _find(self, *key: Any) -> tuple[Any, ...] | None:
+        below = dispatcher.c10d_operator(key[0].operator) if key[0].operator else None
+        if below and (rest := dispatcher.trailing_arguments(below, *key[1:])):
+            self._known[key] = below, (self._boxed, *rest)
+        return self._known.get(key)
 
 
 class TorchFunctions(Transport):

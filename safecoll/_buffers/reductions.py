@@ -15,6 +15,7 @@ BITWISE = ("BAND", "BOR", "BXOR")
 OP_NAMES = ("SUM", "AVG", "PRODUCT", "MIN", "MAX", *BITWISE)
 OPS: dict[str, Any] = {name: getattr(ReduceOp, name) for name in OP_NAMES}
 _NAME_BY_WORD = {name.lower(): name for name in OP_NAMES} | {"mean": "AVG"}
+_SUM = OPS["SUM"]
 _NAME_BY_ID = {id(op): name for name, op in OPS.items()}
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -38,17 +39,19 @@ class Reduction(NamedTuple):
     divides: bool = False
 
 
-def known_op_name(op: Any) -> str | None:
-    """The name, in capitals, of any spelling of a reduce op."""
+def known_op_name(op: Any) -> str:
+    """The name, in capitals, of any spelling of a reduce op; empty for anything else."""
+    if op is _SUM:
+        return "SUM"
     if name := _NAME_BY_ID.get(id(op)):
         return name
     if isinstance(op, str):
-        return _NAME_BY_WORD.get(op.strip().lower())
+        return _NAME_BY_WORD.get(op.strip().lower(), "")
     # Not isinstance(op, ReduceOp): torch makes that true for the enum as well.
     kind = op.op if issubclass(type(op), ReduceOp) else op
     if isinstance(kind, ReduceOp.RedOpType) and kind.name != "UNUSED":
         return str(kind.name)
-    return None
+    return ""
 
 
 def op_name(call: str, op: Any) -> str:

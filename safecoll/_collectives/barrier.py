@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from typing_extensions import override
 
-from safecoll._backends.transport import ThroughDispatcher
+from safecoll._backends.transport import ThroughKernel
 from safecoll._buffers.staging import Stage
 from safecoll._buffers.work import Handle, finish_copies
 from safecoll._checks.record.fingerprint import Fingerprint, shortened
@@ -110,9 +110,7 @@ def _meet(
             )
     stage.before_sending(functools.partial(finish_copies, backend.pending_copies))
     steps = [(BARRIER, (options,), None, None)]
-    subject, transport = (
-        (None, ThroughDispatcher(group, found)) if is_intercepted() else (found, None)
-    )
+    subject, transport = (None, ThroughKernel(group, found)) if is_intercepted() else (found, None)
     if not (accelerator := backend.accelerator):
         options.device = torch.device(backend.device_type)
         return communicator.send(steps, subject, async_op, stage, transport)

@@ -144,7 +144,7 @@ class Call(Arguments):
             if not is_alike or (op == "PREMUL_SUM" and _factors_differ(first.redop, self.op)):
                 self.refuse(
                     "_coalescing_manager runs every call as it does the first, which is "
-                    f"{function} {op or ''}".rstrip()
+                    f"{function} {op}".rstrip()
                     + ". Use one block for each kind of call and each op."
                 )
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from safecoll._buffers.layout import is_safe_list
 from safecoll._buffers.overlap import overlap, overlapping_pair, region_of
-from safecoll._buffers.reductions import Op
+from safecoll._buffers.reductions import Op, known_op_name
 from safecoll._checks.record.fingerprint import of_tensor, of_tensors
 from safecoll._collectives.arguments import entries
 from safecoll._collectives.call import Call, Group, MaybeWork, as_future, traced
@@ -42,8 +42,7 @@ def all_reduce(
             kwargs,
             out=out,
         )
-    fast = None if kwargs else for_safe_tensor(group, tensor)
-    if fast and (name := fast.backend.native_op(op, tensor)):
+    if not kwargs and (fast := for_safe_tensor(group, tensor, name := known_op_name(op))):
         if out is None:
             return fast.send([(ALL_REDUCE, ([tensor],), name, None)], tensor, async_op)
         if is_safe_list([out], 1, tensor, 0):
@@ -119,8 +118,7 @@ def reduce(
     """Reduce `tensor` into itself on the destination rank. On the others it is only read."""
     if is_compiling():
         return traced(reduce, "tensor", (tensor, dst, op, group, async_op, group_dst), kwargs)
-    fast = None if kwargs else for_safe_tensor(group, tensor)
-    if fast and (name := fast.backend.native_op(op, tensor)):
+    if not kwargs and (fast := for_safe_tensor(group, tensor, name := known_op_name(op))):
         root = fast.peer(dst, group_dst)
         if root == fast.rank or (root is not None and fast.backend.keeps_reduce_inputs):
             return fast.send([(REDUCE, ([tensor],), name, root)], tensor, async_op)

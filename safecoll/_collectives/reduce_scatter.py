@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from safecoll._buffers.layout import is_safe_list, is_safe_whole, is_tracked
-from safecoll._buffers.reductions import Op
+from safecoll._buffers.reductions import Op, known_op_name
 from safecoll._checks.record.fingerprint import (
     of_list,
     of_tensor,
@@ -36,9 +36,8 @@ def reduce_scatter(
     """Reduce entry r of every rank's `input_list` into rank r's `output`. Sizes may differ."""
     if is_compiling():
         return traced(reduce_scatter, "output", (output, input_list, op, group, async_op), kwargs)
-    fast = None if kwargs else for_safe_tensor(group, output)
-    name = fast and _native_op(fast, op, output, async_op)
-    if fast and name and is_safe_list(input_list, fast.size, output, fast.rank):
+    fast = None if kwargs else _for_safe_output(group, output, name := known_op_name(op), async_op)
+    if fast and is_safe_list(input_list, fast.size, output, fast.rank):
         return fast.send([(REDUCE_SCATTER, ([output], [input_list]), name, None)], output, async_op)
 
     if answer := overridden("reduce_scatter", locals()):
@@ -89,10 +88,9 @@ def _reduce_scatter_flat(
 ) -> MaybeWork:
     if is_compiling():
         return traced(reduce_scatter_tensor, "output", (output, input, op, group, async_op), kwargs)
-    fast = None if kwargs else for_safe_tensor(group, output)
-    name = fast and _native_op(fast, op, output, async_op)
+    fast = None if kwargs else _for_safe_output(group, output, name := known_op_name(op), async_op)
     is_safe = fast and is_safe_whole(input, output, fast.size, fast.rank)
-    if fast and name and is_safe and not input.requires_grad:
+    if fast and is_safe and not input.requires_grad:
         return fast.send([(REDUCE_SCATTER_FLAT, (output, input), name, None)], output, async_op)
 
     if answer := overridden(function, locals()):
@@ -108,6 +106,10 @@ def _reduce_scatter_flat(
         return call.send(steps, of_tensor, "reduce_scatter", output, call.op_name)
 
 
-def _native_op(fast: Communicator, op: Any, output: Tensor, async_op: bool) -> str | None:
-    is_native = fast.backend.scatters_natively(async_op) and not is_tracked(output)
-    return fast.backend.native_op(op, output) if is_native else None
+def _for_safe_output(group: Group, output: Tensor, op: str, async_op: bool) -> Communicator | None:
+    fast = for_safe_tensor(group, output, op)
+    return (
+        fast
+        if fast and fast.backend.scatters_natively(async_op) and not is_tracked(output)
+        else None
+    )

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
@@ -25,7 +24,7 @@ NO_TIMEOUT = timedelta(0)
 P2P_OP_CHECK = "_check_op"
 # Torch's threaded test harness swaps `c10d._world` for another kind, which takes the slow path.
 world: Any = c10d._world if type(c10d._world) is c10d._World else None
-current_world: Callable[[], Any] = functools.partial(getattr, c10d, "_world")
+c10d_names, WORLD = vars(c10d), "_world"
 
 
 def default_group() -> Any:

@@ -25,7 +25,7 @@ def current_name(function: str) -> str:
 class Operation:
     kind: str  # What a report calls it.
     function: str  # Of torch.distributed.
-    method: str | None = None  # Of a process group and of its backends.
+    method: str = ""  # Of a process group and of its backends.
     options: str | None = None  # "Allreduce" for `AllreduceOptions`.
     # From the method's arguments to the function's.
     arguments: Callable[..., tuple[Any, ...]] = lambda *buffers: buffers
@@ -71,7 +71,7 @@ BARRIER = Operation("barrier", "barrier", "barrier")  # Its one argument is its 
 # The last argument of a transfer is its tag.
 SEND = Operation("send", "send", "send", None, _only, "dst")
 RECV = Operation("recv", "recv", "recv", None, _only, "src")
-RECV_ANY = Operation("recv", "recv", None, None, _only)
+RECV_ANY = Operation("recv", "recv", "", None, _only)
 BATCH = Operation("batch", "batch_isend_irecv")
 # fmt: on
 TRANSFERS = (SEND, RECV, RECV_ANY, BATCH)

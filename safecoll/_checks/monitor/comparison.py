@@ -18,7 +18,7 @@ from safecoll._checks.monitor.channel import Channel
 from safecoll._checks.monitor.messages import Arrival, Window
 from safecoll._checks.record import fingerprint
 from safecoll._checks.record.fingerprint import Fingerprint
-from safecoll._checks.record.ledger import HISTORY, Conflict, Event, Ledger
+from safecoll._checks.record.ledger import Conflict, Event, Ledger
 
 # A window reaches this many publications back, so that a slow reader misses nothing.
 _OVERLAP = 5
@@ -65,7 +65,7 @@ class Comparison:
         ledger, retractions = self.ledger, self.ledger.retractions
         if (ledger.count, retractions) == (self._published[-1], self._retractions):
             return
-        count, events = ledger.recent(self._published[0] - 1, HISTORY // 2)
+        count, events = ledger.recent(self._published[0] - 1)
         distinct = {id(event): event for event in events}
         positions = {key: position for position, key in enumerate(distinct)}
         calls = [Call(fingerprint.fitted(e.fingerprint), str(e.site)) for e in distinct.values()]

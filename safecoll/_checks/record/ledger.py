@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import copy
 import hashlib
 import itertools
+import platform
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -35,8 +35,11 @@ from safecoll._torch import nccl
 from safecoll._torch.devices import Accelerator
 from safecoll._torch.operations import SEND, TRANSFERS, Step
 
-HISTORY = 32768
+_REMEMBERED, _HISTORY = 32768, 65536
 _MAX_KNOWN_EVENTS = 2048
+# Taking these locks keeps a rank from reading its peers' lanes before it has written its own. On
+# x86 any atomic operation does that. ARM needs a release and then an acquire.
+_FENCE = [threading.RLock()] * (1 if platform.machine() in ("x86_64", "AMD64") else 2)
 
 
 class Event(NamedTuple):
@@ -98,8 +101,8 @@ class Ledger:
         # True while a caller is in a call that looks at `error` before it returns.
         self.is_attended = False
         self._board, self._referee = board, referee
-        self._lock = threading.RLock()  # A signal handler or a finaliser may make a call too.
-        self._history: collections.deque[Event] = collections.deque(maxlen=HISTORY)
+        self._fence = _FENCE if len(members) > 1 else []
+        self._history: list[Any] = [None] * 64  # A ring, once it has grown.
         self._events: dict[tuple[Any, ...], Event] = {}
         self._slots = itertools.cycle(range(ENTRIES))
         self._nccl_is_direct = False
@@ -150,22 +153,25 @@ class Ledger:
                 return self._note_replayable(event)
 
         code = event.code
-        with self._lock:
-            if self._entries[code % ENTRIES] is not event:
-                self._lane.write_entry(code % ENTRIES, event.entry)
-                self._entries[code % ENTRIES] = event
-            # No call comes before the last of these, so no signal handler runs between them.
-            receipt[0] = self.count = number = self.count + 1
-            tag = self.lane_key + number & TAG_MASK
-            self._lane.words[tag % WORDS] = word = tag << TAG_SHIFT | code
-            self._history.append(event)
+        if self._entries[code % ENTRIES] is not event:
+            self._lane.write_entry(code % ENTRIES, event.entry)
+            self._entries[code % ENTRIES] = event
+        if len(self._history) <= self.count + 1 < _HISTORY:
+            self._history += [None] * len(self._history)
+        # With no call in them, no signal handler or other thread runs between these five lines.
+        number = self.count + 1
+        self._history[number % _HISTORY] = event
+        receipt[0] = self.count = number
+        tag = self.lane_key + number & TAG_MASK
+        self._lane.words[tag % WORDS] = word = tag << TAG_SHIFT | code
+        for lock in self._fence:
+            with lock:
+                pass
         self._referee.last = self
         if number <= 2:  # Once a call has finished, every rank has started its checks.
             self._referee.look_for_a_restart()
-        # A release alone would let ARM read before it has written. With an acquire it is a fence.
-        with self._lock:
-            if self._board.header[NEWS] != self._news:
-                self._find_neighbours()
+        if self._board.header[NEWS] != self._news:
+            self._find_neighbours()
         for index, lane in self._neighbours:
             differs = lane.words[tag % WORDS] ^ word
             # Equal splits still have to pair up.
@@ -178,11 +184,9 @@ class Ledger:
 
     def retract(self, receipt: list[int]) -> None:
         """The call was not sent after all, perhaps on this rank alone."""
-        with self._lock:
-            if receipt[0] and receipt[0] == self.count and not self.error:
-                self._lane.words[(self.lane_key + self.count) % WORDS] = 0
-                self.count, self.retractions = self.count - 1, self.retractions + 1
-                self._history.pop()
+        if receipt[0] and receipt[0] == self.count and not self.error:
+            self._lane.words[(self.lane_key + self.count) % WORDS] = 0
+            self.count, self.retractions = self.count - 1, self.retractions + 1
 
     def note_transfer(self, is_send: bool, peer: int | None) -> None:
         """Sends and receives are not counted: each involves only two of the ranks."""
@@ -255,16 +259,15 @@ class Ledger:
 
     # Reading, for the watchdog
 
-    def recent(self, after: int, most: int = HISTORY) -> tuple[int, list[Event]]:
+    def recent(self, after: int) -> tuple[int, list[Event]]:
         """The count, and the events that follow number `after` as far as they are remembered."""
-        with self._lock:
-            wanted = max(min(self.count - after, most), 0)
-            return self.count, list(itertools.islice(reversed(self._history), wanted))[::-1]
+        count = self.count  # The rest of the history is room for calls made meanwhile.
+        numbers = range(max(after, count - _REMEMBERED, 0) + 1, count + 1)
+        return count, [self._history[number % _HISTORY] for number in numbers]
 
     def event_at(self, number: int) -> Event | None:
-        with self._lock:
-            back = self.count - number
-            return self._history[-1 - back] if 0 <= back < len(self._history) else None
+        is_remembered = max(self.count - _REMEMBERED, 0) < number <= self.count
+        return self._history[number % _HISTORY] if is_remembered else None
 
     def call_on_the_board(self, rank: int, number: int) -> tuple[Fingerprint, str] | None:
         lane = self._board.lane_of(rank, self.lane_key)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import weakref
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -25,6 +25,14 @@ from safecoll._torch.coalescing import queues
 from safecoll._torch.dispatcher import dispatch_modes, has_torch_function, is_transforming
 from safecoll._torch.groups import WORLD, c10d_names, registers_works, world
 from safecoll._torch.operations import TRANSFERS, Step
+
+
+class Staged(NamedTuple):
+    """What a call off the fast path adds: all of its steps, its copies, and perhaps a transport."""
+
+    steps: Sequence[Step]
+    stage: Stage
+    transport: Transport | None = None
 
 
 class Communicator:
@@ -54,52 +62,78 @@ class Communicator:
 
     def send(
         self,
-        steps: Sequence[Step],
+        step: Step,
         subject: Tensor | Fingerprint | None,
         async_op: bool,
-        stage: Stage | None = None,
-        transport: Transport | None = None,
+        staged: Staged | None = None,
     ) -> Any:
-        """Record one call, launch its steps, and wait or return its handle.
+        """Record one call, launch it, and wait or return its handle.
 
-        `subject` is its fingerprint, or the tensor that gives it. It is None with a `transport`
-        of the call's own, which leaves the recording to the kernel.
+        `subject` is its fingerprint, or the tensor that gives it. None leaves that to the kernel.
         """
-        ledger, transport = self.ledger, transport or self.transport
+        ledger, handle = self.ledger, None
         works: list[Any] = []
-        receipt, handle = [0], None
         try:
-            if ledger:
-                ledger.is_attended = True
+            if ledger is not None:
+                ledger.is_attended, receipt = True, [0]
                 if subject is not None:
-                    ledger.record(subject, steps[0], receipt)
-            if stage:
-                stage.prepare()
-            for step in steps:
-                transport.launch(works, step, async_op)
-            if async_op and any(works):
-                handle = self.handle(works, steps[0], stage)
+                    ledger.record(subject, step, receipt)
+            if staged is None:
+                self.transport.launch(works, step, async_op)
+                if async_op:
+                    handle = self.handle(works, step, None)
+                elif works[0]:
+                    works[0].wait()
             else:
-                for work in works:
-                    if work:
-                        work.wait()
-                if stage:
-                    finish_copies(self.backend.pending_copies)
-                    stage.copy_back()
+                handle = self._finish_staged(works, staged, async_op)
         except BaseException as error:
+            self._undo(error, works, receipt if ledger else [], staged, async_op)
+            raise
+        if ledger is not None:
+            ledger.is_attended = False
+            if ledger.error:  # An abort may have ended the call as if it had succeeded.
+                ledger.raise_error()
+        return handle
+
+    def _finish_staged(self, works: list[Any], staged: Staged, async_op: bool) -> Any:
+        """It takes up where an earlier attempt left off."""
+        (steps, stage, transport), is_resumed = staged, bool(works)
+        stage.prepare()
+        for step in steps[len(works) :]:
+            (transport or self.transport).launch(works, step, async_op)
+        if async_op and any(works):
+            return self.handle(works, steps[0], stage)
+        for work in filter(None, works):
+            # A second wait for one of Gloo's transfers would hang.
+            if not (steps[0][0] in TRANSFERS and is_resumed and work.is_completed()):
+                work.wait()
+        if steps[0][0] not in TRANSFERS:
+            finish_copies(self.backend.pending_copies)
+        stage.copy_back()
+        return None
+
+    def _undo(
+        self,
+        error: BaseException,
+        works: list[Any],
+        receipt: list[int],
+        staged: Staged | None,
+        async_op: bool,
+    ) -> None:
+        """Take back a call that was not sent. One that a signal cut into finishes, as in torch."""
+        ledger = self.ledger
+        try:
             if ledger and not works:
                 ledger.retract(receipt)
-            if works and is_interruption(error):
-                self._see_through(works, steps, async_op, stage, transport)
-            elif ledger and isinstance(error, RuntimeError):
-                ledger.explain()
-            raise
+            if not is_interruption(error):
+                if ledger and isinstance(error, RuntimeError):
+                    ledger.explain()
+            elif works and staged:
+                with contextlib.suppress(RuntimeError):  # The handler's is the one to raise.
+                    self._finish_staged(works, staged, async_op)
         finally:
             if ledger:
                 ledger.is_attended = False
-        if ledger and ledger.error:  # An abort may have ended the call as if it had succeeded.
-            ledger.raise_error()
-        return handle
 
     def handle(self, works: Sequence[Any], step: Step, stage: Stage | None) -> Any:
         handle = self.backend.handle(works, step, stage, self.ledger is not None)
@@ -109,28 +143,6 @@ class Communicator:
             written = stage.results if stage and stage.results else pytree.tree_leaves(step[1][0])
             return RegisteredWork(handle, [each for each in written if isinstance(each, Tensor)])
         return handle
-
-    def _see_through(
-        self,
-        works: list[Any],
-        steps: Sequence[Step],
-        async_op: bool,
-        stage: Stage | None,
-        transport: Transport,
-    ) -> None:
-        """A signal handler raised after the call was sent. As in torch, the call still finishes."""
-        with contextlib.suppress(RuntimeError):  # The handler's exception is the one to raise.
-            for step in steps[len(works) :]:
-                transport.launch(works, step, async_op)
-            if async_op:
-                self.handle(works, steps[0], stage)
-                return
-            for work in filter(None, works):
-                # A second wait for one of Gloo's transfers would hang.
-                if not (steps[0][0] in TRANSFERS and work.is_completed()):
-                    work.wait()
-            if stage:
-                stage.copy_back()
 
 
 _communicators: dict[int, dict[str, Communicator]] = {}

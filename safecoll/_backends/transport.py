@@ -33,8 +33,8 @@ class Transport(ABC):
     def launch(self, works: list[Any], step: Step, async_op: bool) -> None:
         """Add the step's work to `works`, or something false if there is nothing to wait for.
 
-        Python can run a signal handler between any two of its own calls. So the C code that
-        launches also appends, and `works` shows what was sent whatever is raised.
+        Python can run a signal handler after any call. It runs none when a
+        loop takes a value from `starmap`, so `works` shows what was sent whatever is raised.
         """
 
 
@@ -70,20 +70,21 @@ class Methods(Transport):
     def __init__(self, group: Any, backend: Any = None) -> None:
         self._long_way, self._backend = ThroughKernel(group), backend
         self._target = weakref.ref(group if backend is None else backend)
-        self._known: dict[tuple[Any, ...], tuple[Any, ...]] = {}
+        # Each operation's latest op, root and async_op, which cost less to compare than to hash.
+        self._latest: dict[Operation, tuple[Any, ...]] = {}
 
     @override
     def launch(self, works: list[Any], step: Step, async_op: bool) -> None:
         if profiler._is_profiler_enabled:
             return self._long_way.launch(works, step, async_op)
         operation, buffers, op, root = _in_place(step) if step[0] is ALL_REDUCE_INTO else step
-        try:
-            method, options = self._known[operation, op, root, async_op]
-        except KeyError:
+        latest = self._latest.get(operation)
+        if latest is None or latest[0] is not op or latest[1] != root or latest[2] is not async_op:
             method = getattr(type(self._target()), operation.method)
-            options = _options(operation, op, root, async_op)
-            self._known[operation, op, root, async_op] = method, options
-        works += starmap(method, ((self._target(),) + buffers + options,))  # noqa: RUF005
+            latest = op, root, async_op, method, _options(operation, op, root, async_op)
+            self._latest[operation] = latest
+        for work in starmap(latest[3], ((self._target(),) + buffers + latest[4],)):
+            works.append(work)
 
 
 class BelowKernel(Methods):
@@ -91,6 +92,7 @@ class BelowKernel(Methods):
 
     def __init__(self, group: Any, device_type: str) -> None:
         self._boxed, self._keys = group.boxed(), dispatcher.device_keys(device_type)
+        self._known: dict[tuple[Any, ...], tuple[Any, ...]] = {}
         # Its backend is released last: unlike a boxed group, it lets go of the GIL while it ends.
         super().__init__(group, groups.backend_of(group, device_type))
 

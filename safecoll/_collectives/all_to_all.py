@@ -41,7 +41,7 @@ def all_to_all_single(
         if own_rows is not None and own_rows == _own_rows(fast, output, output_split_sizes):
             buffers = output, input, output_split_sizes or [], input_split_sizes or []
             found = of_all_to_all_single(*buffers, fast.size) if fast.ledger else None
-            return fast.send([(ALL_TO_ALL_FLAT, buffers, None, None)], found, async_op)
+            return fast.send((ALL_TO_ALL_FLAT, buffers, None, None), found, async_op)
 
     if answer := overridden("all_to_all_single", locals()):
         return answer.value

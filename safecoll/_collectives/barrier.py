@@ -18,7 +18,13 @@ from safecoll._collectives import own_device
 from safecoll._collectives.arguments import check_keywords, resolve_group
 from safecoll._collectives.call import Group, MaybeWork, traced
 from safecoll._collectives.overrides import is_outsider
-from safecoll._communicator import Communicator, communicator_of, for_safe_tensor, is_intercepted
+from safecoll._communicator import (
+    Communicator,
+    Staged,
+    communicator_of,
+    for_safe_tensor,
+    is_intercepted,
+)
 from safecoll._config import settings
 from safecoll._torch import devices, groups
 from safecoll._torch.compiler import is_compiling
@@ -59,7 +65,7 @@ def barrier(
         and for_safe_tensor(group, _ON_THE_CPU)
     )
     if fast and fast.backend.is_only_backend and not _accelerator_in_use():
-        return fast.send(_cpu_steps(async_op), found, async_op)
+        return fast.send(_cpu_step(async_op), found, async_op)
 
     if is_outsider("barrier", group):
         return None
@@ -77,9 +83,9 @@ def _accelerator_in_use() -> Accelerator | None:
 
 
 @functools.cache
-def _cpu_steps(async_op: bool) -> list[Step]:
+def _cpu_step(async_op: bool) -> Step:
     (options := new_options("Barrier", async_op)).device = torch.device("cpu")
-    return [(BARRIER, (options,), None, None)]
+    return BARRIER, (options,), None, None
 
 
 def _check(device_ids: Any, timeout: Any, kwargs: dict[str, Any]) -> None:
@@ -109,11 +115,11 @@ def _meet(
                 functools.partial(own_device.finish_device_work, accelerator, busy, awaits_stream)
             )
     stage.before_sending(functools.partial(finish_copies, backend.pending_copies))
-    steps = [(BARRIER, (options,), None, None)]
-    subject, transport = (None, ThroughKernel(group, found)) if is_intercepted() else (found, None)
+    step, subject = (BARRIER, (options,), None, None), None if is_intercepted() else found
+    staged = Staged([step], stage, None if subject else ThroughKernel(group, found))
     if not (accelerator := backend.accelerator):
         options.device = torch.device(backend.device_type)
-        return communicator.send(steps, subject, async_op, stage, transport)
+        return communicator.send(step, subject, async_op, staged)
 
     indices = [] if backend.has_one_device else indices  # The host must wait where it really runs.
     index = indices[0] if indices else own_device.device_index(accelerator, group)
@@ -121,7 +127,7 @@ def _meet(
     if indices or not own_device.backend_knows_better(accelerator, group):
         options.device_ids = indices or [index]
     with accelerator.using(index):  # Torch allocates on the current device.
-        work = communicator.send(steps, subject, True, stage, transport)
+        work = communicator.send(step, subject, True, staged)
     handle = _DeviceBarrier([work] if work else [], communicator, accelerator, index)
     return handle if async_op else handle.wait() and None
 

@@ -17,7 +17,7 @@ from safecoll._buffers.work import Handle
 from safecoll._checks.monitor import session
 from safecoll._checks.record.fingerprint import Fingerprint, as_sent
 from safecoll._collectives.arguments import Arguments
-from safecoll._communicator import is_intercepted
+from safecoll._communicator import Staged, is_intercepted
 from safecoll._errors import warn_user
 from safecoll._torch import ProcessGroup, ReduceOp, Work, coalescing
 from safecoll._torch.dispatcher import has_torch_function
@@ -107,9 +107,11 @@ class Call(Arguments):
         elif communicator.ledger and owns_plain_memory(self._tensors[0]):
             found = self._as_sent(describe(*args))
         if not self._needs_torch(steps[0]):
-            return communicator.send(steps, found, self.async_op, self.stage)
+            return communicator.send(steps[0], found, self.async_op, Staged(steps, self.stage))
         functions = TorchFunctions(self.group, self._keywords, found, self.is_deferred)
-        handle = communicator.send(steps, None, self.async_op, self.stage, functions)
+        handle = communicator.send(
+            steps[0], None, self.async_op, Staged(steps, self.stage, functions)
+        )
         return functions.returned if handle is None else handle
 
     def _as_sent(self, found: Fingerprint) -> Fingerprint:

@@ -38,7 +38,7 @@ def all_gather(
         return traced(all_gather, "tensor_list", (tensor_list, tensor, group, async_op), kwargs)
     fast = None if kwargs else for_safe_tensor(group, tensor)
     if fast and is_safe_list(tensor_list, fast.size, tensor, fast.rank):
-        return fast.send([(ALL_GATHER, ([tensor_list], [tensor]), None, None)], tensor, async_op)
+        return fast.send((ALL_GATHER, ([tensor_list], [tensor]), None, None), tensor, async_op)
 
     if answer := overridden("all_gather", locals()):
         return answer.value
@@ -102,7 +102,7 @@ def _all_gather_flat(
     is_safe = fast and is_safe_whole(output_tensor, input_tensor, fast.size, fast.rank)
     if fast and is_safe and not is_tracked(output_tensor):
         step = ALL_GATHER_FLAT, (output_tensor, input_tensor), None, None
-        return fast.send([step], input_tensor, async_op)
+        return fast.send(step, input_tensor, async_op)
 
     if answer := overridden(name, locals()):
         return answer.value
@@ -182,10 +182,10 @@ def gather(
     if fast and (root := fast.peer(dst, group_dst)) is not None:
         if root != fast.rank:
             if gather_list is None:
-                return fast.send([(GATHER, ([], [tensor]), None, root)], tensor, async_op)
+                return fast.send((GATHER, ([], [tensor]), None, root), tensor, async_op)
         # A backend may copy the root's own tensor where autograd would see it.
         elif is_safe_list(gather_list, fast.size, tensor, root) and not tensor.requires_grad:
-            return fast.send([(GATHER, ([gather_list], [tensor]), None, root)], tensor, async_op)
+            return fast.send((GATHER, ([gather_list], [tensor]), None, root), tensor, async_op)
 
     if answer := overridden("gather", locals()):
         return answer.value

@@ -11,10 +11,11 @@ from torch import Tensor
 from safecoll._backends.backend import MAX_TAG
 from safecoll._backends.transport import TorchFunctions
 from safecoll._buffers.staging import Stage
+from safecoll._buffers.work import NOTHING_STAGED
 from safecoll._checks.record.fingerprint import Fingerprint
 from safecoll._collectives.call import Call, Group, MaybeWork, traced
 from safecoll._collectives.overrides import is_outsider, overridden
-from safecoll._communicator import Communicator, for_safe_tensor
+from safecoll._communicator import Communicator, Staged, for_safe_tensor
 from safecoll._torch import Work, c10d, groups, operations
 from safecoll._torch.compiler import is_compiling, run_eagerly
 from safecoll._torch.operations import BATCH, RECV, SEND, Step
@@ -34,7 +35,7 @@ def send(
         return
     fast = None if kwargs else for_safe_tensor(group, tensor)
     if fast and (peer := _fast_peer(fast, dst, group_dst, tag)) is not None:
-        fast.send([(SEND, ([tensor], peer, tag), None, peer)], tensor, False)
+        fast.send((SEND, ([tensor], peer, tag), None, peer), tensor, False)
         fast.backend.note_waited_transfer(tensor)
     elif not overridden("send", locals()):
         _staged(Call("send", group, False, kwargs), tensor, dst, group_dst, tag)
@@ -56,7 +57,7 @@ def recv(
         return -1 if isinstance(group, int) else _global_rank(group, src, group_src)
     fast = None if kwargs else for_safe_tensor(group, tensor)
     if fast and (peer := _fast_peer(fast, src, group_src, tag)) is not None:
-        fast.send([(RECV, ([tensor], peer, tag), None, peer)], tensor, False)
+        fast.send((RECV, ([tensor], peer, tag), None, peer), tensor, False)
         fast.backend.note_waited_transfer(tensor)
         return _global_rank(group, src, group_src)
     if answer := overridden("recv", locals()):
@@ -86,8 +87,8 @@ def isend(
         group_dst = kwargs.pop("group_src")  # It takes any function but its own isend for irecv.
     fast = None if kwargs else for_safe_tensor(group, tensor)
     if fast and (peer := _fast_peer(fast, dst, group_dst, tag)) is not None:
-        stage = Stage.around(tensor, is_written=False)
-        return fast.send([(SEND, ([tensor], peer, tag), None, peer)], tensor, True, stage)
+        step = SEND, ([tensor], peer, tag), None, peer
+        return fast.send(step, tensor, True, Staged([step], Stage.around(tensor, is_written=False)))
     if answer := overridden("isend", locals()):
         return answer.value
     return _staged(Call("isend", group, True, kwargs), tensor, dst, group_dst, tag)
@@ -107,7 +108,8 @@ def irecv(
     fast = None if kwargs else for_safe_tensor(group, tensor)
     if fast and (peer := _fast_peer(fast, src, group_src, tag)) is not None:
         (stage := Stage.around(tensor, is_written=True)).note_first_bytes(tensor)
-        return fast.send([(RECV, ([tensor], peer, tag), None, peer)], tensor, True, stage)
+        step = RECV, ([tensor], peer, tag), None, peer
+        return fast.send(step, tensor, True, Staged([step], stage))
     if answer := overridden("irecv", locals()):
         return answer.value
     return _staged(Call("irecv", group, True, kwargs), tensor, src, group_src, tag)
@@ -212,7 +214,8 @@ def batch_isend_irecv(p2p_op_list: Sequence[Any]) -> list[Work]:
     ]
     communicator, stages = calls[0].communicator, [call.stage for call in calls]
     functions = TorchFunctions(group, {}, Fingerprint("transfer"))
-    communicator.send([(BATCH, (batch,), None, None)], None, False, None, functions)
+    step = BATCH, (batch,), None, None
+    communicator.send(step, None, False, Staged([step], NOTHING_STAGED, functions))
     if len(works := functions.returned) == len(calls):
         return [*map(communicator.handle, ([work] for work in works), steps, stages)]
     for stage in stages[1:]:  # NCCL returns one work for the whole batch.

@@ -44,9 +44,9 @@ def all_reduce(
         )
     if not kwargs and (fast := for_safe_tensor(group, tensor, name := known_op_name(op))):
         if out is None:
-            return fast.send([(ALL_REDUCE, ([tensor],), name, None)], tensor, async_op)
+            return fast.send((ALL_REDUCE, ([tensor],), name, None), tensor, async_op)
         if is_safe_list([out], 1, tensor, 0):
-            return fast.send([(ALL_REDUCE_INTO, (out, tensor), name, None)], tensor, async_op)
+            return fast.send((ALL_REDUCE_INTO, (out, tensor), name, None), tensor, async_op)
 
     if answer := overridden("all_reduce", locals()):
         return answer.value
@@ -121,7 +121,7 @@ def reduce(
     if not kwargs and (fast := for_safe_tensor(group, tensor, name := known_op_name(op))):
         root = fast.peer(dst, group_dst)
         if root == fast.rank or (root is not None and fast.backend.keeps_reduce_inputs):
-            return fast.send([(REDUCE, ([tensor],), name, root)], tensor, async_op)
+            return fast.send((REDUCE, ([tensor],), name, root), tensor, async_op)
 
     if answer := overridden("reduce", locals()):
         return answer.value

@@ -38,7 +38,7 @@ def reduce_scatter(
         return traced(reduce_scatter, "output", (output, input_list, op, group, async_op), kwargs)
     fast = None if kwargs else _for_safe_output(group, output, name := known_op_name(op), async_op)
     if fast and is_safe_list(input_list, fast.size, output, fast.rank):
-        return fast.send([(REDUCE_SCATTER, ([output], [input_list]), name, None)], output, async_op)
+        return fast.send((REDUCE_SCATTER, ([output], [input_list]), name, None), output, async_op)
 
     if answer := overridden("reduce_scatter", locals()):
         return answer.value
@@ -91,7 +91,7 @@ def _reduce_scatter_flat(
     fast = None if kwargs else _for_safe_output(group, output, name := known_op_name(op), async_op)
     is_safe = fast and is_safe_whole(input, output, fast.size, fast.rank)
     if fast and is_safe and not input.requires_grad:
-        return fast.send([(REDUCE_SCATTER_FLAT, (output, input), name, None)], output, async_op)
+        return fast.send((REDUCE_SCATTER_FLAT, (output, input), name, None), output, async_op)
 
     if answer := overridden(function, locals()):
         return answer.value

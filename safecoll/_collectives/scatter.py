@@ -35,7 +35,7 @@ def broadcast(
         return traced(broadcast, "tensor", (tensor, src, group, async_op, group_src), kwargs)
     fast = None if kwargs else for_safe_tensor(group, tensor)
     if fast and (root := fast.peer(src, group_src)) is not None:
-        return fast.send([(BROADCAST, ([tensor],), None, root)], tensor, async_op)
+        return fast.send((BROADCAST, ([tensor],), None, root), tensor, async_op)
 
     if answer := overridden("broadcast", locals()):
         return answer.value
@@ -69,9 +69,9 @@ def scatter(
     if fast and not is_tracked(tensor) and (root := fast.peer(src, group_src)) is not None:
         if root != fast.rank:
             if scatter_list is None:
-                return fast.send([(SCATTER, ([tensor], []), None, root)], tensor, async_op)
+                return fast.send((SCATTER, ([tensor], []), None, root), tensor, async_op)
         elif is_safe_list(scatter_list, fast.size, tensor, root):
-            return fast.send([(SCATTER, ([tensor], [scatter_list]), None, root)], tensor, async_op)
+            return fast.send((SCATTER, ([tensor], [scatter_list]), None, root), tensor, async_op)
 
     if answer := overridden("scatter", locals()):
         return answer.value

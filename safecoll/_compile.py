@@ -49,13 +49,16 @@ def trace(
     group, async_op = given.pop("group"), given.pop("async_op", False)
     if "op" in given:
         given["op"] = compiler.op_name(given["op"]) or given["op"]
-    if async_op or unknown or not _is_traceable(list(given.values())):
+    is_a_group = not isinstance(group, (str, list, tuple))
+    if async_op or unknown or not is_a_group or not _is_traceable(list(given.values())):
         return run_eagerly(function, *args, **keywords, **unknown)
     if isinstance(group, int):  # This rank is not a member.
         return None
     group_name = name_of(group)
     refusal = while_tracing(_rehearse, function, group_name, list(given), list(given.values()))
     if refusal is not None:
+        if not compiler.SKIPS_INNER_FRAMES:
+            return run_eagerly(function, *args, **keywords)
         if refusal[0]:
             raise TypeError(refusal[1])
         raise ValueError(refusal[1])
@@ -115,7 +118,7 @@ def _suit_each_other(kind: str, source: Tensor, destinations: list[Tensor]) -> b
 def _functional_results(
     kind: str, plan: _Plan, source: Tensor, destinations: list[Tensor], given: dict[str, Any]
 ) -> list[Tensor]:
-    size, first, source = plan[3], destinations[0], after_opaque_calls(_detached(source))
+    size, first, source = plan[3], destinations[0], in_order(_detached(source))
     splits = None
     if kind == "reduce_scatter_tensor":  # In the shape by which the checks know an eager call.
         source = source.reshape((size * first.shape[0], *first.shape[1:]) if first.dim() else size)
@@ -131,7 +134,7 @@ def _functional_results(
 def exchange(kind: str, plan: _Plan, tensor: Tensor, splits: Any = None) -> Tensor:
     """Gathers join, and the others split, along dimension 0."""
     op, dtype, divisor, size, group = plan
-    real = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+    real = torch.view_as_real(tensor.resolve_conj()) if tensor.dtype.is_complex else tensor
     wire = (
         real if real.dtype == dtype else real.view(dtype) if op is None else real.to(dtype)
     ).contiguous()
@@ -148,14 +151,20 @@ def exchange(kind: str, plan: _Plan, tensor: Tensor, splits: Any = None) -> Tens
         result = result.div(divisor, rounding_mode=None if dtype.is_floating_point else "trunc")
     if real.dtype != dtype:
         result = result.view(real.dtype) if op is None else result.to(real.dtype)
-    return torch.view_as_complex(result) if tensor.is_complex() else result
+    return torch.view_as_complex(result) if tensor.dtype.is_complex else result
 
 
-def after_opaque_calls(tensor: Tensor) -> Tensor:
-    """The input of a functional call, which the compiler cannot now move before an opaque one."""
-    if not while_tracing(_follows_an_opaque_call):
-        return tensor
-    copy: Tensor = _operators.after([order], tensor)
+def in_order(tensor: Tensor) -> Tensor:
+    """The input of a functional call, which the compiler cannot now move before an earlier call."""
+    follows_functional, follows_opaque = while_tracing(_earlier_calls)
+    if follows_functional and not compiler.KEEPS_COLLECTIVES_IN_ORDER:
+        return _after_functional_calls(_operators.after, tensor)
+    return _operators.after_on_host([order], tensor) if follows_opaque else tensor
+
+
+def _after_functional_calls(operator: Any, tensor: Tensor) -> Tensor:
+    copy: Tensor = operator([], tensor)
+    while_tracing(_tie_to_functional_calls, copy)
     return copy
 
 
@@ -180,11 +189,11 @@ def opaque(
 
 def next_token() -> Tensor:
     """For an opaque call, which the compiler cannot now move before a functional one."""
-    if not while_tracing(_follows_a_functional_call):
-        return order
-    token: Tensor = _operators.after([], order)
-    while_tracing(_tie_to_functional_calls, token)
-    return token
+    return (
+        _after_functional_calls(_operators.after_on_host, order)
+        if while_tracing(_earlier_calls)[0]
+        else order
+    )
 
 
 def finish_opaque_call(token: Tensor) -> None:
@@ -228,24 +237,36 @@ def _fake_call(description: str, token: Tensor, tensors: Any, numbers: Any) -> l
     return [token.clone(), *_prepare(description, tensors, numbers)[1]]
 
 
-def _after(_: list[Tensor], tensor: Tensor) -> Tensor:
+def _copy(_: object, tensor: Tensor) -> Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def _define(schema: str, real: Any, fake: Any, tags: Any = compiler.UNSAFE_IN_CUDA_GRAPHS) -> None:
+    name = _library.define(schema, tags=tags)
+    _library.impl(name, real, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"safecoll::{name}", fake, lib=_library)
+
+
+def _gradient_of_copy(ctx: Any, gradient: Tensor) -> tuple[Any, Tensor]:
+    return [None] * ctx.count, gradient
+
+
+def _remember(ctx: Any, inputs: tuple[Any, Tensor], output: Tensor) -> None:
+    ctx.count = len(inputs[0])
 
 
 compiler.traceable_remaps()  # Importing that module tells the compiler what its operators do.
 _library = torch.library.Library("safecoll", "FRAGMENT")
-for _schema, _real, _fake in (
-    (
-        "call(str description, Tensor token, Tensor[] tensors, SymInt[] numbers) -> Tensor[]",
-        _call,
-        _fake_call,
-    ),
-    ("after(Tensor[] earlier, Tensor tensor) -> Tensor", _after, _after),
-):
-    _name = _library.define(_schema, tags=compiler.UNSAFE_IN_CUDA_GRAPHS)
-    _library.impl(_name, _real, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"safecoll::{_name}", _fake, lib=_library)
-torch.library.register_autograd("safecoll::after", lambda _, grad: ([None], grad), lib=_library)
+_define(
+    "call(str description, Tensor token, Tensor[] tensors, SymInt[] numbers) -> Tensor[]",
+    _call,
+    _fake_call,
+)
+# Each copies a tensor, and so ties what follows to earlier results. The first is for the token.
+_define("after_on_host(Tensor[] earlier, Tensor tensor) -> Tensor", _copy, _copy)
+_define("after(Tensor[] earlier, Tensor tensor) -> Tensor", _copy, _copy, ())
+for _name in ("safecoll::after_on_host", "safecoll::after"):
+    torch.library.register_autograd(_name, _gradient_of_copy, setup_context=_remember, lib=_library)
 _operators = untyped_torch.ops.safecoll
 
 
@@ -349,12 +370,9 @@ def _functional_calls(graph: Graph) -> tuple[list[Node], bool]:
     return found, False
 
 
-def _follows_an_opaque_call(graph: Graph) -> bool:
-    return _functional_calls(graph)[1]
-
-
-def _follows_a_functional_call(graph: Graph) -> bool:
-    return bool(_functional_calls(graph)[0])
+def _earlier_calls(graph: Graph) -> tuple[bool, bool]:
+    functional, follows_opaque = _functional_calls(graph)
+    return bool(functional), follows_opaque
 
 
 def _tie_to_functional_calls(graph: Graph, after: Node) -> None:

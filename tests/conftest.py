@@ -1,10 +1,20 @@
+import os
+import subprocess
+import sys
+
 import pytest
 import torch
 
 from tests.ranks import close_pools
 
-# Ranks are forked from this process, which is safe only while it has no worker threads.
+# Ranks are forked from this process, which is safe only while it has no worker threads and has not
+# started CUDA. Much of torch starts it if it can, so only the ranks of tests/gpu see the GPUs.
 torch.set_num_threads(1)
+if "TEST_GPUS" not in os.environ:
+    counting = [sys.executable, "-c", "import torch; print(torch.cuda.device_count())"]
+    count = int(subprocess.check_output(counting)) if torch.cuda._is_compiled() else 0
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(count))))
+    os.environ.update(TEST_GPUS=str(count), TEST_VISIBLE_DEVICES=visible, CUDA_VISIBLE_DEVICES="")
 
 
 @pytest.fixture(scope="session", autouse=True)

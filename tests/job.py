@@ -25,12 +25,12 @@ class Ending(NamedTuple):
     outputs: list
 
 
-def run(body, *arguments, ranks=2, join=join_gloo, seconds=40):
+def run(body, *arguments, ranks=2, join=join_gloo, seconds=40, env=None):
     """Call `body(rank, join, *arguments)` on each rank. Calling `join` forms the group."""
     with tempfile.TemporaryDirectory() as folder:
         names = [[function.__module__, function.__name__] for function in (body, join)]
         job = json.dumps([names, arguments, ranks, seconds, folder])
-        variables = {"PYTHONPATH": os.environ.get("PYTHONPATH", "")}
+        variables = {"PYTHONPATH": os.environ.get("PYTHONPATH", "")} | (env or {})
         programs.run([sys.executable, "-m", __name__, job], env=variables, timeout=seconds + 60)
         statuses = json.loads(Path(folder, "statuses").read_text())
         return Ending(statuses, [Path(folder, f"{rank}.log").read_text() for rank in range(ranks)])

@@ -46,6 +46,7 @@ class Fabric(NamedTuple):
 
     join: Callable
     start_method: str = "fork"
+    environment: tuple = ()
 
 
 GLOO = Fabric(join)
@@ -79,17 +80,10 @@ def record_log(level=logging.WARNING):
     return lines
 
 
-def hide_gpus():
-    """For a forked rank, which could not use them, and on which torch would pick them up."""
-    os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    torch.cuda.is_available, torch.cuda.device_count = bool, int
-
-
 def _serve(rank, size, folder, pipe, fabric, joined):
+    os.environ.update(fabric.environment)
     torch.set_num_threads(1)
     join = fabric.join
-    if fabric.start_method == "fork":
-        hide_gpus()
     gc.freeze()
     if sys.platform == "linux":  # Gloo's socket thread spins; this keeps it from preempting others.
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))

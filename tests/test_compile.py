@@ -99,7 +99,7 @@ def operators_in(function, *args):
     names = []
     torch._dynamo.reset()
     torch.compile(function, fullgraph=True, backend=aot_autograd(fw_compiler=keep))(*args)
-    return [name for name in names if name.startswith(("_c10d_functional", "safecoll"))]
+    return [name for name in names if name.startswith(("_c10d_functional", "safecoll.call"))]
 
 
 @on_ranks(2, timeout=120)
@@ -107,8 +107,8 @@ def test_what_torch_traces_becomes_the_same_functional_collectives(join):
     def step(d, x):
         y, whole, parts = x + 1, torch.empty(4, 2), [torch.empty_like(x), torch.empty_like(x)]
         d.all_reduce(y)
-        d.all_gather_into_tensor(whole, y)
-        d.reduce_scatter_tensor(y, whole)
+        d.all_gather_into_tensor(whole, y, dist.group.WORLD)
+        d.reduce_scatter_tensor(y, whole, group=dist.group.WORLD)
         d.all_gather(parts, y)
         d.all_to_all_single(y, parts[1])
         return y
@@ -191,6 +191,7 @@ def test_a_compiled_call_refuses_what_the_eager_one_does(rank, join):
     dist.barrier()
 
 
+@pytest.mark.skipif(torch.__version__ < "2.8", reason="its Dynamo drops the exception's text")
 @on_ranks(1, timeout=120)
 def test_a_refusal_in_a_whole_graph_gives_its_reason(join):
     join()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import Tensor
 from typing_extensions import override
 
 from safecoll._backends.backend import NO_DTYPES, Backend
+from safecoll._buffers.pending import outlast_callbacks_of
 from safecoll._buffers.reductions import Reduction
 from safecoll._buffers.staging import Stage
 from safecoll._buffers.transfer import Transfer
@@ -30,10 +32,10 @@ class Gloo(Backend):
 
     def __init__(self, group: Any, device_type: str) -> None:
         super().__init__(group, device_type)
-        if (
-            self.accelerator
-        ):  # It writes there with `copy_`, so it needs a stage's untracked aliases.
-            self.native_dtypes = NO_DTYPES
+        if (backend := groups.backend_of(group, device_type)) is not group:
+            weakref.finalize(group, outlast_callbacks_of, self.abort, backend).atexit = False
+        # It writes to a device with `copy_`, so it needs a stage's untracked aliases.
+        self.native_dtypes = NO_DTYPES if self.accelerator else self.native_dtypes
 
     @override
     @classmethod

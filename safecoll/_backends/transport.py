@@ -15,6 +15,7 @@ import torch
 from typing_extensions import override
 
 from safecoll._buffers.reductions import OPS
+from safecoll._buffers.work import Handle
 from safecoll._checks.record.fingerprint import Fingerprint
 from safecoll._checks.record.kernel import Announcement
 from safecoll._torch import c10d, dispatcher, frames, groups
@@ -141,9 +142,10 @@ class TorchFunctions(Transport):
             with self._announcement or contextlib.nullcontext():
                 self.returned = returned = self._call(step, async_op)
         except BaseException as error:
-            if len(works) == before and (work := frames.work_left_by(error)):
-                works.append(work)
-            raise
+            works += frames.works_left_by(error) if len(works) == before else []
+            if not dispatcher.is_only_unable_to_fake(error):
+                raise
+            self.returned = returned = Handle([]) if async_op else None
         if not async_op or (self._is_deferred and step[0] in ops.COALESCIBLE):
             works.append(None)
         elif isinstance(returned, torch.Future):

@@ -65,6 +65,12 @@ def _wait_at_exit() -> None:
     atexit.register(_outlast_callbacks)
 
 
+def outlast_callbacks_of(abort: Callable[[], object], _backend: object) -> None:
+    """Keep a backend alive for them. Older torch holds the GIL while it waits for its calls."""
+    while abort in list(_callbacks.values()):
+        time.sleep(0.005)
+
+
 def _outlast_callbacks() -> None:
     """A callback that ran while Python shuts down would abort the process."""
     _wait_for_callbacks(math.inf if groups.GLOO_FINISHES_CALLS_AT_EXIT else EXIT_GRACE_SECONDS)

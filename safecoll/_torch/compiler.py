@@ -13,6 +13,10 @@ _R = TypeVar("_R")
 
 # Earlier versions keep a whole function out of CUDA graphs if it has a CPU tensor.
 UNSAFE_IN_CUDA_GRAPHS = tuple(filter(None, [getattr(C.Tag, "cudagraph_unsafe", None)]))
+# Earlier, Inductor moves a collective down to its first use, past others.
+KEEPS_COLLECTIVES_IN_ORDER = VERSION >= (2, 8)
+# Without this, Dynamo goes on to compile the inner frames of a call that it has given up on.
+SKIPS_INNER_FRAMES = hasattr(C._dynamo.eval_frame, "set_code_exec_strategy")
 collectives: Any = untyped_torch.ops._c10d_functional
 
 # Unlike `torch.compiler.is_compiling`, this is false in a thread that runs while another compiles.
@@ -111,6 +115,6 @@ def run_eagerly(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> A
 def run_uncompiled_after_graph_break(function: Callable[..., Any]) -> None:
     """Stop Dynamo from compiling the function, and what it calls, as frames of their own."""
     frames = C._dynamo.eval_frame
-    if hasattr(frames, "set_code_exec_strategy"):
+    if SKIPS_INNER_FRAMES:
         skip = frames._FrameAction.SKIP
         frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+from torch._subclasses.fake_tensor import UnsupportedOperatorException
 
 from safecoll._torch import C, ReduceOp, c10d, untyped_torch
 from safecoll._torch.groups import GROUPS_HAVE_HOOKS
@@ -76,3 +77,12 @@ def can_read_boxed_ops() -> bool:
 
 def destroy_library(library: Any) -> None:
     library._destroy()
+
+
+def is_only_unable_to_fake(error: BaseException) -> bool:
+    """Older torch has no kernels for collectives on fake tensors, which would have nothing to do.
+
+    A tracer does need them, or its graph would lack the call.
+    """
+    is_unsupported = isinstance(error, UnsupportedOperatorException)
+    return is_unsupported and C._get_dispatch_mode(C._TorchDispatchModeKey.PROXY) is None

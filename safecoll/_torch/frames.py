@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import linecache
 import os
 import traceback
 from types import CodeType
@@ -28,9 +29,14 @@ def manages_cuda_graphs(code: CodeType) -> bool:
     return "cudagraphify" in code.co_name
 
 
-def work_left_by(error: BaseException) -> Any:
-    """The work that one of torch's functions had started when the exception ended it, if any."""
-    for frame, _ in traceback.walk_tb(error.__traceback__):
-        if frame.f_globals is vars(c10d) and (work := frame.f_locals.get("work")):
-            return work
-    return None
+def works_left_by(error: BaseException) -> list[Any]:
+    """What one of torch's functions had sent when an exception ended it: one work or none.
+
+    Older ones keep no name for the work. Their wait is over by then, which None stands for.
+    """
+    for frame, line in traceback.walk_tb(error.__traceback__):
+        if frame.f_globals is vars(c10d):
+            work = frame.f_locals.get("work")
+            if work or ".wait(" in linecache.getline(c10d.__file__, line):
+                return [work]
+    return []

@@ -121,7 +121,7 @@ def _traced(kind: str, tensor: Tensor, info: GroupInfo, op: str, root: int) -> T
         ]
     call = kind, op, root, info.rank, info.size, name
     if plans and all([plan is not None for plan in plans]):  # noqa: C419
-        result: Tensor = _functionally(_compile.after_opaque_calls(tensor), call, plans)
+        result: Tensor = _functionally(_compile.in_order(tensor), call, plans)
         _compile.note_functional_call(result)
     else:
         result, token = _opaquely(tensor, _compile.next_token(), call)

@@ -142,11 +142,12 @@ def calls_that_the_backend_rejects(rank, size):
     rejected = [
         lambda: torch_dist.all_gather([zeros(2)] * (size + 1), ones(2)),
         lambda: torch_dist.all_gather([zeros(3)] * size, ones(2)),
-        lambda: torch_dist.all_to_all_single(zeros(size, 2), ones(2, size).t()),
         lambda: dist.group.WORLD.broadcast(ones(2), size),
         lambda: torch_dist.all_reduce(ones(4).to_mkldnn()),
         lambda: dist.all_reduce(ones(4).to_mkldnn()),
     ]
+    if torch.__version__ >= "2.13":  # Earlier Gloo takes it, and fails when it has half sent it.
+        rejected.append(lambda: torch_dist.all_to_all_single(zeros(size, 2), ones(2, size).t()))
     for failing, is_late in itertools.product(([0], range(size)), (False, True)):
         for call in rejected:
             time.sleep(0.02 * (is_late == (rank == 0)))

@@ -14,6 +14,8 @@ from safecoll._communicator import communicator_of
 from tests import ranks
 
 IS_DOUBLE = "CUDA_DOUBLE_DEVICES" in os.environ
+GPUS = int(os.environ["TEST_GPUS"])
+VISIBLE = {"CUDA_VISIBLE_DEVICES": os.environ["TEST_VISIBLE_DEVICES"]}
 # Before, making a subgroup of a group that is bound to a device hangs in plain torch.
 CAN_BIND = torch.__version__ >= "2.6"
 
@@ -21,7 +23,7 @@ CAN_BIND = torch.__version__ >= "2.6"
 def _why_not():
     if not torch_dist.is_nccl_available():
         return f"needs a GPU, and torch {torch.__version__} was built without NCCL"
-    return "" if torch.cuda.device_count() else "needs a GPU, and torch finds none"
+    return "" if GPUS else "needs a GPU, and torch finds none"
 
 
 needs_a_gpu = pytest.mark.skipif(bool(_why_not()), reason=_why_not())
@@ -35,12 +37,11 @@ on_both_paths = pytest.mark.parametrize(
 
 
 def join(rank, size, folder, backend="nccl", *, is_bound=CAN_BIND, **options):
-    gpus = torch.cuda.device_count()
-    if gpus < size:
+    if size > GPUS:
         os.environ.update({name: value.format(rank=rank) for name, value in SHARED_GPU.items()})
     os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-    os.environ["LOCAL_RANK"] = str(rank % gpus)
-    torch.cuda.set_device(device := torch.device("cuda", rank % gpus))
+    os.environ["LOCAL_RANK"] = str(rank % GPUS)
+    torch.cuda.set_device(device := torch.device("cuda", rank % GPUS))
     ranks.join(
         rank, size, folder, backend, **options, **({"device_id": device} if is_bound else {})
     )
@@ -74,7 +75,9 @@ def went_through_torch(call, *args, **kwargs):
 # CUDA does not survive a fork, so ranks come from a server that has never used it.
 multiprocessing.set_forkserver_preload(["safecoll", "pytest"])
 on_gpus = functools.partial(
-    ranks.on_ranks, timeout=60 if IS_DOUBLE else 240, fabric=ranks.Fabric(join, "forkserver")
+    ranks.on_ranks,
+    timeout=60 if IS_DOUBLE else 240,
+    fabric=ranks.Fabric(join, "forkserver", tuple(VISIBLE.items())),
 )
 
 

@@ -10,10 +10,10 @@ import torch.distributed as torch_dist
 import safecoll as dist
 from safecoll._torch import groups, nccl
 from tests import ranks
-from tests.gpu.gpus import keep_busy, needs_a_gpu, on_gpus, ones
+from tests.gpu.gpus import GPUS, keep_busy, needs_a_gpu, on_gpus, ones
 
 pytestmark = needs_a_gpu
-needs_four_gpus = pytest.mark.skipif(torch.cuda.device_count() < 4, reason="needs four GPUs")
+needs_four_gpus = pytest.mark.skipif(GPUS < 4, reason="needs four GPUs")
 
 
 def contexts():

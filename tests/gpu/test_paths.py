@@ -10,6 +10,7 @@ import torch.distributed as torch_dist
 import safecoll as dist
 from safecoll import ReduceOp
 from tests.gpu.gpus import (
+    VISIBLE,
     detour,
     needs_a_gpu,
     needs_the_direct_path,
@@ -191,7 +192,7 @@ def test_calls_inside_torch_func(path):
 
 @on_both_paths
 def test_the_self_test_passes_and_names_its_path(path):
-    variables = {"SAFECOLL_NCCL": path, "PYTHONPATH": os.environ.get("PYTHONPATH", "")}
+    variables = {"SAFECOLL_NCCL": path, "PYTHONPATH": os.environ.get("PYTHONPATH", ""), **VISIBLE}
     output = run([sys.executable, "-m", "safecoll", "selftest"], env=variables, timeout=280)
     said = {"torch": 'through torch, because the setting nccl is "torch"', "direct": "direct to"}
     assert f"Path: {said[path]}" in output.partition("\nnccl ")[2]

@@ -21,7 +21,9 @@ pytestmark = needs_a_gpu
 
 
 def assert_all_end_with_the_report(body, *arguments, **options):
-    statuses, outputs = job.run(body, *arguments, join=gpus.join, seconds=60, **options)
+    statuses, outputs = job.run(
+        body, *arguments, join=gpus.join, env=gpus.VISIBLE, seconds=60, **options
+    )
     assert statuses == [1] * len(statuses), outputs
     assert all("ranks disagree" in output and "went on" not in output for output in outputs)
     return outputs
@@ -79,7 +81,9 @@ def one_rank_holds_the_gil(rank, join):
 
 
 def test_peers_finish_the_report_of_a_rank_that_holds_the_gil():
-    statuses, outputs = job.run(one_rank_holds_the_gil, ranks=3, join=gpus.join, seconds=60)
+    statuses, outputs = job.run(
+        one_rank_holds_the_gil, ranks=3, join=gpus.join, env=gpus.VISIBLE, seconds=60
+    )
     assert statuses[0] not in (0, "hung") and statuses[1:] == [1, 1], outputs
     for output in outputs[1:]:
         assert re.search(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import collections
+import contextlib
 import functools
 import math
 import multiprocessing.util
@@ -136,6 +137,7 @@ class Session:
     def _follow_restart(self) -> None:
         """Only while the job starts: later, a new round is another job's."""
         channel, now = self.channel, time.monotonic()
+        channel.board.refresh()
         if now > self._follows_until or not channel.spans_hosts:
             return
         if any(group.ledger.count >= 2 for group in self.watchdog.groups):
@@ -157,20 +159,25 @@ class Session:
             if self.group() is not c10d.GroupMember.WORLD:  # Destroyed by torch's function.
                 _stop_if_current(weakref.ref(self))
 
-        # Compare the last calls, and see through any inquiry that a peer is waiting on.
-        self._step(at_once=True)
+        with contextlib.suppress(Exception):  # The job is over, and has no use for a warning.
+            self._take_leave()
+
+    def _take_leave(self) -> None:
+        """Compare the last calls, and see through any inquiry that a peer is waiting on."""
+        watchdog = self.watchdog
+        watchdog.step(time.monotonic(), at_once=True)
         while watchdog.is_busy and time.monotonic() < self._deadline:
             time.sleep(_BUSY_TICK_SECONDS)
-            self._step()
+            watchdog.step(time.monotonic())
         self.channel.put(f"left/{watchdog.rank}", Farewell(watchdog.waits.refusal(watchdog.groups)))
         if watchdog.concluded_at is not None:
             # When this rank ends, the store may go and the launcher ends the others. Let them read.
             linger = STORE_SECONDS if self.channel.spans_hosts else _TICK_SECONDS
             time.sleep(max(watchdog.concluded_at + linger - time.monotonic(), 0))
 
-    def _step(self, at_once: bool = False) -> None:
+    def _step(self) -> None:
         try:
-            self.watchdog.step(time.monotonic(), at_once=at_once)
+            self.watchdog.step(time.monotonic())
         except Exception as error:
             message = "the watchdog could not use what a peer published, and carries on."
             self._warnings.once("watchdog", message, repr(error))

@@ -99,7 +99,7 @@ void double_keep_busy(cudaStream_t handle, intptr_t microseconds) {
 
 /* Devices */
 
-GIVES(cudaGetDeviceCount, int, atoi(getenv("CUDA_DOUBLE_DEVICES")))
+GIVES(cudaGetDeviceCount, int, *(getenv("CUDA_VISIBLE_DEVICES") ?: "all") ? atoi(getenv("CUDA_DOUBLE_DEVICES")) : 0)
 GIVES(cudaGetDevice, int, current)
 GIVES(cudaDriverGetVersion, int, 13020)
 GIVES(cudaDeviceCanAccessPeer, int, 0)

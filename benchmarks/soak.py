@@ -37,7 +37,7 @@ def main(join, total):
             safecoll.all_reduce(total_of := torch.ones(2, 2)[:, 0])
             assert total_of[0] == size
             if count % (total // 5) == 0 or count == total // 10:
-                shared = sum(f.stat().st_size for f in Path(own_folder).glob("*/*.[bj]*"))
+                shared = sum(f.stat().st_blocks * 512 for f in Path(own_folder).glob("*/*.[bj]*"))
                 seconds, memory = time.monotonic() - start, resident_mebibytes()
                 say(
                     f"{count:,}",

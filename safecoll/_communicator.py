@@ -99,8 +99,10 @@ class Communicator:
         """It takes up where an earlier attempt left off."""
         (steps, stage, transport), is_resumed = staged, bool(works)
         stage.prepare()
-        for step in steps[len(works) :]:
-            (transport or self.transport).launch(works, step, async_op)
+        # `wait_tensor` must find the handle, and not the works inside it.
+        with groups.not_registering() if registers_works() else contextlib.nullcontext():
+            for step in steps[len(works) :]:
+                (transport or self.transport).launch(works, step, async_op)
         if async_op and any(works):
             return self.handle(works, steps[0], stage)
         for work in filter(None, works):

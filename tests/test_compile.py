@@ -1,5 +1,6 @@
 import pytest
 import torch
+import torch.utils.checkpoint
 from torch import ones, zeros
 
 import safecoll as dist
@@ -212,3 +213,38 @@ def test_a_compiled_function_follows_a_new_default_group(rank, join, tmp_path):
     dist.destroy_process_group()
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     assert mean(torch.tensor([4])) == 4 + rank
+
+
+@pytest.mark.skipif(torch.__version__ < "2.8", reason="its Dynamo cannot trace such sizes")
+@on_ranks(2, timeout=120)
+def test_split_sizes_that_depend_on_the_data(rank, join):
+    @torch.compile(fullgraph=True, backend="aot_eager")
+    def route(tokens, counts):
+        dist.all_to_all_single(incoming := torch.empty_like(counts), counts)
+        sent, received = counts.tolist(), incoming.tolist()
+        for size in sent + received:
+            torch._check(size >= 0)
+        result = tokens.new_empty(sum(received), 2)
+        dist.all_to_all_single(result, tokens, received, sent)
+        return result
+
+    join()
+    with torch._dynamo.config.patch(capture_scalar_outputs=True):
+        for first in (1, 2):
+            result = route(ones(3, 2) * rank, torch.tensor([first, 3 - first]))
+            rows = [first, 3 - first][rank]
+            assert result[:, 0].tolist() == [0] * rows + [1] * rows
+
+
+@on_ranks(2, timeout=120)
+def test_a_call_inside_a_checkpointed_block(rank, join):
+    def block(x):
+        return dist.functional.all_reduce(x.square()).sin()
+
+    def loss(x):
+        return torch.utils.checkpoint.checkpoint(block, x, use_reentrant=False).sum()
+
+    join()
+    x = torch.full((2,), rank + 1.0, requires_grad=True)
+    torch.compile(loss, fullgraph=True, backend="aot_eager")(x).backward()
+    torch.testing.assert_close(x.grad, 4 * x.detach() * torch.tensor(5.0).cos())

@@ -70,7 +70,7 @@ class Direct(Transport):
             else:
                 function = self._launch_group(works, function, arguments, where)
         finally:
-            if works and works[-1]:
+            if works and type(works[-1]) is int and works[-1]:
                 self._settle(works, function)
             for target, source in copies if copies and works else ():
                 target.data.copy_(source.data)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import operator
 import weakref
@@ -61,8 +60,8 @@ class ThroughKernel(Transport):
     def launch(self, works: list[Any], step: Step, async_op: bool) -> None:
         operation, buffers, op, root = _in_place(step) if step[0] is ALL_REDUCE_INTO else step
         arguments = buffers + _options(operation, op, root, async_op)
-        with Announcement(works, self._fingerprint):
-            works += starmap(getattr(self._group(), operation.method), (arguments,))
+        launched = starmap(getattr(self._group(), operation.method), (arguments,))
+        Announcement(works, self._fingerprint).around(works.extend, launched)
 
 
 class Methods(Transport):
@@ -130,22 +129,23 @@ class TorchFunctions(Transport):
         is_deferred: bool = False,
     ) -> None:
         self._group, self._keywords, self._is_deferred = group, keywords, is_deferred
-        self._announcement = Announcement([], fingerprint) if fingerprint else None
+        self._fingerprint = fingerprint
         self.returned: Any = None
 
     @override
     def launch(self, works: list[Any], step: Step, async_op: bool) -> None:
-        if self._announcement:
-            self._announcement.works = works
-        before = len(works)
+        before, call = len(works), functools.partial(self._call, step, async_op)
         try:
-            with self._announcement or contextlib.nullcontext():
-                self.returned = returned = self._call(step, async_op)
+            if self._fingerprint:  # The steps after the first are parts of a recorded call.
+                returned = Announcement(works, None if works else self._fingerprint).around(call)
+            else:
+                returned = call()
         except BaseException as error:
             works += frames.works_left_by(error) if len(works) == before else []
             if not dispatcher.is_only_unable_to_fake(error):
                 raise
-            self.returned = returned = Handle([]) if async_op else None
+            returned = Handle([]) if async_op else None
+        self.returned = returned
         if not async_op or (self._is_deferred and step[0] in ops.COALESCIBLE):
             works.append(None)
         elif isinstance(returned, torch.Future):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any
 
@@ -133,6 +133,15 @@ WORK_QUERIES = (
 registers_works: Callable[[], bool] = getattr(
     C._distributed_c10d, "_allow_inflight_collective_as_graph_input", bool
 )
+
+
+@contextlib.contextmanager
+def not_registering() -> Iterator[None]:
+    C._distributed_c10d._set_allow_inflight_collective_as_graph_input(False)
+    try:
+        yield
+    finally:
+        C._distributed_c10d._set_allow_inflight_collective_as_graph_input(True)
 
 
 def register_work(tensor: Tensor, work: Any) -> None:

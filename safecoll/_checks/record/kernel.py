@@ -73,7 +73,7 @@ _FITS: dict[str, Callable[[Any, int, bool], bool]] = {
 
 
 class Announcement:
-    """Tells the kernel, for a `with` block on this thread, that safecoll is sending one call.
+    """Tells the kernel that safecoll is sending one call on this thread.
 
     With a `fingerprint`, the kernel records that if the call gets as far as the backend. Without
     one, the call has been recorded. If an exception hides a work, the kernel adds it to `works`.
@@ -82,11 +82,14 @@ class Announcement:
     def __init__(self, works: list[Any], fingerprint: Fingerprint | None = None) -> None:
         self.works, self.fingerprint = works, fingerprint
 
-    def __enter__(self) -> None:
-        self._before, _thread.announcement = _thread.announcement, self
-
-    def __exit__(self, *_: object) -> None:
-        _thread.announcement = self._before
+    def around(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Not a context manager, whose `__exit__` a signal could cut short."""
+        before = _thread.announcement
+        try:
+            _thread.announcement = self
+            return function(*args)
+        finally:
+            _thread.announcement = before
 
 
 class _Thread(threading.local):

@@ -49,7 +49,7 @@ class Communicator:
         self.rank: int = group.rank()
         self.group_ranks = groups.group_ranks(group)
         self.ledger = session.ledger_of(group, backend.device_type)
-        self.transport = backend.transport(group, self.ledger is not None)
+        self.transport = backend.transport(group, self.ledger)
 
     def peer(self, global_rank: object, group_rank: object) -> int | None:
         """The group rank named by exactly one of the two; None if it needs a closer look."""

@@ -20,7 +20,7 @@ class Settings:
     stall_after: float = 60.0
     shm_dir: str = "/dev/shm" if sys.platform == "linux" else tempfile.gettempdir()
     sync_device: bool = True
-    nccl: str = "torch"
+    nccl: str = "auto"
     # Replaced when a setting changes or the checks start or end. What is cached goes with it.
     revision: object = field(default_factory=object)
 
@@ -53,7 +53,7 @@ _PARSERS: dict[str, Callable[[str, Any], object]] = {
     "stall_after": _seconds,
     "shm_dir": _folder,
     "sync_device": _one_of(_SWITCH),
-    "nccl": _one_of({path: path for path in ("torch", "direct")}),
+    "nccl": _one_of({path: path for path in ("auto", "torch", "direct")}),
 }
 
 

@@ -17,7 +17,7 @@ def configure(
     stall_after: float | timedelta | None = None,
     shm_dir: str | os.PathLike[str] | None = None,
     sync_device: bool | None = None,
-    nccl: Literal["torch", "direct"] | None = None,
+    nccl: Literal["auto", "torch", "direct"] | None = None,
 ) -> None:
     """Change settings for this process. An argument left out keeps its value.
 
@@ -29,8 +29,8 @@ def configure(
         stall_after: the seconds that a rank may wait before a warning says for whom.
         shm_dir: where one host's ranks share memory. Read when the checks start.
         sync_device: False stops every `barrier()` from waiting for the whole device.
-        nccl: "direct" sends the main synchronous collectives straight to libnccl, without torch's
-            timeout or flight recorder. Every rank needs the same value.
+        nccl: whether the main synchronous collectives go straight to libnccl: "auto" where nothing
+            is lost by that, "direct" wherever they can, and "torch" never.
     """
     _config.update(locals())
     if torch.distributed.is_available():

@@ -9,8 +9,8 @@ from typing import Any
 
 from safecoll._checks.monitor import session
 from safecoll._checks.record import site
+from safecoll._checks.record.origin import patched
 from safecoll._collectives import p2p
-from safecoll._collectives.overrides import patched
 from safecoll._collectives.public import SAFE_CALLS
 from safecoll._errors import warn_user
 from safecoll._torch import c10d, compiler, groups, operations, torch_dist
@@ -61,7 +61,7 @@ def patch() -> _Scope:
         _replace(vars(torch_dist.device_mesh), "init_process_group", _CALLS["init_process_group"])
         _replace(vars(c10d), groups.P2P_OP_CHECK, p2p.check_op)
         _keep_originals_compilable()
-        patched.append(True)
+        patched.update(id(call.__code__) for call in _CALLS.values())
         _were_checks_running = session.current is not None
         if c10d.is_initialized():
             session.watch()

@@ -21,6 +21,7 @@ from safecoll._buffers.layout import WIRE_DTYPES
 from safecoll._buffers.reductions import Reduction
 from safecoll._buffers.staging import Stage, shaped
 from safecoll._buffers.work import Handle, PendingCopies, QueuedHandle, QueuedTransfer
+from safecoll._checks.record.ledger import Ledger
 from safecoll._torch import devices, groups
 from safecoll._torch import operations as ops
 from safecoll._torch.operations import Operation, Step
@@ -65,14 +66,14 @@ class Backend:
         self.native_dtypes = _native_dtypes(self.plan) if self.has_methods else NO_DTYPES
         self.pending_copies: PendingCopies = {}
 
-    def transport(self, group: Any, is_checked: bool) -> Transport:
+    def transport(self, group: Any, ledger: Ledger | None) -> Transport:
         found: Transport
         if not (self.is_well_known and self.has_methods) or self.is_resizable:
             found = ThroughKernel(group)
         elif not groups.GROUPS_HAVE_HOOKS:  # Nothing needs the dispatcher.
             found = Methods(group, groups.backend_of(group, self.device_type))
         else:
-            found = BelowKernel(group, self.device_type) if is_checked else Methods(group)
+            found = BelowKernel(group, self.device_type) if ledger else Methods(group)
         found.detour = f"NCCL does not carry this group's {self.device_type} tensors"
         return found
 

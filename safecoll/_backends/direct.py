@@ -1,136 +1,176 @@
-"""The direct path: synchronous calls into libnccl, on torch's communicator and current stream.
-
-Each method makes the very NCCL calls that torch's backend would. Ranks can therefore meet even if
-one goes through torch for a reason of its own, such as `async_op` or a tensor subclass.
-"""
+"""The direct path: synchronous calls into libnccl, on torch's communicator and current stream."""
 
 from __future__ import annotations
 
+import functools
 import time
-from collections.abc import Callable
 from itertools import starmap
 from typing import Any
 
 import torch
-from torch import Tensor
 from typing_extensions import override
 
-from safecoll._backends import libnccl
-from safecoll._backends.libnccl import DTYPES, IN_PROGRESS, OPS
+from safecoll._backends import libnccl, marks
+from safecoll._backends.deadline import Track, deadline_of
+from safecoll._backends.libnccl import IN_PROGRESS
+from safecoll._backends.marks import MASK
+from safecoll._backends.nccl_calls import NcclCalls
 from safecoll._backends.transport import Transport
-from safecoll._torch import devices, nccl
-from safecoll._torch import operations as ops
-from safecoll._torch.operations import Operation, Step
+from safecoll._checks.record import origin, site
+from safecoll._checks.record.ledger import Ledger
+from safecoll._checks.record.origin import patched
+from safecoll._errors import log
+from safecoll._torch import devices, groups, hooks, nccl
+from safecoll._torch.dispatcher import profiler
+from safecoll._torch.operations import Step
 
-# NCCL's numbers for a dtype and an op. A bool sum is a logical or.
-_REDUCTIONS = {(d, op): (number, OPS[op]) for d, number in DTYPES.items() for op in OPS}
-_REDUCTIONS[torch.bool, "SUM"] = _REDUCTIONS[torch.bool, "MAX"]
 _SPIN_SECONDS = 0.001
-
-# A function of libnccl; its arguments up to the communicator, or a list of them for a group; and
-# the copies that follow it, as pairs of a target and a source.
-_Launch = tuple[Any, tuple[Any, ...] | list[tuple[Any, ...]], list[tuple[Tensor, Tensor]] | None]
 
 
 class Direct(Transport):
-    """A transport for one group. What it cannot send, it leaves to `through_torch`."""
+    """A transport for one group. What it cannot send, it leaves to `through_torch`.
 
-    def __init__(self, group: Any, name: str, timeout: float, through_torch: Transport) -> None:
+    With `is_auto` that includes any call which something in torch is there to see.
+    """
+
+    def __init__(
+        self,
+        group: Any,
+        backend: nccl.Internals,
+        ledger: Ledger | None,
+        is_auto: bool,
+        through_torch: Transport,
+    ) -> None:
         """Raises OSError, saying why, if the group cannot use the direct path."""
-        self._backend, self._nccl = nccl.internals(group), libnccl.load()
-        self._timeout, self._through_torch = timeout, through_torch
-        self._current_device, self._current_stream = devices.raw_cuda_getters()
-        self._rank: int = group.rank()
-        self._list_form = nccl.list_form(name)
+        self._nccl, self._write_mark = libnccl.load(), marks.writer()
+        self._deadline, self._ledger = deadline_of(group), ledger
+        self._communicator, self._calls_so_far, self._has_failed = backend
+        self._is_auto, self._hooks, self._through_torch = is_auto, hooks.of(group), through_torch
+        self._current_device, self._current_stream, self._is_capturing = devices.raw_cuda_getters()
+        self._place = group.rank(), group.size()
+        list_form = nccl.list_form(groups.backend_name(group, "cuda"))
+        self._calls = NcclCalls(self._nccl, group.rank(), list_form).by_operation
         self._device_of: dict[int, int] = {}
-        self._launches = {
-            op: f for op, f in _LAUNCHES.items() if self._list_form or op is not ops.ALL_GATHER
-        }
         self.detour = None
 
     @override
     def launch(self, works: list[Any], step: Step, async_op: bool) -> None:
-        operation, buffers, op, root = step
-        if async_op or not (prepare := self._launches.get(operation)):
-            return self._through_torch.launch(works, step, async_op)
+        (operation, buffers, op, root), deadline = step, self._deadline
+        if async_op or not (prepare := self._calls.get(operation)):
+            return self._decline(works, step, async_op, self.detour)
+        may_be_missed = self._is_auto and (profiler._is_profiler_enabled or self._hooks or patched)
+        if may_be_missed and (watcher := self._who_would_miss_it()):
+            return self._decline(works, step, async_op, watcher)
         tensor = buffers[-1]
         index = (tensor[0] if type(tensor) is list else tensor).get_device()
         if index != self._current_device():
             with torch.cuda.device(index):
                 return self.launch(works, step, async_op)
-        communicator = self._backend.communicator()  # Read for every call: an abort frees it.
-        if self._device_of.get(communicator) != index and not self._adopt(communicator, index):
-            return self._through_torch.launch(works, step, async_op)
+        stream = self._current_stream(index)
+        is_captured = stream and self._is_capturing()  # The default stream cannot capture.
+        if is_captured and self._is_auto:
+            return self._decline(works, step, async_op, "a CUDA graph is being captured")
 
-        function, arguments, copies = prepare(self, op, root, *buffers)
-        where = communicator, self._current_stream(index)
         try:
-            if isinstance(arguments, tuple):
-                works.extend(starmap(function, (arguments + where,)))  # Success is 0.
+            deadline.is_entered = True
+            if deadline.is_closed or (self._has_failed and self._has_failed()):
+                self.detour = "the group's communicator has ended"
             else:
-                function = self._launch_group(works, function, arguments, where)
+                where = self._communicator(), stream  # Read for every call: an abort frees it.
+                track = None if is_captured else deadline.tracks.get(where)
+                is_known = self._device_of.get(where[0]) == index and (track or is_captured)
+                if is_known or self._adopt(where, index, is_captured):
+                    track = track or (None if is_captured else deadline.tracks[where])
+                    return self._send(
+                        works, prepare(op, root, *buffers), where, track, operation.kind
+                    )
         finally:
-            if works and type(works[-1]) is int and works[-1]:
-                self._settle(works, function)
-            for target, source in copies if copies and works else ():
-                target.data.copy_(source.data)
+            deadline.is_entered = False
+        return self._decline(works, step, async_op, self.detour)
 
-    def _all_reduce(self, op: str, _: None, tensors: list[Tensor]) -> _Launch:
-        address, count, dtype = (tensor := tensors[0]).data_ptr(), tensor.numel(), tensor.dtype
-        return self._nccl.ncclAllReduce, (address, address, count, *_REDUCTIONS[dtype, op]), None
+    def _send(
+        self, works: list[Any], launch: Any, where: tuple[int, int], track: Track | None, name: str
+    ) -> None:
+        """A captured call has no `track`: in torch too it has no timeout."""
+        (function, arguments, copies), self.detour = launch, None
+        try:
+            if track:  # Before the call, which blocks while NCCL connects to a peer.
+                track.count += 1
+                track.calls.append((track.count, name, self._ledger.count if self._ledger else 0))
+                if not self._deadline.is_lit:
+                    self._deadline.light()
+            try:
+                if type(arguments) is tuple:
+                    works.extend(starmap(function, (arguments + where,)))  # Success is 0.
+                else:
+                    function = self._launch_group(works, function, arguments, where)
+            finally:
+                if works and type(works[-1]) is int and works[-1]:
+                    self._settle(works, function)
+        finally:
+            try:
+                if track and (
+                    result := self._write_mark(where[1], track.address, track.count & MASK, 0)
+                ):
+                    self._mark_again(result, where[1], track)
+            finally:
+                for target, source in copies if copies and works else ():
+                    target.data.copy_(source.data)
 
-    def _all_reduce_into(self, op: str, _: None, target: Tensor, source: Tensor) -> _Launch:
-        data = source.data_ptr(), target.data_ptr(), source.numel()
-        return self._nccl.ncclAllReduce, (*data, *_REDUCTIONS[source.dtype, op]), None
+    def _who_would_miss_it(self) -> str | None:
+        if profiler._is_profiler_enabled:
+            return "the profiler is running"
+        if patched and not origin.is_through_safecoll():
+            return "under the patch, the call was not written as one of safecoll"
+        return "the group has hooks, or may have" if self._hooks else None
 
-    def _reduce(self, op: str, root: int, tensors: list[Tensor]) -> _Launch:
-        address, count, _ = _data(tensors[0])
-        data = address, address if root == self._rank else None, count
-        return self._nccl.ncclReduce, (*data, *_REDUCTIONS[tensors[0].dtype, op], root), None
+    def _decline(self, works: list[Any], step: Step, async_op: bool, reason: str | None) -> None:
+        self.detour = reason
+        self._deadline.alarm.raise_error()
+        if hooks.UNKNOWN not in self._hooks or profiler._is_profiler_enabled:
+            return self._through_torch.launch(works, step, async_op)
+        call = functools.partial(self._through_torch.launch, works, step, async_op)
+        hooks.find_out(
+            self._hooks, call, lambda file: site.owner_of(file) in ("safecoll", "python")
+        )
 
-    def _broadcast(self, _: None, root: int, tensors: list[Tensor]) -> _Launch:
-        return self._nccl.ncclBroadcast, (tensors[0].data_ptr(), *_data(tensors[0]), root), None
-
-    def _reduce_scatter(self, op: str, _: None, part: Tensor, whole: Tensor) -> _Launch:
-        data = whole.data_ptr(), part.data_ptr(), part.numel()
-        return self._nccl.ncclReduceScatter, (*data, *_REDUCTIONS[part.dtype, op]), None
-
-    def _all_gather_flat(self, _: None, __: None, whole: Tensor, part: Tensor) -> _Launch:
-        data = part.data_ptr(), whole.data_ptr(), part.numel(), DTYPES[part.dtype]
-        return self._nccl.ncclAllGather, data, None
-
-    def _all_gather(self, _: None, __: None, lists: list[Any], tensors: list[Tensor]) -> _Launch:
-        [outputs], [tensor], size = lists, tensors, tensors[0].nbytes
-        if self._list_form == "broadcasts" or any(output.nbytes != size for output in outputs):
-            calls: list[tuple[Any, ...]] = [
-                ((tensor if root == self._rank else output).data_ptr(), *_data(output), root)
-                for root, output in enumerate(outputs)
-            ]
-            return self._nccl.ncclBroadcast, calls, None
-        start = outputs[0].data_ptr()
-        if all(output.data_ptr() == start + rank * size for rank, output in enumerate(outputs)):
-            return self._all_gather_flat(None, None, outputs[0], tensor)
-        whole = tensor.new_empty((len(outputs), *tensor.shape))
-        flat = self._all_gather_flat(None, None, whole, tensor)
-        return flat[0], flat[1], list(zip(outputs, whole.unbind(), strict=True))
-
-    def _gather(self, _: None, root: int, lists: list[Any], tensors: list[Tensor]) -> _Launch:
-        if not lists:
-            return self._nccl.ncclSend, [(*_data(tensors[0]), root)], None
-        [outputs], [tensor] = lists, tensors
-        calls: list[Any] = [(*_data(t), peer) for peer, t in enumerate(outputs) if peer != root]
-        is_in_place = outputs[root].data_ptr() == tensor.data_ptr()
-        return self._nccl.ncclRecv, calls, None if is_in_place else [(outputs[root], tensor)]
-
-    def _adopt(self, communicator: int, index: int) -> bool:
+    def _adopt(self, where: tuple[int, int], index: int, is_captured: object) -> bool:
+        """The self-check, for a communicator and a stream. It does not communicate."""
+        (communicator, stream), tracks = where, self._deadline.tracks
         # Torch's first call also tells the backend which device later barriers belong on.
-        if not (communicator and self._backend.calls_so_far()):
+        if not (communicator and self._calls_so_far()):
             self.detour = "the group has no communicator in use yet"
-        elif (device := self._nccl.ask(self._nccl.ncclCommCuDevice, communicator)) != index:
-            self.detour = f"the group's communicator is on device {device}"
-        else:
-            self._device_of[communicator], self.detour = index, None
-        return self._device_of.get(communicator) == index
+            return False
+        try:
+            library = self._nccl
+            questions = library.ncclCommCuDevice, library.ncclCommUserRank, library.ncclCommCount
+            device, *place = (library.ask(question, communicator) for question in questions)
+            if tuple(place) != self._place:
+                raise OSError("libnccl does not recognise torch's communicator")
+            if device != index:
+                self.detour = f"the group's communicator is on device {device}"
+                return False
+            if not is_captured and where not in tracks:
+                if not marks.have_worked(index, stream):
+                    self.detour = "the GPU has yet to reach the mark of the self-check"
+                    return False
+                tracks[where] = Track(communicator)
+        except (OSError, RuntimeError) as error:
+            self._give_up(error)
+            return False
+        self._device_of[communicator] = index
+        return True
+
+    def _mark_again(self, result: int, stream: int, track: Track) -> None:
+        try:
+            marks.write_again(result, stream, track.address, track.count & MASK)
+        except OSError as error:
+            track.calls.pop()
+            self._give_up(error)
+
+    def _give_up(self, error: Exception) -> None:
+        self.detour, self._calls = f"the self-check failed: {error}", {}
+        log.info("safecoll: NCCL calls go through torch, because %s.", self.detour)
 
     def _launch_group(
         self, works: list[Any], function: Any, calls: list[Any], where: tuple[int, int]
@@ -154,32 +194,16 @@ class Direct(Transport):
             works.append(None)
         while result == IN_PROGRESS:
             waited = time.monotonic() - start
-            if waited > self._timeout:
+            if waited > self._deadline.timeout:
                 raise torch.distributed.DistBackendError(
                     f"NCCL's {function.__name__} is still in progress after the group's timeout "
-                    f"of {self._timeout:g} s."
+                    f"of {self._deadline.timeout:g} s."
                 )
             if waited > _SPIN_SECONDS:
                 time.sleep(_SPIN_SECONDS)
-            if not (communicator := self._backend.communicator()):
+            if self._deadline.is_closed or not (communicator := self._communicator()):
                 raise torch.distributed.DistBackendError(
                     f"The NCCL communicator was aborted during {function.__name__}."
                 )
             result = self._nccl.ask(self._nccl.ncclCommGetAsyncError, communicator)
         self._nccl.check(function, result)
-
-
-_LAUNCHES: dict[Operation, Callable[..., _Launch]] = {
-    ops.ALL_REDUCE: Direct._all_reduce,
-    ops.ALL_REDUCE_INTO: Direct._all_reduce_into,
-    ops.REDUCE: Direct._reduce,
-    ops.BROADCAST: Direct._broadcast,
-    ops.REDUCE_SCATTER_FLAT: Direct._reduce_scatter,
-    ops.ALL_GATHER_FLAT: Direct._all_gather_flat,
-    ops.ALL_GATHER: Direct._all_gather,
-    ops.GATHER: Direct._gather,
-}
-
-
-def _data(tensor: Tensor) -> tuple[int, int, int]:
-    return tensor.data_ptr(), tensor.numel(), DTYPES[tensor.dtype]

@@ -5,14 +5,16 @@ from __future__ import annotations
 import ctypes
 import functools
 import os
+from collections.abc import Callable
 from ctypes import POINTER, c_char_p, c_int, c_size_t, c_void_p
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from safecoll._torch import nccl
 
 SUCCESS, IN_PROGRESS = 0, 7
+_RTLD_DL_LINKMAP = 2  # RTLD_DI_LINKMAP too.
 # Torch numbers its ops differently.
 OPS = {"SUM": 0, "PRODUCT": 1, "MAX": 2, "MIN": 3, "AVG": 4}
 # Every other dtype is staged as one of these.
@@ -43,24 +45,24 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "ncclGroupEnd": (c_int,),
     "ncclCommGetAsyncError": (c_int, c_void_p, POINTER(c_int)),
     "ncclCommCuDevice": (c_int, c_void_p, POINTER(c_int)),
-    "ncclGetVersion": (c_int, POINTER(c_int)),
+    "ncclCommCount": (c_int, c_void_p, POINTER(c_int)),
+    "ncclCommUserRank": (c_int, c_void_p, POINTER(c_int)),
     "ncclGetErrorString": (c_char_p, c_int),
     "ncclGetLastError": (c_char_p, c_void_p),
 }
 
 
-class Library(ctypes.CDLL):
+class Library:
     """A libnccl. Its functions release the GIL, so the watchdog runs while one blocks."""
 
-    def __init__(self, name: str, mode: int = ctypes.DEFAULT_MODE) -> None:
-        super().__init__(name, mode)
+    def __init__(self, find: Callable[[str], Any]) -> None:
         for symbol, (result, *arguments) in SIGNATURES.items():
-            function = getattr(self, symbol)
+            function = vars(self)[symbol] = find(symbol)
             function.restype, function.argtypes = result, arguments
 
-    def version(self) -> tuple[int, int, int]:
-        code = self.ask(self.ncclGetVersion)
-        return code // 10000, code // 100 % 100, code % 100
+    if TYPE_CHECKING:
+
+        def __getattr__(self, symbol: str) -> Any: ...
 
     def ask(self, function: Any, *arguments: int) -> int:
         """Call a function that answers through its last argument."""
@@ -68,30 +70,49 @@ class Library(ctypes.CDLL):
         self.check(function, function(*arguments, ctypes.byref(answer)))
         return answer.value
 
+    def async_error(self, communicator: int) -> str | None:
+        result = self.ask(self.ncclCommGetAsyncError, communicator)
+        return None if result in (SUCCESS, IN_PROGRESS) else self._explain(result, "")
+
     def check(self, function: Any, result: int) -> None:
-        if result == SUCCESS:
-            return
+        if result != SUCCESS:
+            raise torch.distributed.DistBackendError(
+                self._explain(result, f" in {function.__name__}")
+            )
+
+    def _explain(self, result: int, where: str) -> str:
         text = self.ncclGetErrorString(result).decode(errors="replace")
         # NCCL keeps one last error for the process, and ignores the communicator.
         last = (self.ncclGetLastError(None) or b"").decode(errors="replace").strip()
-        raise torch.distributed.DistBackendError(
-            f"NCCL error {result} in {function.__name__}: {text}"
-            + (f"\nLast error: {last}" if last else "")
-        )
+        return f"NCCL error {result}{where}: {text}" + (f"\nLast error: {last}" if last else "")
 
 
 @functools.cache
 def load() -> Library:
-    """The copy that torch has loaded, as only that one can use torch's communicators.
+    """The functions that torch calls, as only those can use its communicators.
 
-    Raises OSError, saying why, if there is none.
+    Raises OSError, saying why, if there are none.
     """
     try:
-        library = Library("libnccl.so.2", os.RTLD_NOLOAD | os.RTLD_LAZY)
+        caller = ctypes.CDLL(nccl.LIBRARY_THAT_CALLS_NCCL, os.RTLD_NOLOAD | os.RTLD_LAZY)
+        return Library(functools.partial(_as_linked, caller))
     except (OSError, AttributeError):
-        raise OSError("this build of torch does not use a shared libnccl.so.2") from None
-    versions = library.version(), nccl.version()
-    if versions[0] != versions[1]:
-        loaded, expected = (".".join(map(str, version)) for version in versions)
-        raise OSError(f"libnccl.so.2 is version {loaded}, but torch was built with {expected}")
-    return library
+        raise OSError("this build of torch does not use a shared libnccl") from None
+
+
+class _LinkMap(ctypes.Structure):
+    _fields_ = [(name, c_void_p) for name in ("base", "name", "dynamic", "next", "previous")]
+
+
+def _as_linked(caller: ctypes.CDLL, symbol: str) -> Any:
+    """A global one that was loaded earlier, as by LD_PRELOAD, comes before the caller's own."""
+    own, process = caller[symbol], ctypes.CDLL(None)
+    if not hasattr(process, symbol):
+        return own
+    libdl, found, entry = ctypes.CDLL("libdl.so.2"), c_void_p(), c_void_p()
+    libdl.dladdr1(process[symbol], (c_void_p * 4)(), ctypes.byref(found), _RTLD_DL_LINKMAP)
+    libdl.dlinfo(c_void_p(caller._handle), _RTLD_DL_LINKMAP, ctypes.byref(entry))
+    earlier = entry.value
+    while earlier and earlier != found.value:
+        earlier = _LinkMap.from_address(earlier).previous
+    return process[symbol] if earlier else own

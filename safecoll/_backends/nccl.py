@@ -14,6 +14,7 @@ from safecoll._backends.transport import Transport
 from safecoll._buffers import reductions
 from safecoll._buffers.reductions import Reduction
 from safecoll._buffers.staging import Stage
+from safecoll._checks.record.ledger import Ledger
 from safecoll._config import settings
 from safecoll._errors import log
 from safecoll._torch import nccl
@@ -30,17 +31,22 @@ class Nccl(Backend):
         self._logged_obstacle = ""
 
     @override
-    def transport(self, group: Any, is_checked: bool) -> Transport:
-        through_torch = super().transport(group, is_checked)
-        if settings.nccl != "direct":
-            through_torch.detour = 'the setting nccl is "torch", not "direct"'
+    def transport(self, group: Any, ledger: Ledger | None) -> Transport:
+        through_torch, is_auto = super().transport(group, ledger), settings.nccl == "auto"
+        if settings.nccl == "torch":
+            through_torch.detour = 'the setting nccl is "torch"'
             return through_torch
-        from safecoll._backends.direct import Direct
-
         try:
             if self.is_resizable or not self.has_methods or self.device_type != "cuda":
                 raise OSError("the group can be reconfigured, or is not one of torch's own")
-            return Direct(group, self.name, self.timeout.total_seconds(), through_torch)
+            if is_auto and not ledger:
+                raise OSError("the checks are not running")
+            internals = nccl.internals(group)
+            if is_auto and (loss := nccl.loss_by_going_direct(group)):
+                raise OSError(loss)
+            from safecoll._backends.direct import Direct
+
+            return Direct(group, internals, ledger, is_auto, through_torch)
         except OSError as obstacle:
             if self._logged_obstacle != str(obstacle):
                 log.info("safecoll: NCCL calls go through torch, because %s.", obstacle)

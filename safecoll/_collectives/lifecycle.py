@@ -10,7 +10,7 @@ from torch.distributed import device_mesh, distributed_c10d
 from safecoll import _communicator
 from safecoll._checks.monitor import session
 from safecoll._collectives.call import Group
-from safecoll._torch import c10d
+from safecoll._torch import c10d, hooks
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -22,6 +22,7 @@ def _starting_the_checks(original: Callable[_P, _R]) -> Callable[_P, _R]:
         returned = original(*args, **kwargs)
         if c10d.is_initialized() and not was_initialized:
             session.watch()
+            hooks.note_that_groups_are_new()
         return returned
 
     # Not functools.wraps: torch's module name would make this function unpicklable.

@@ -9,12 +9,10 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function
 
+from safecoll._checks.record.origin import patched
 from safecoll._errors import warn_user
 from safecoll._torch import c10d, groups, operations, torch_dist
 from safecoll._torch.tensors import owns_plain_memory
-
-# Not empty while `torch.distributed` holds the safe calls.
-patched: list[bool] = []
 
 
 class Answer(NamedTuple):

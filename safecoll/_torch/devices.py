@@ -48,9 +48,9 @@ def keep_alive(tensor: Tensor, stream: Any) -> None:
     without_neg_bit(tensor.conj() if tensor.is_conj() else tensor).record_stream(stream)
 
 
-def raw_cuda_getters() -> tuple[Callable[[], int], Callable[[int], int]]:
-    """The cheapest ways to read the current device, and the handle of a device's stream."""
-    return C._cuda_getDevice, C._cuda_getCurrentRawStream
+def raw_cuda_getters() -> tuple[Callable[[], int], Callable[[int], int], Callable[[], bool]]:
+    """The cheapest ways to read the current device, a device's stream, and whether it captures."""
+    return C._cuda_getDevice, C._cuda_getCurrentRawStream, C._cuda_isCurrentStreamCapturing
 
 
 @functools.cache

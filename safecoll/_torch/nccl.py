@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import threading
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 from safecoll._torch import VERSION, C, groups, untyped_torch
+from safecoll._torch.listening import Listener, listen
 
 PREMULTIPLIES_BFLOAT16 = VERSION >= (2, 14, 1)
 SHOWS_COMMUNICATOR = VERSION >= (2, 8)
@@ -21,6 +23,14 @@ _BACKEND_SWITCHES = (
     "TORCH_DIST_NAN_CHECK",
     "ENABLE_INTRA_NODE_COMM",
 )
+# Each shows that someone reads torch's own record of calls.
+_RECORDER_SETTINGS = (
+    *("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE", "TORCH_NCCL_DUMP_ON_TIMEOUT"),
+    *("TORCH_FR_DUMP_TEMP_FILE", "TORCH_NCCL_DEBUG_INFO_TEMP_FILE"),
+    *("TORCH_NCCL_DEBUG_INFO_PIPE_FILE", "TORCH_NCCL_DESYNC_DEBUG", "NCCL_DESYNC_DEBUG"),
+    *("TORCH_NCCL_ENABLE_TIMING", "KINETO_USE_DAEMON"),
+)
+LIBRARY_THAT_CALLS_NCCL = "libtorch_cuda.so"
 
 
 def list_form(backend_name: str) -> Literal["flat", "broadcasts"] | None:
@@ -34,6 +44,8 @@ class Internals(NamedTuple):
     # The current device's, or 0 if there is none. After an abort, some backends raise instead.
     communicator: Callable[[], int]
     calls_so_far: Callable[[], int]
+    # Set where `communicator` may give one that torch's watchdog is freeing.
+    has_failed: Callable[[], bool] | None
 
 
 def internals(group: Any) -> Internals:
@@ -44,11 +56,35 @@ def internals(group: Any) -> Internals:
     if type(backend).__name__ == "_ProcessGroupWrapper":
         raise OSError("TORCH_DISTRIBUTED_DEBUG is DETAIL")
     for variable in _BACKEND_SWITCHES:
-        if os.environ.get(variable, "").lower() in ("1", "y", "yes", "t", "true"):
+        if _is_set(variable):
             raise OSError(f"{variable} is set")
     if name not in ("nccl", *ONE_DEVICE_BACKENDS) or not hasattr(backend, "_comm_ptr"):
         raise OSError(f"this torch's {name} backend does not show its communicator")
-    return Internals(backend._comm_ptr, backend._get_sequence_number_for_group)
+    asks = functools.partial(has_failed, backend) if name in ONE_DEVICE_BACKENDS else None
+    return Internals(backend._comm_ptr, backend._get_sequence_number_for_group, asks)
+
+
+def has_failed(backend: Any) -> bool:
+    """Torch says so before its watchdog frees the communicator."""
+    return bool(int(backend.get_error()))
+
+
+def loss_by_going_direct(group: Any) -> str | None:
+    """What the user has asked of torch's backend that a direct call would not give."""
+    if not may_end_the_process():
+        return "TORCH_NCCL_ASYNC_ERROR_HANDLING forbids ending the process"
+    config = getattr(groups.backend_of(group, "cuda").options, "config", None)
+    is_blocking = os.environ.get("NCCL_COMM_BLOCKING", getattr(config, "blocking", 1)) not in (
+        0,
+        "0",
+    )
+    if not is_blocking or _is_set("TORCH_NCCL_USE_COMM_NONBLOCKING"):
+        return "the communicator is non-blocking"
+    return next((f"{name} is set" for name in _RECORDER_SETTINGS if _is_set(name)), None)
+
+
+def _is_set(variable: str) -> bool:
+    return os.environ.get(variable, "").strip().lower() not in ("", "0", "n", "no", "f", "false")
 
 
 def version() -> tuple[int, ...]:
@@ -73,28 +109,27 @@ estimate = _Estimate()
 def follow(on_batch: Callable[[Any], None]) -> Callable[[], None]:
     """Keep `estimate` true, and pass on the work of each coalesced batch.
 
-    Torch has no hooks for these, so its methods are wrapped. Returns the function that ends this.
+    Returns the function that ends this.
     """
-    listeners: dict[str, Callable[[Any], None]] = {
-        "_start_time_estimate": lambda _: setattr(estimate, "is_running", True),
-        "_end_time_estimate": lambda _: setattr(estimate, "is_running", False),
-        "_end_coalescing": on_batch,
-    }
 
-    def telling(listener: Callable[[Any], None], original: Any) -> Callable[..., Any]:
-        def method(*args: Any, **kwargs: Any) -> Any:
-            listener(returned := original(*args, **kwargs))
-            return returned
+    def estimating(is_running: bool, call: Callable[[], Any], *_: object) -> Any:
+        returned, estimate.is_running = call(), is_running
+        return returned
 
-        return method
+    def batching(call: Callable[[], Any], *_: object) -> Any:
+        on_batch(work := call())
+        return work
 
-    classes = [kind for kind in vars(C._distributed_c10d).values() if isinstance(kind, type)]
-    originals = [(c, name, vars(c)[name]) for c in classes for name in listeners if name in vars(c)]
-    for owner, name, _ in originals:
-        setattr(owner, name, telling(listeners[name], getattr(owner, name)))
+    start, end = (functools.partial(estimating, is_running) for is_running in (True, False))
+    return listen(
+        {"_start_time_estimate": start, "_end_time_estimate": end, "_end_coalescing": batching}
+    )
 
-    def restore() -> None:
-        for original in originals:
-            setattr(*original)
 
-    return restore
+def follow_lives(ending: Listener, new_timeout: Listener, extension: Listener) -> None:
+    """From now on, hear what frees a group's communicator or changes its timeout."""
+    listen(
+        dict.fromkeys(("abort", "_abort", "shutdown", "_shutdown", "shrink"), ending)
+        | dict.fromkeys(("set_timeout", "_set_default_timeout"), new_timeout)
+        | {"_add_ephemeral_timeout": extension}
+    )

@@ -6,25 +6,30 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
+from torch.distributed import DistBackendError
+
 from safecoll._checks.detectors.evidence import Call, Ranges, from_ranges, to_ranges
 from safecoll._checks.record.fingerprint import Fingerprint
 from safecoll._errors import MismatchError
 
+FAULTS = {"mismatch": "safecoll.MismatchError", "timeout": "safecoll", "failure": "safecoll"}
 _MAX_ROWS = 8
 _MAX_RANGES = 6
 _PUBLIC_FIELDS = ("call", "dtype", "shape", "op", "root", "name")
 
 
 class Report(NamedTuple):
-    """Exceptions and log lines are views of this. Only a mismatch is proof of a fault."""
+    """Exceptions and log lines are views of this. The kinds in `FAULTS` stop a group."""
 
-    kind: Literal["mismatch", "unconfirmed", "uncounted", "stall"]
+    kind: Literal["mismatch", "timeout", "failure", "unconfirmed", "uncounted", "stall"]
     text: str
     ranks: Ranges
     calls: tuple[tuple[Ranges, Call], ...] = ()
     number: int | None = None
 
-    def error(self) -> MismatchError:
+    def error(self) -> RuntimeError:
+        if self.kind != "mismatch":
+            return DistBackendError(self.text)
         calls: dict[int, dict[str, Any]] = {}
         for ranges, (call, site) in self.calls:
             known = {name: getattr(call, name) for name in _PUBLIC_FIELDS} | {"site": site}

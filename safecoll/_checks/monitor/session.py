@@ -24,7 +24,7 @@ from safecoll._checks.record.board import Board, Lane
 from safecoll._checks.record.ledger import Ledger
 from safecoll._config import settings
 from safecoll._errors import Warnings, is_interruption
-from safecoll._torch import c10d, devices, groups, stores
+from safecoll._torch import c10d, devices, groups, hooks, stores
 
 _TICK_SECONDS = 0.2
 _BUSY_TICK_SECONDS = 0.05
@@ -56,6 +56,7 @@ class Session:
         self._thread = threading.Thread(target=self._run, name="safecoll-watchdog", daemon=True)
         self._thread.start()
         kernel.install(ledger_of)
+        self._stop_following = hooks.follow()
         self._finalizer = weakref.finalize(group, _stop_if_current, weakref.ref(self))
         self._finalizer.atexit = False
         # multiprocessing ends its children without running atexit handlers.
@@ -111,8 +112,9 @@ class Session:
         self._warnings.once("shm", message, error)
 
     def note_nccl_setting(self) -> None:
+        is_direct = None if settings.nccl == "auto" else settings.nccl == "direct"
         for (_, backend), ledger in list(self._by_backend.items()):
-            ledger.note_nccl_setting("nccl" in backend and settings.nccl == "direct")
+            ledger.note_nccl_setting(is_direct if "nccl" in backend else None)
 
     def forget(self, group_id: int) -> None:
         for key in [key for key in list(self._by_group) if key[0] == group_id]:
@@ -122,6 +124,7 @@ class Session:
                 self.watchdog.retire(ledger)
 
     def close(self) -> None:
+        self._stop_following()
         self._finalizer.detach()
         self._exit_handler.cancel()
         self._deadline = time.monotonic() + _CLOSING_SECONDS

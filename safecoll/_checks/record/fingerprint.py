@@ -28,9 +28,8 @@ class Fingerprint(NamedTuple):
     dtype: str | None = None
     root: int | None = None
     uneven: str | None = None
-    # The rank's setting, not the path that this call takes. Only the ledger sets it.
-    nccl_is_direct: bool = False
-    # These are compared where both ranks know them.
+    # These are compared where both ranks know them. The ledger sets the first, from the setting.
+    nccl_is_direct: bool | None = None
     numel: int | None = None
     shape: Sizes | None = None
     op: str | None = None
@@ -75,10 +74,10 @@ def _on_the_wire(call: Fingerprint) -> Fingerprint:
 
 
 def _difference(ours: Fingerprint, rank: int, theirs: Fingerprint, peer: int) -> str | None:
-    for field in ("call", "dtype", "root", "uneven", "nccl_is_direct"):
+    for field in ("call", "dtype", "root", "uneven"):
         if getattr(ours, field) != getattr(theirs, field):
             return field
-    for field in ("numel", "op", "name"):
+    for field in ("nccl_is_direct", "numel", "op", "name"):
         values = getattr(ours, field), getattr(theirs, field)
         if None not in values and values[0] != values[1]:
             return field

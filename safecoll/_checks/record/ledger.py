@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
-import copy
 import hashlib
 import itertools
 import platform
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
 from safecoll._checks.record import fingerprint, site
+from safecoll._checks.record.alarm import Alarm
 from safecoll._checks.record.board import (
     ENTRIES,
     NEWS,
@@ -30,7 +29,6 @@ from safecoll._checks.record.board import (
 from safecoll._checks.record.fingerprint import Fingerprint
 from safecoll._checks.record.site import Site
 from safecoll._config import settings
-from safecoll._errors import MismatchError
 from safecoll._torch import nccl
 from safecoll._torch.devices import Accelerator
 from safecoll._torch.operations import SEND, TRANSFERS, Step
@@ -75,7 +73,7 @@ class Referee(Protocol):
     def compare_across_hosts(self, ledger: Ledger, number: int, event: Event) -> None: ...
 
 
-class Ledger:
+class Ledger(Alarm):
     def __init__(
         self,
         identity: str,
@@ -86,8 +84,8 @@ class Ledger:
         abort: Callable[[], object],
         device: Accelerator | None = None,
     ) -> None:
-        """`device` is set if the backend only queues calls there, as NCCL does."""
-        self.title, self.members, self.abort, self.device = title, members, abort, device
+        super().__init__(abort, device)
+        self.title, self.members = title, members
         self.lane_key = int.from_bytes(hashlib.sha256(identity.encode()).digest()[:7], "little") + 1
         self.key, self.index = f"{self.lane_key:x}", members.index(board.rank)
         self.count = self.retractions = self.transfers = 0
@@ -95,17 +93,12 @@ class Ledger:
         # Calls that a CUDA graph may send again without being counted.
         self.replayable: set[Fingerprint] = set()
         self.is_compared, self.is_disputed, self.is_on_one_host = True, False, False
-        # Only copies are raised: a traceback would keep the caller's tensors alive.
-        self.error: MismatchError | None = None
-        self.was_raised = threading.Event()
-        # True while a caller is in a call that looks at `error` before it returns.
-        self.is_attended = False
         self._board, self._referee = board, referee
         self._fence = _FENCE if len(members) > 1 else []
         self._history: list[Any] = [None] * 64  # A ring, once it has grown.
         self._events: dict[tuple[Any, ...], Event] = {}
         self._slots = itertools.cycle(range(ENTRIES))
-        self._nccl_is_direct = False
+        self._nccl_is_direct: bool | None = None
         self.write_to(Lane())
 
     def write_to(self, lane: Lane) -> None:
@@ -113,8 +106,8 @@ class Ledger:
         self._entries: list[Event | None] = [None] * ENTRIES
         self._neighbours: list[tuple[int, Lane]] = []
 
-    def note_nccl_setting(self, is_direct: bool) -> None:
-        """Make the setting part of every later fingerprint."""
+    def note_nccl_setting(self, is_direct: bool | None) -> None:
+        """Make the setting part of every later fingerprint. None agrees with any."""
         if is_direct != self._nccl_is_direct:
             self._nccl_is_direct, self._events = is_direct, {}
 
@@ -216,22 +209,6 @@ class Ledger:
             self._referee.dispute(self, None)
         self.raise_error()
 
-    def raise_error(self) -> None:
-        if self.error:
-            self.was_raised.set()
-            raise copy.copy(self.error) from None
-
-    @contextlib.contextmanager
-    def attended(self) -> Iterator[None]:
-        """Around a wait for the device, which returns as if done when the group is aborted."""
-        try:
-            self.is_attended = True
-            self.raise_error()
-            yield
-        finally:
-            self.is_attended = False
-        self.raise_error()
-
     def _event(self, found: Fingerprint) -> Event:
         where = site.of_caller()
         key = found, *where.identity()
@@ -272,3 +249,13 @@ class Ledger:
     def call_on_the_board(self, rank: int, number: int) -> tuple[Fingerprint, str] | None:
         lane = self._board.lane_of(rank, self.lane_key)
         return lane.call_at(self.lane_key + number & TAG_MASK) if lane else None
+
+    def peers_at(self, number: int) -> dict[int, str]:
+        """What the board shows of this host's other ranks."""
+        found = {}
+        for rank in self.members:
+            if state := self._board.state_of(rank):
+                made = "has made" if self.call_on_the_board(rank, number) else "has not made"
+                ending = {"alive": "", "left": ", and has ended", "dead": ", and has died"}[state]
+                found[rank] = f"{made} the call{ending}"
+        return found

@@ -12,6 +12,8 @@
 #define SUCCEEDS(name) int name() { return 0; }
 #define GIVES(name, type, value) int name(type *out) { *out = value; return 0; }
 
+#define INVALID_VALUE 1
+#define INVALID_CONTEXT 201
 #define NOT_READY 600
 #define NOT_SUPPORTED 801
 #define NOT_WHILE_CAPTURING 900
@@ -43,7 +45,7 @@ typedef struct {
 /* The first ones are the devices' default streams. */
 static Stream streams[MAX_STREAMS];
 static _Atomic int stream_count = MAX_DEVICES, contexts;
-static _Thread_local int current, last_error;
+static _Thread_local int current, last_error, has_context;
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 
 static Stream *stream_of(void *handle) {
@@ -107,7 +109,7 @@ GIVES(cudaDeviceGetAttribute, int, 0)
 SUCCEEDS(cudaGetDeviceProperties)
 SUCCEEDS(cudaGetDeviceProperties_v2)
 
-int cudaSetDevice(int device) { return contexts |= 1 << (current = device), 0; }
+int cudaSetDevice(int device) { return has_context = 1, contexts |= 1 << (current = device), 0; }
 
 int cuDevicePrimaryCtxGetState(int device, unsigned *flags, int *is_active) {
     return *flags = 0, *is_active = contexts >> device & 1, 0;
@@ -141,6 +143,7 @@ int cudaStreamCreateWithPriority(Stream **made) { return cudaStreamCreateWithFla
 SUCCEEDS(cudaStreamDestroy)
 
 int cudaStreamQuery(void *handle) {
+    has_context = 1;
     return double_is_capturing(handle) ? NOT_WHILE_CAPTURING : has_come(end_of(stream_of(handle))) ? 0 : NOT_READY;
 }
 
@@ -176,6 +179,9 @@ int cudaStreamWaitEvent(void *handle, Event *event) {
 /* Graphs. A replay runs the captured tasks in order, and holds the host until they are done. */
 
 SUCCEEDS(cudaThreadExchangeStreamCaptureMode)
+SUCCEEDS(cudaUserObjectCreate)
+SUCCEEDS(cudaUserObjectRelease)
+SUCCEEDS(cudaGraphRetainUserObject)
 SUCCEEDS(cudaGraphDestroy)
 SUCCEEDS(cudaGraphExecDestroy)
 int cudaStreamBeginCapture(void *handle) { return stream_of(handle)->graph = calloc(1, sizeof(Tasks)), 0; }
@@ -236,4 +242,29 @@ int cudaMemcpy(void *to, const void *from, size_t bytes) { return cudaMemcpyAsyn
 
 int cudaMemsetAsync(void *memory, int value, size_t bytes, void *handle) {
     return cudaStreamSynchronize(handle) ?: (memset(memory, value, bytes), 0);
+}
+
+/* Marks */
+
+/* If not 0, what a write returns instead of being queued; -1 loses it and returns success. */
+int double_mark_result;
+
+typedef struct {
+    uint32_t *word, value;
+    int is_captured;
+} Mark;
+
+static void land(void *argument) {
+    Mark *mark = argument;
+    *mark->word = mark->value;
+    if (!mark->is_captured) free(mark);
+}
+
+int cuStreamWriteValue32_v2(void *handle, uint32_t *word, uint32_t value, unsigned flags) {
+    Mark mark = {word, value, double_is_capturing(handle)};
+    if (!has_context || flags) return flags ? INVALID_VALUE : INVALID_CONTEXT;
+    if (double_mark_result) return double_mark_result < 0 ? 0 : double_mark_result;
+    if (!mark.is_captured && has_come(end_of(stream_of(handle)))) *word = value;
+    else double_queue(handle, land, memcpy(malloc(sizeof mark), &mark, sizeof mark));
+    return 0;
 }

@@ -18,7 +18,8 @@ int cudaGetDevice(int *device);
 struct ncclComm {
     char name[3 * NCCL_UNIQUE_ID_BYTES];
     int rank, size, device, splits;
-    _Atomic int is_aborted;
+    int pids[MAX_RANKS];
+    _Atomic int is_aborted, is_freed, async_error;
     Moment last_launch;
     /* Messages so far: of collectives, then of sends and receives. */
     long sent[2][MAX_RANKS], received[2][MAX_RANKS];

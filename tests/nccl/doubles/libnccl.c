@@ -11,6 +11,8 @@
 
 Call double_calls[MAX_CALLS];
 long double_call_count;
+/* Calls that were given a communicator after its abort or destruction had begun. */
+_Atomic long double_uses_after_free;
 /* If set, calls are only recorded. */
 int double_is_mute;
 /* The results of this thread's next calls, from the last entry to the first. Then the usual one. */
@@ -50,7 +52,10 @@ static void end_launch(int runs) {
     if (!is_captured) comm->last_launch = done;
 }
 
+static void note_use_of(ncclComm_t comm) { double_uses_after_free += comm->is_freed; }
+
 static ncclResult_t enqueue(Call call) {
+    note_use_of(call.comm);
     call.launch = launches, call.premultiplier = premultiplier;
     double_calls[double_call_count++ % MAX_CALLS] = call;
     ncclResult_t result = scripted();
@@ -174,10 +179,11 @@ static void meet(ncclComm_t comm, const void *own, void *all, size_t bytes) {
 /* It blocks until all ranks have come, and nobody has the communicator to abort it meanwhile. */
 static ncclComm_t connect(const char *name, int size, int rank, int device) {
     ncclComm_t comm = calloc(1, sizeof *comm);
-    char all[MAX_RANKS];
+    int own = getpid(), all[MAX_RANKS];
     strcpy(comm->name, name);
     comm->rank = rank, comm->size = size, comm->device = device;
-    meet(comm, "", all, 1);
+    meet(comm, &own, all, sizeof own);
+    memcpy(comm->pids, all, sizeof all);
     return comm;
 }
 
@@ -204,13 +210,16 @@ ncclResult_t ncclCommSplit(ncclComm_t parent, int color, int key, ncclComm_t *co
 }
 
 /* Its kernels end as if they had succeeded. */
-ncclResult_t ncclCommAbort(ncclComm_t comm) { return comm->is_aborted = 1, usleep(100000), ncclSuccess; }
+ncclResult_t ncclCommAbort(ncclComm_t comm) { return comm->is_aborted = comm->is_freed = 1, usleep(300000), ncclSuccess; }
 ncclResult_t ncclCommFinalize(ncclComm_t comm) { return double_reach(comm->last_launch), ncclSuccess; }
-ncclResult_t ncclCommDestroy(ncclComm_t comm) { return ncclCommFinalize(comm); }
+ncclResult_t ncclCommDestroy(ncclComm_t comm) { return comm->is_freed = 1, ncclCommFinalize(comm); }
 ncclResult_t ncclCommCount(const ncclComm_t comm, int *size) { return *size = comm->size, ncclSuccess; }
 ncclResult_t ncclCommUserRank(const ncclComm_t comm, int *rank) { return *rank = comm->rank, ncclSuccess; }
 ncclResult_t ncclCommCuDevice(const ncclComm_t comm, int *device) { return *device = comm->device, scripted(); }
-ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *state) { return *state = scripted(), ncclSuccess; }
+ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *state) {
+    note_use_of(comm);
+    return *state = comm->async_error ?: scripted(), ncclSuccess;
+}
 ncclResult_t ncclCommDeregister(const ncclComm_t comm, void *handle) { return ncclSuccess; }
 
 ncclResult_t ncclCommRegister(const ncclComm_t comm, void *buffer, size_t size, void **handle) {

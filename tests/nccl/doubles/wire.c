@@ -1,5 +1,6 @@
 /* Moves the libnccl double's data between processes, as files in $NCCL_DOUBLE_FOLDER. Like NCCL it
- * knows only pointers and counts. Calls that do not pair up hang until they are aborted. */
+ * knows only pointers and counts. Calls that do not pair up hang until they are aborted, and so
+ * does one that waits for a dead peer, which is also an asynchronous error. */
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -113,6 +114,12 @@ void wire_send(const Call *call) {
     }
 }
 
+static int has_died(int pid) {
+    char path[32], target[8];
+    sprintf(path, "/proc/%d/exe", pid);
+    return pid && readlink(path, target, sizeof target) < 0;
+}
+
 void wire_receive(const Call *call) {
     ncclComm_t comm = call->comm;
     Header ours = header_of(call), theirs;
@@ -123,6 +130,8 @@ void wire_receive(const Call *call) {
         FILE *file;
         for (int pause = 20; !(file = fopen(path, "rb")); pause += pause < 1000) {
             if (comm->is_aborted) return; /* An aborted kernel just ends. */
+            if (pause == 200 || (pause == 1000 && !(rand() % 50)))
+                if (has_died(comm->pids[rank]) && access(path, F_OK)) comm->async_error = ncclRemoteError;
             usleep(pause);
         }
         unlink(path);

@@ -1,0 +1,262 @@
+"""The timeout of direct calls, which torch's watchdog does not see.
+
+The caller queues a mark behind each call. One thread reads the marks and asks NCCL for errors. It
+makes no CUDA call, so it cannot spoil a graph's capture.
+"""
+
+from __future__ import annotations
+
+import atexit
+import collections
+import ctypes
+import functools
+import math
+import multiprocessing.util
+import os
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+from safecoll._backends import libnccl, marks
+from safecoll._backends.fuse import Fuse
+from safecoll._checks.detectors import overdue
+from safecoll._checks.detectors.report import Report, as_users_see_it
+from safecoll._checks.monitor import policy, session
+from safecoll._checks.record.alarm import Alarm
+from safecoll._checks.record.ledger import Ledger
+from safecoll._errors import Warnings
+from safecoll._torch import devices, groups, nccl
+
+TICK_SECONDS = 0.2
+# The fuse burns this much longer than the timeout, to let an orderly stop come first.
+FUSE_MARGIN_SECONDS = 8
+_LEAVING_SECONDS = 1.0
+
+
+class Track:
+    """The direct calls on one stream. Marks on two streams may land in either order."""
+
+    def __init__(self, communicator: int) -> None:
+        self.communicator, self.word = communicator, marks.new_word()
+        self.address, self.count = ctypes.addressof(self.word), 0
+        # For each call that may be unfinished: its number here, its name, and its ledger's number.
+        self.calls: collections.deque[tuple[int, str, int]] = collections.deque()
+        # When the oldest of them was first seen to be that, and its number.
+        self.waiting: tuple[float, int] = 0.0, 0
+        # Calls up to the number were promised at least these seconds.
+        self.promises: list[tuple[int, float]] = []
+
+    def oldest(self) -> tuple[int, str, int] | None:
+        landed, calls = self.word.value, self.calls
+        while calls and (landed - calls[0][0]) & marks.MASK <= marks.MASK // 2:
+            calls.popleft()
+        return calls[0] if calls else None
+
+
+class Deadline:
+    """That of one group. It also keeps calls and polls out of a communicator that is ending."""
+
+    def __init__(self, group: Any) -> None:
+        self._group, self._title = weakref.ref(group), groups.group_title(group)
+        self._backend = groups.backend_of(group, "cuda")
+        self._members, self._index = (
+            list(groups.group_ranks(group) or range(group.size())),
+            group.rank(),
+        )
+        self._timeout, self._extension = groups.group_timeout(group, "cuda").total_seconds(), 0.0
+        self._extended_at: dict[Track, int] = {}
+        self._lock, self._has_failed = threading.RLock(), False
+        self.tracks: dict[tuple[int, int], Track] = {}
+        self.alarm = Alarm(self._abort, devices.accelerator("cuda"))
+        # A caller sets `is_entered` and then reads `is_closed`; `close` does the reverse.
+        self.is_entered = self.is_closed = self.is_lit = False
+        self._fuse = Fuse(
+            f"safecoll: ending this process, because a direct NCCL call on {self._title} was "
+            "queued or unfinished, and then Python was blocked for longer than the group's "
+            "timeout. A thread that holds the GIL, as torch.save does, may be waiting for a peer."
+        )
+        if not nccl.may_end_the_process():
+            self._fuse.discard()
+        weakref.finalize(group, self.close).atexit = False
+        _watch(self)
+
+    @property
+    def timeout(self) -> float:
+        return self._timeout + self._extension
+
+    def light(self) -> None:
+        """The caller must, because the GIL may never reach the thread again."""
+        with self._lock:
+            promised = [s for track in list(self.tracks.values()) for _, s in track.promises]
+            self._fuse.light(math.ceil(max([self.timeout, *promised])) + FUSE_MARGIN_SECONDS)
+            self.is_lit = True
+
+    def serves(self, owner: object) -> bool:
+        return owner is self._backend or owner is self._group()
+
+    def close(self) -> None:
+        """The communicator is about to be aborted or destroyed. Its marks are still read."""
+        with self._lock:
+            self.is_closed, self._backend = True, None
+        until = time.monotonic() + _LEAVING_SECONDS  # A call may be blocked until the abort.
+        while self.is_entered and time.monotonic() < until:
+            time.sleep(0.001)
+
+    def change_timeout(self, seconds: float, is_extension: bool) -> None:
+        """As in torch, an extension lasts until a later call has finished."""
+        with self._lock:
+            tracks = list(self.tracks.values())
+            for track in tracks:
+                track.promises += [(track.count, self.timeout)] if track.oldest() else []
+            if is_extension:
+                self._extension += seconds
+                self._extended_at = {track: track.count for track in tracks}
+            else:
+                self._timeout = seconds
+            if self.is_lit:
+                self.light()
+
+    def step(self, now: float) -> bool:
+        """Whether there may be more to watch."""
+        with self._lock:
+            if self.is_lit:
+                self.is_lit = False  # First, so that a call which is missed below lights it again.
+                try:
+                    self._look(now)
+                finally:
+                    if any(track.oldest() for track in list(self.tracks.values())):
+                        self.light()
+                    else:
+                        self._fuse.light(0)
+            if not self.is_closed or self.is_lit or self.is_entered:
+                return True
+            self._fuse.discard()
+            while self.tracks:
+                marks.release(self.tracks.popitem()[1].word)
+            return False
+
+    def _look(self, now: float) -> None:
+        found = [(track, track.oldest()) for track in list(self.tracks.values())]
+        landed = {track: call[0] - 1 if call else track.count for track, call in found}
+        if self._extension and any(n > self._extended_at.get(t, 0) for t, n in landed.items()):
+            self.change_timeout(-self._extension, is_extension=True)
+        for track, call in found:
+            track.promises = [each for each in track.promises if each[0] > landed[track]]
+            if call and not self._has_failed:
+                track.waiting = track.waiting if track.waiting[1] == call[0] else (now, call[0])
+                self._judge(track, call, now - track.waiting[0])
+
+    def _judge(self, track: Track, call: tuple[int, str, int], seconds: float) -> None:
+        timeout = max([self.timeout, *(promised for _, promised in track.promises)])
+        group, error = self._group(), self._error(track.communicator)
+        if (error or seconds >= timeout) and track.oldest() is call:
+            ledger = None if group is None else session.ledger_of(group, "cuda")
+            self._fail(ledger, overdue.report(*self._evidence(ledger, *call[1:]), timeout, error))
+
+    def _error(self, communicator: int) -> str | None:
+        if self.is_closed:
+            return None
+        if nccl.has_failed(self._backend):
+            return "torch has found an NCCL error or a timeout in its group"
+        return libnccl.load().async_error(communicator)
+
+    def _evidence(
+        self, ledger: Ledger | None, name: str, number: int
+    ) -> tuple[overdue.Unfinished, dict[int, str]]:
+        found = overdue.Unfinished(self._title, self._members, self._members[self._index], name)
+        event = ledger.event_at(number) if ledger else None
+        if not (ledger and event and event.fingerprint.call == name):
+            return found, {}
+        call = str(as_users_see_it(event.fingerprint, self._members))
+        return found._replace(call=call, site=str(event.site), number=number), ledger.peers_at(
+            number
+        )
+
+    def _fail(self, ledger: Ledger | None, report: Report) -> None:
+        self._has_failed, self.alarm = True, ledger or self.alarm
+        if not self.alarm.error:  # Otherwise a mismatch is stopping the group already.
+            self.alarm.error = report.error()
+            stop = policy.Stop(self.alarm, report, self.alarm.is_attended)
+            multiprocessing.util.Finalize(
+                None, stop.settle, (), {"is_exiting": True}, exitpriority=0
+            )
+            stop.start()
+        self.is_closed = True
+
+    def _abort(self) -> None:
+        if (group := self._group()) is not None:
+            groups.abort_backend(group, "cuda")
+
+
+_deadlines: list[Deadline] = []
+_by_group: weakref.WeakKeyDictionary[Any, Deadline] = weakref.WeakKeyDictionary()
+_lock = threading.RLock()
+_warnings = Warnings()
+
+
+def deadline_of(group: Any) -> Deadline:
+    """Raises OSError, saying why, if there can be none."""
+    if group not in _by_group:
+        _by_group.setdefault(group, Deadline(group))
+    return _by_group[group]
+
+
+def _watch(deadline: Deadline) -> None:
+    _listen()
+    with _lock:
+        if not _deadlines:
+            try:
+                threading.Thread(target=_run, name="safecoll-deadline", daemon=True).start()
+            except RuntimeError as error:  # Python is shutting down.
+                raise OSError(str(error)) from None
+        _deadlines.append(deadline)
+
+
+def _run() -> None:
+    while True:
+        time.sleep(TICK_SECONDS)
+        with _lock:
+            _step()
+            if not _deadlines:
+                return
+
+
+def _step() -> None:
+    for deadline in list(_deadlines):
+        try:
+            if not deadline.step(time.monotonic()):
+                _deadlines.remove(deadline)
+        except Exception as error:
+            _warnings.once("deadline", "a direct call could not be looked after.", repr(error))
+
+
+@functools.cache
+def _listen() -> None:
+    def ending(call: Callable[[], Any], owner: object, *_: object) -> Any:
+        for deadline in list(_deadlines):
+            if deadline.serves(owner):
+                deadline.close()
+        return call()
+
+    def timing(is_extension: bool, call: Callable[[], Any], owner: object, timeout: Any) -> Any:
+        returned = call()
+        seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+        for deadline in list(_deadlines):
+            if deadline.serves(owner):
+                deadline.change_timeout(seconds, is_extension)
+        return returned
+
+    nccl.follow_lives(ending, functools.partial(timing, False), functools.partial(timing, True))
+    atexit.register(_step)  # The thread cannot put the fuses out once Python is shutting down.
+    os.register_at_fork(after_in_child=_leave_to_the_parent)
+
+
+def _leave_to_the_parent() -> None:
+    global _lock
+    _lock = threading.RLock()
+    for deadline in _deadlines:
+        deadline._lock, deadline.is_entered = threading.RLock(), False
+    _deadlines.clear()

@@ -1,0 +1,80 @@
+"""Words in pinned memory that a GPU writes as it passes them. Reading one needs no CUDA call."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import os
+import time
+from collections.abc import Callable
+from ctypes import c_uint, c_uint32, c_uint64, c_void_p
+
+import torch
+
+MASK = 2**32 - 1
+INVALID_CONTEXT = 201
+_WORDS_PER_PAGE = 1024
+_PROBE_SECONDS = 0.02
+
+# Never freed, since a write may be queued until the process ends.
+_pages: list[torch.Tensor] = []
+_spare: list[int] = []
+# By device: the probe's word, and what follows it on its stream.
+_probes: dict[int, tuple[c_uint32, torch.cuda.Event]] = {}
+
+
+@functools.cache
+def writer() -> Callable[[int, int, int, int], int]:
+    """Takes a stream, an address, a value and 0. Raises OSError, saying why, if there is none."""
+    try:
+        write = ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD | os.RTLD_LAZY).cuStreamWriteValue32_v2
+    except (OSError, AttributeError):
+        raise OSError("the CUDA driver has no cuStreamWriteValue32_v2") from None
+    write.argtypes = c_void_p, c_uint64, c_uint32, c_uint
+    return write
+
+
+def write_again(result: int, stream: int, address: int, value: int) -> None:
+    """After a write gave `result`. Raises OSError if it cannot be made."""
+    if result == INVALID_CONTEXT:  # This thread has yet to use CUDA.
+        torch.cuda.current_stream().query()
+        result = writer()(stream, address, value, 0)
+    if result:
+        raise OSError(f"cuStreamWriteValue32 gave error {result}")
+
+
+def new_word() -> c_uint32:
+    """Not while a graph is being captured."""
+    if not _spare:
+        page = torch.empty(_WORDS_PER_PAGE, dtype=torch.int32, device="cpu", pin_memory=True)
+        _pages.append(page)
+        _spare.extend(range(page.data_ptr(), page.data_ptr() + page.nbytes, 4))
+    (word := c_uint32.from_address(_spare.pop())).value = 0
+    return word
+
+
+def release(word: c_uint32) -> None:
+    """No write to it may be queued."""
+    _spare.append(ctypes.addressof(word))
+
+
+def have_worked(index: int, stream: int) -> bool:
+    """Whether a mark has landed from the current device; False while the first is still queued.
+
+    Raises OSError, saying why, if it never will.
+    """
+    patience = 0.0
+    if index not in _probes:
+        word, event, patience = new_word(), torch.cuda.Event(), _PROBE_SECONDS
+        address = ctypes.addressof(word)
+        write_again(writer()(stream, address, MASK, 0), stream, address, MASK)
+        event.record()
+        _probes[index] = word, event
+    (word, event), until = _probes[index], time.monotonic() + patience
+    while word.value != MASK:
+        if event.query() and word.value != MASK:
+            raise OSError("a mark that the GPU has passed is not in the host's memory")
+        if time.monotonic() >= until:
+            return False
+        time.sleep(0.0002)
+    return True

@@ -1,0 +1,39 @@
+"""How a fault that another thread found reaches the caller."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import threading
+from collections.abc import Callable, Iterator
+
+from safecoll._torch.devices import Accelerator
+
+
+class Alarm:
+    """That of one backend of one group."""
+
+    def __init__(self, abort: Callable[[], object], device: Accelerator | None) -> None:
+        """`device` is set if the backend only queues calls there, as NCCL does."""
+        self.abort, self.device = abort, device
+        # Only copies are raised: a traceback would keep the caller's tensors alive.
+        self.error: RuntimeError | None = None
+        self.was_raised = threading.Event()
+        # True while a caller is in a call that looks at `error` before it returns.
+        self.is_attended = False
+
+    def raise_error(self) -> None:
+        if self.error:
+            self.was_raised.set()
+            raise copy.copy(self.error) from None
+
+    @contextlib.contextmanager
+    def attended(self) -> Iterator[None]:
+        """Around a wait for the device, which returns as if done when the group is aborted."""
+        try:
+            self.is_attended = True
+            self.raise_error()
+            yield
+        finally:
+            self.is_attended = False
+        self.raise_error()

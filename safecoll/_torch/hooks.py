@@ -1,0 +1,79 @@
+"""The hooks that a program has put on its groups. Torch cannot list them."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import traceback
+import weakref
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+from safecoll._torch import c10d, groups
+from safecoll._torch.listening import listen
+
+# Stands for whatever was registered while nobody was listening.
+UNKNOWN = "unknown"
+_hooks: weakref.WeakKeyDictionary[Any, set[object]] = weakref.WeakKeyDictionary()
+
+
+def of(group: Any) -> set[object]:
+    """It stays up to date while `follow()` is in force."""
+    return _hooks.setdefault(group, set())
+
+
+def follow() -> Callable[[], None]:
+    """Returns the function that ends this."""
+    for group in c10d._world.pg_map:
+        if groups.GROUPS_HAVE_HOOKS:
+            of(group).add(UNKNOWN)
+        if type(group) is c10d.ProcessGroup and group._has_hooks():
+            of(group).add("completion")
+    listeners: dict[str, Any] = {"attach": _attach, "_register_on_completion_hook": _on_completion}
+    for kind in ("pre", "post"):
+        listeners[f"register_{kind}_hook"] = functools.partial(_change, set.add, kind)
+        listeners[f"unregister_{kind}_hook"] = functools.partial(_change, set.discard, kind)
+    return listen(listeners)
+
+
+def note_that_groups_are_new() -> None:
+    for known in _hooks.values():
+        known.discard(UNKNOWN)
+
+
+def find_out(known: set[object], call: Callable[[], object], is_own: Callable[[str], bool]) -> None:
+    """Make a call through the group. Python code in it that `is_own` disowns is a hook's."""
+    if sys.getprofile() is not None:
+        call()
+        return
+    files = set()
+
+    def note(frame: FrameType, *_: object) -> None:
+        files.add(frame.f_code.co_filename)
+
+    try:
+        sys.setprofile(note)
+        call()
+    finally:
+        sys.setprofile(None)
+    known.update([] if all(map(is_own, files)) else ["earlier"])
+    known.discard(UNKNOWN)
+
+
+def _change(change: Any, kind: str, call: Callable[[], Any], group: Any, *arguments: Any) -> Any:
+    returned = call()
+    change(of(group), (kind, *(int(each) for each in arguments if not callable(each))))
+    return returned
+
+
+def _on_completion(call: Callable[[], Any], group: Any, *_: object) -> Any:
+    of(group).add("completion")
+    return call()
+
+
+def _attach(call: Callable[[], Any], group: Any, *_: object) -> Any:
+    """Torch attaches hooks of its own to each group as it makes it."""
+    if not any(frame.f_globals is vars(c10d) for frame, _ in traceback.walk_stack(None)):
+        of(group).add("attached")
+    return call()

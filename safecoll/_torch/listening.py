@@ -1,0 +1,41 @@
+"""Hears calls of the methods of torch's groups and backends, for which torch has no hooks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from safecoll._torch import C
+
+# Given the call itself, to make once, and then its object and arguments. Returns the call's result.
+Listener = Callable[..., Any]
+_CLASSES = {kind for kind in vars(C._distributed_c10d).values() if isinstance(kind, type)}
+
+
+class _Heard:
+    def __init__(self, original: Any, listener: Listener) -> None:
+        self._original, self._listener = original, listener
+
+    def __get__(self, instance: Any, owner: type) -> Any:
+        bound = self._original.__get__(instance, owner)
+        if owner not in _CLASSES:
+            return bound  # For a Python subclass, C++ would take ours for an override, and recurse.
+
+        def method(*args: Any, **kwargs: Any) -> Any:
+            given = [*([] if instance is None else [instance]), *args, *kwargs.values()]
+            return self._listener(lambda: bound(*args, **kwargs), *given)
+
+        return method
+
+
+def listen(listeners: Mapping[str, Listener]) -> Callable[[], None]:
+    """Wrap the methods of these names, in whichever classes have them. Returns what undoes it."""
+    originals = [(c, name, vars(c)[name]) for c in _CLASSES for name in listeners if name in vars(c)]
+    for owner, name, original in originals:
+        setattr(owner, name, _Heard(original, listeners[name]))
+
+    def restore() -> None:
+        for original in originals:
+            setattr(*original)
+
+    return restore

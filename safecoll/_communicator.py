@@ -26,6 +26,8 @@ from safecoll._torch.dispatcher import dispatch_modes, has_torch_function, is_tr
 from safecoll._torch.groups import WORLD, c10d_names, registers_works, world
 from safecoll._torch.operations import TRANSFERS, Step
 
+_AS_USUAL = contextlib.nullcontext()
+
 
 class Staged(NamedTuple):
     """What a call off the fast path adds: all of its steps, its copies, and perhaps a transport."""
@@ -100,7 +102,7 @@ class Communicator:
         (steps, stage, transport), is_resumed = staged, bool(works)
         stage.prepare()
         # `wait_tensor` must find the handle, and not the works inside it.
-        with groups.not_registering() if registers_works() else contextlib.nullcontext():
+        with groups.not_registering() if registers_works() else _AS_USUAL:
             for step in steps[len(works) :]:
                 (transport or self.transport).launch(works, step, async_op)
         if async_op and any(works):
@@ -172,7 +174,9 @@ def is_intercepted() -> bool:
     return c10d_names[WORLD] is not world or is_transforming() or bool(dispatch_modes())
 
 
-def for_safe_tensor(group: Any, tensor: Any, op: str | None = None) -> Communicator | None:
+def for_safe_tensor(
+    group: Any, tensor: Any, op: str | None = None, any_strides: bool = False
+) -> Communicator | None:
     """None unless the backend can take `tensor`, and reduce into it with `op`, with no help.
 
     Every fast path starts here, with cold caches, where each look at a tensor costs 0.5 µs.
@@ -180,7 +184,7 @@ def for_safe_tensor(group: Any, tensor: Any, op: str | None = None) -> Communica
     if type(tensor) not in PLAIN_TYPES or has_torch_function(tensor):
         return None
     try:
-        if not tensor.is_contiguous() or tensor.is_neg() or tensor.is_mkldnn:
+        if not (any_strides or tensor.is_contiguous()) or tensor.is_neg() or tensor.is_mkldnn:
             return None
     except RuntimeError:  # Compressed sparse tensors cannot answer.
         return None

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from safecoll._buffers.overlap import repeats_elements
 
 # Every backend carries these as they are.
 WIRE_DTYPES = frozenset(
@@ -70,22 +73,24 @@ def is_safe_list(tensors: Any, length: int, like: Tensor, own: int) -> bool:
 
 
 def _is_safe_beside(other: Any, tensor: Tensor) -> bool:
-    """Whether `other` is safe and differs from `tensor` only in its length."""
+    """Whether `other` is safe, with the dtype and device of `tensor`, which is not complex."""
     return (
         type(other) in PLAIN_TYPES
         and other.layout is torch.strided
         and other.dtype is tensor.dtype
-        and is_row_major(other)
+        and other.is_contiguous()
+        and not other.is_neg()
         and other.device == tensor.device
-        and other.dim() == tensor.dim() > 0
-        and other.shape[1:] == tensor.shape[1:]
     )
 
 
 def is_safe_pair(other: Any, tensor: Tensor) -> bool:
     """Whether `other` is safe, has the rows of `tensor`, and lies outside it."""
-    return _is_safe_beside(other, tensor) and not (
-        -other.nbytes < other.data_ptr() - tensor.data_ptr() < tensor.nbytes
+    return (
+        _is_safe_beside(other, tensor)
+        and other.dim() == tensor.dim() > 0
+        and other.shape[1:] == tensor.shape[1:]
+        and not -other.nbytes < other.data_ptr() - tensor.data_ptr() < tensor.nbytes
     )
 
 
@@ -94,8 +99,21 @@ def is_safe_whole(whole: Any, part: Tensor, parts: int, own: int) -> bool:
 
     `part` must lie outside it, or be exactly its chunk at index `own`.
     """
-    size = part.nbytes
-    if not (size and _is_safe_beside(whole, part) and whole.nbytes == size * parts):
+    if not (_is_safe_beside(whole, part) and _joins(whole.shape, part.shape, parts)):
         return False
-    offset = part.data_ptr() - whole.data_ptr()
+    size, offset = part.nbytes, part.data_ptr() - whole.data_ptr()
     return offset == size * own or not -size < offset < size * parts
+
+
+@functools.lru_cache(maxsize=1024)
+def _joins(whole: torch.Size, part: torch.Size, parts: int) -> bool:
+    return bool(part and part.numel()) and whole == (part[0] * parts, *part[1:])
+
+
+def is_plain_view(tensor: Tensor) -> bool:
+    """Whether `contiguous()` and `copy_()` are all that a tensor of a plain type needs."""
+    return (
+        tensor.layout is torch.strided
+        and not (tensor.is_nested or tensor.is_inference() or torch.is_inference_mode_enabled())
+        and not repeats_elements(tensor.shape, tensor.stride())
+    )

@@ -57,6 +57,13 @@ class Stage:
         stage.results += [tensor] * is_written
         return stage
 
+    def updated_view(self, tensor: Tensor) -> Tensor:
+        """As `updated`, in a call that is waited for, if `is_plain_view` and nothing else holds."""
+        self._log_copy(tensor, "tensor")
+        buffer = (target := tensor.data).contiguous()
+        self._write_backs.append(partial(target.copy_, buffer))
+        return buffer
+
     @property
     def must_copy_back(self) -> bool:
         return operator.length_hint(self._undone) > 0

@@ -7,14 +7,15 @@ from typing import Any
 
 from torch import Tensor
 
-from safecoll._buffers.layout import is_safe_list
+from safecoll._buffers.layout import is_plain_view, is_safe_list
 from safecoll._buffers.overlap import overlap, overlapping_pair, region_of
 from safecoll._buffers.reductions import Op, known_op_name
+from safecoll._buffers.staging import Stage
 from safecoll._checks.record.fingerprint import of_tensor, of_tensors
 from safecoll._collectives.arguments import entries
 from safecoll._collectives.call import Call, Group, MaybeWork, as_future, traced
 from safecoll._collectives.overrides import overridden
-from safecoll._communicator import for_safe_tensor
+from safecoll._communicator import Staged, for_safe_tensor
 from safecoll._torch import ReduceOp
 from safecoll._torch.compiler import is_compiling
 from safecoll._torch.operations import ALL_REDUCE, ALL_REDUCE_INTO, ALL_REDUCE_MANY, REDUCE, Step
@@ -47,6 +48,12 @@ def all_reduce(
             return fast.send((ALL_REDUCE, ([tensor],), name, None), tensor, async_op)
         if is_safe_list([out], 1, tensor, 0):
             return fast.send((ALL_REDUCE_INTO, (out, tensor), name, None), tensor, async_op)
+    elif not (kwargs or async_op) and out is None:
+        fast = for_safe_tensor(group, tensor, name, any_strides=True)
+        if fast and is_plain_view(tensor):
+            stage = Stage("all_reduce")
+            step: Step = ALL_REDUCE, ([stage.updated_view(tensor)],), name, None
+            return fast.send(step, tensor, False, Staged([step], stage))
 
     if answer := overridden("all_reduce", locals()):
         return answer.value

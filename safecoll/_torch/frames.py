@@ -5,17 +5,20 @@ from __future__ import annotations
 import linecache
 import os
 import traceback
+from collections.abc import Callable
 from types import CodeType
 from typing import Any
 
 import torch
 
-from safecoll._torch import c10d
+from safecoll._torch import C, c10d
 
 FOLDER = os.path.dirname(torch.__file__) + os.sep
 # Frames in these say how torch got somewhere, not what it was doing.
 PLUMBING = ("module.py", "_contextlib.py", "c10d_logger.py", "_ops.py", "eval_frame.py")
 WAITS_FOR_PEERS = ("distributed_c10d.py", "_functional_collectives.py", "distributed.py")
+# Its number, or -1 outside one.
+current_backward_pass: Callable[[], int] = C._current_graph_task_id
 
 
 def is_generated(file: str) -> bool:

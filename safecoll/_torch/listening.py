@@ -30,7 +30,9 @@ class _Heard:
 
 def listen(listeners: Mapping[str, Listener]) -> Callable[[], None]:
     """Wrap the methods of these names, in whichever classes have them. Returns what undoes it."""
-    originals = [(c, name, vars(c)[name]) for c in _CLASSES for name in listeners if name in vars(c)]
+    originals = [
+        (c, name, vars(c)[name]) for c in _CLASSES for name in listeners if name in vars(c)
+    ]
     for owner, name, original in originals:
         setattr(owner, name, _Heard(original, listeners[name]))
 

@@ -20,8 +20,10 @@ from safecoll._buffers import reductions
 from safecoll._buffers.reductions import Op
 from safecoll._collectives.call import Group
 from safecoll._collectives.overrides import is_outsider
+from safecoll._communicator import for_safe_tensor
 from safecoll._torch import compiler
 from safecoll._torch.compiler import is_compiling, run_eagerly
+from safecoll._torch.operations import ALL_REDUCE_INTO
 from safecoll.functional import _agreement as agreement
 from safecoll.functional import _packing as packing
 from safecoll.functional._group_info import GroupInfo, info_of
@@ -50,6 +52,14 @@ def all_reduce(
     `weight`, one number per rank, gives the weighted mean. A rank whose weight is 0 contributes
     nothing, even if its value is NaN.
     """
+    if weight is None and not is_compiling():
+        name = "SUM" if op is None else reductions.known_op_name(op)
+        if (fast := for_safe_tensor(group, data, name)) and not data.requires_grad:
+            result = torch.empty_like(data)
+            if name != "AVG" or not result.is_inference():
+                fast.send((ALL_REDUCE_INTO, (result, data), name, None), data, False)
+                return result
+
     name = _op_name("all_reduce", ("sum" if weight is None else "mean") if op is None else op)
     if weight is not None:
         if name != "AVG":

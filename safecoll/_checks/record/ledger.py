@@ -27,7 +27,7 @@ from safecoll._checks.record.board import (
     entry_of,
 )
 from safecoll._checks.record.fingerprint import Fingerprint
-from safecoll._checks.record.site import Site
+from safecoll._checks.record.site import Site, Stacks
 from safecoll._config import settings
 from safecoll._torch import nccl
 from safecoll._torch.devices import Accelerator
@@ -35,6 +35,7 @@ from safecoll._torch.operations import SEND, TRANSFERS, Step
 
 _REMEMBERED, _HISTORY = 32768, 65536
 _MAX_KNOWN_EVENTS = 2048
+_TAG_UNIT = 1 << TAG_SHIFT
 # Taking these locks keeps a rank from reading its peers' lanes before it has written its own. On
 # x86 any atomic operation does that. ARM needs a release and then an acquire.
 _FENCE = [threading.RLock()] * (1 if platform.machine() in ("x86_64", "AMD64") else 2)
@@ -96,7 +97,8 @@ class Ledger(Alarm):
         self._board, self._referee = board, referee
         self._fence = _FENCE if len(members) > 1 else []
         self._history: list[Any] = [None] * 64  # A ring, once it has grown.
-        self._events: dict[tuple[Any, ...], Event] = {}
+        # An event; or for a call from a library, the events of the stacks that lead to it.
+        self._events: dict[tuple[Any, ...], Any] = {}
         self._slots = itertools.cycle(range(ENTRIES))
         self._nccl_is_direct: bool | None = None
         self.write_to(Lane())
@@ -105,6 +107,7 @@ class Ledger(Alarm):
         self._lane, self._news = lane, -1
         self._entries: list[Event | None] = [None] * ENTRIES
         self._neighbours: list[tuple[int, Lane]] = []
+        self._neighbours_words: list[memoryview] = []
 
     def note_nccl_setting(self, is_direct: bool | None) -> None:
         """Make the setting part of every later fingerprint. None agrees with any."""
@@ -118,7 +121,7 @@ class Ledger(Alarm):
         """
         if self.error:
             self.raise_error()
-        event = frame = key = None
+        key: Any = subject
         if step:  # One look-up finds both the fingerprint and the site of a safe call.
             try:
                 frame = sys._getframe(3)
@@ -126,19 +129,13 @@ class Ledger(Alarm):
                 frame = sys._getframe(2)
             form = subject if type(subject) is Fingerprint else (subject.dtype, subject.shape)
             key = id(frame.f_code), frame.f_lasti, step[0], step[2], step[3], form
-            event = self._events.get(key)
-        if event is None:
+        event: Any = self._events.get(key)
+        if type(event) is not Event and not (event := event and event.find()):
             if step and step[0] in TRANSFERS:
                 return self.note_transfer(step[0] is SEND, step[3])
-            if not isinstance(subject, Fingerprint):
-                assert step
-                subject = fingerprint.of_tensor(step[0].kind, subject, step[2], step[3])
-                subject = fingerprint.as_sent(subject, step[2], None)
-            event = self._event(subject)
+            event = self._learn(key, subject, step)
             if event.site.may_be_replayed:
                 return self._note_replayable(event)
-            if frame and key and site.owner_of(frame.f_code.co_filename) == "user":
-                self._events[key] = event  # The event keeps the code, and so its id, alive.
         if self.device:
             if nccl.estimate.is_running:
                 return
@@ -165,11 +162,12 @@ class Ledger(Alarm):
             self._referee.look_for_a_restart()
         if self._board.header[NEWS] != self._news:
             self._find_neighbours()
-        for index, lane in self._neighbours:
-            differs = lane.words[tag % WORDS] ^ word
-            # Equal splits still have to pair up.
-            if not differs >> TAG_SHIFT and (differs >> SLOT_BITS or event.fingerprint.sends):
-                self.compare(number, event, index, lane.call_at(tag), is_certain=True)
+        # Equal splits still have to pair up.
+        at, least = tag % WORDS, 0 if event.fingerprint.sends else ENTRIES
+        for words in self._neighbours_words:
+            if words[at] ^ word < _TAG_UNIT and words[at] ^ word >= least:
+                self._compare_neighbours(number, event, tag)
+                break
         if settings.checks == "strict" and (not self.is_on_one_host or event.fingerprint.sends):
             self._referee.compare_across_hosts(self, number, event)
         if self.is_disputed or self.error:
@@ -209,6 +207,25 @@ class Ledger(Alarm):
             self._referee.dispute(self, None)
         self.raise_error()
 
+    def _compare_neighbours(self, number: int, event: Event, tag: int) -> None:
+        for index, lane in self._neighbours:
+            self.compare(number, event, index, lane.call_at(tag), is_certain=True)
+
+    def _learn(self, key: Any, subject: Tensor | Fingerprint, step: Step | None) -> Event:
+        if not isinstance(subject, Fingerprint):
+            assert step
+            subject = fingerprint.of_tensor(step[0].kind, subject, step[2], step[3])
+            subject = fingerprint.as_sent(subject, step[2], None)
+        event = self._event(subject)
+        user = event.site.user
+        if event.site.may_be_replayed:
+            return event
+        if step and user and key[:2] == (id(user[0]), user[1]) and event.site == Site(user):
+            self._events[key] = event  # The event keeps the code, and so its id, alive.
+        elif type(stacks := self._events.setdefault(key, Stacks())) is Stacks:
+            stacks.keep(event, event.site, sys._getframe(1))
+        return event
+
     def _event(self, found: Fingerprint) -> Event:
         where = site.of_caller()
         key = found, *where.identity()
@@ -232,6 +249,7 @@ class Ledger(Alarm):
         local = [(i, rank) for i, rank in enumerate(self.members) if rank in board.peers]
         lanes = [(index, board.lane_of(rank, self.lane_key)) for index, rank in local]
         self._neighbours = [(index, lane) for index, lane in lanes if lane]
+        self._neighbours_words = [lane.words for _, lane in self._neighbours]
         self.is_on_one_host, self._news = len(local) == len(self.members) - 1, news
 
     # Reading, for the watchdog

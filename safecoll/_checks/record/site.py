@@ -11,20 +11,23 @@ import os
 import sys
 import sysconfig
 import threading
+import traceback
 from collections.abc import Callable
 from types import CodeType, FrameType
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
 from safecoll._torch import frames
 
 Owner = Literal["safecoll", "torch", "python", "package", "user"]
 
 _F = TypeVar("_F", bound=Callable[..., Any])
+_T = TypeVar("_T")
 
 _CHECKS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _SAFECOLL = os.path.dirname(os.path.dirname(_CHECKS)) + os.sep
 _PYTHON = sysconfig.get_path("stdlib") + os.sep
 _PACKAGES = tuple(os.sep + name + os.sep for name in ("site-packages", "dist-packages"))
+_MAX_SHAPES, _MAX_STACKS = 4, 256
 _intended_waits: set[CodeType] = set()
 
 
@@ -86,8 +89,62 @@ def of_caller() -> Site:
     is_known = found.user or found.package or found.may_be_replayed
     if is_known or threading.get_ident() == threading.main_thread().ident:
         return found
-    # Autograd's threads work for the line that called backward().
+    # Autograd's threads work for the line that called backward(), which waits there.
+    task = frames.current_backward_pass()
+    return _of_backward_pass(task) if task >= 0 else _of_backward_pass.__wrapped__(task)
+
+
+@functools.lru_cache(maxsize=1)
+def _of_backward_pass(_: int) -> Site:
     return of_main_thread()._replace(may_be_replayed=False)
+
+
+class Stacks(Generic[_T]):
+    """What was made for stacks that were seen before.
+
+    Walking a stack costs 0.3 µs a frame, so only the few frames that tell sites apart are compared.
+    """
+
+    def __init__(self) -> None:
+        # The depths of those frames, and by their places a value and the code to keep alive.
+        self._shapes: list[tuple[list[int], dict[tuple[int, ...], tuple[_T, object]]]] = []
+
+    def find(self) -> _T | None:
+        for depths, known in self._shapes:
+            places: tuple[int, ...] = ()
+            try:
+                for depth in depths:
+                    frame = sys._getframe(depth)
+                    places += id(frame.f_code), frame.f_lasti
+            except ValueError:  # This stack is not as deep.
+                continue
+            if places in known:
+                return known[places][0]
+        return None
+
+    def keep(self, value: _T, where: Site, caller: FrameType) -> None:
+        """`caller` is the frame that calls `find`. Another thread's site is not kept."""
+        stack = [(frame.f_code, frame.f_lasti) for frame, _ in traceback.walk_stack(caller)]
+        if capture(caller) != where or not (where.user or where.package):
+            return
+        stack = stack[: stack.index(where.user) + 1] if where.user else stack
+        # The first frame that is not plumbing tells a compiled call from an eager one.
+        first = next(place for place in stack if not _is_plumbing(place[0].co_filename))
+        inside = [place for place in stack if place[0] is where.inside][-1:]
+        telling = {stack.index(place) for place in (first, *inside, where.package) if place}
+        indices = sorted(telling | {len(stack) - 1})
+        depths = [index + 1 for index in indices]
+        known = next((known for each, known in self._shapes if each == depths), None)
+        if known is None:
+            self._shapes = [*self._shapes[1 - _MAX_SHAPES :], (depths, known := {})]
+        if len(known) < _MAX_STACKS:
+            places = tuple(n for i in indices for n in (id(stack[i][0]), stack[i][1]))
+            known[places] = value, stack
+
+
+def _is_plumbing(file: str) -> bool:
+    owner = owner_of(file)
+    return owner == "safecoll" or (owner == "torch" and file.endswith(frames.PLUMBING))
 
 
 def of_main_thread() -> Site:

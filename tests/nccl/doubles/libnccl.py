@@ -55,11 +55,14 @@ class LibncclDouble(ctypes.CDLL):
         self.variable("script", c_int * 64)[: len(results)] = results
         self.variable("script_length", c_int).value = len(results)
 
-    @contextlib.contextmanager
-    def muted(self):
-        """In this block calls are recorded afresh, and not run."""
+    def mute(self):
+        """From now on calls are recorded afresh, and not run."""
         self.records()
         self.variable("is_mute", c_int).value = True
+
+    @contextlib.contextmanager
+    def muted(self):
+        self.mute()
         try:
             yield self
         finally:

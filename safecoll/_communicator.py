@@ -111,7 +111,7 @@ class Communicator:
             # A second wait for one of Gloo's transfers would hang.
             if not (steps[0][0] in TRANSFERS and is_resumed and work.is_completed()):
                 work.wait()
-        if steps[0][0] not in TRANSFERS:
+        if self.backend.pending_copies and steps[0][0] not in TRANSFERS:
             finish_copies(self.backend.pending_copies)
         stage.copy_back()
         return None
@@ -211,7 +211,8 @@ def for_safe_tensor(
 def finish_all_copies() -> None:
     for known in list(_communicators.values()):
         for communicator in list(known.values()):
-            finish_copies(communicator.backend.pending_copies)
+            if copies := communicator.backend.pending_copies:
+                finish_copies(copies)
 
 
 def forget(group: Any) -> None:

@@ -326,7 +326,7 @@ def test_settings_and_ops_may_be_typed_in_any_case_and_with_spaces():
         """
         import torch, safecoll
         from safecoll._config import settings
-        assert (settings.checks, settings.stall_after, settings.nccl) == ("strict", 5, "torch")
+        assert (settings.checks, settings.stall_after, settings.nccl) == ("strict", 5, "auto")
         safecoll.configure(nccl=" Direct", sync_device="OFF ")
         assert (settings.nccl, settings.sync_device) == ("direct", False)
         assert safecoll.functional.all_reduce(torch.tensor(3), " Mean ").is_floating_point()

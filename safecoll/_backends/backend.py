@@ -58,6 +58,7 @@ class Backend:
         self.timeout = groups.group_timeout(group, device_type)
         served = groups.device_types(group)
         self.is_served = not served or device_type in served
+        self.is_alone = served == [device_type]
         self.is_only_backend = {groups.backend_name(group, each) for each in served} == {self.name}
         self.is_resizable = groups.is_resizable(group)
         # Whether its methods may be called without torch's functions.

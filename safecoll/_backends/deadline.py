@@ -75,8 +75,9 @@ class Deadline:
         self.is_entered = self.is_closed = self.is_lit = False
         self._fuse = Fuse(
             f"safecoll: ending this process, because a direct NCCL call on {self._title} was "
-            "queued or unfinished, and then Python was blocked for longer than the group's "
-            "timeout. A thread that holds the GIL, as torch.save does, may be waiting for a peer."
+            "unfinished when last seen, and Python has since been blocked for longer than the "
+            "group's timeout: a thread holds the GIL, or the process is exiting. It may be waiting "
+            "for a peer."
         )
         if not nccl.may_end_the_process():
             self._fuse.discard()

@@ -93,6 +93,7 @@ class BelowKernel(Methods):
     def __init__(self, group: Any, device_type: str) -> None:
         self._boxed, self._keys = group.boxed(), dispatcher.device_keys(device_type)
         self._known: dict[tuple[Any, ...], tuple[Any, ...]] = {}
+        self._barrier = dispatcher.c10d_operator("barrier")
         # Its backend is released last: unlike a boxed group, it lets go of the GIL while it ends.
         super().__init__(group, groups.backend_of(group, device_type))
 
@@ -101,6 +102,11 @@ class BelowKernel(Methods):
         operation, buffers, op, root = step = (
             _in_place(step) if step[0] is ALL_REDUCE_INTO else step
         )
+        if operation is ops.BARRIER and self._barrier and not profiler._is_profiler_enabled:
+            tensor, *rest = dispatcher.barrier_arguments(*buffers)
+            results = starmap(self._barrier.redispatch, ((self._keys, tensor, self._boxed, *rest),))
+            works += map(unbox_work, results)
+            return None
         key = operation, op, root, async_op
         if not (found := self._known.get(key) or self._find(*key)) or profiler._is_profiler_enabled:
             return self._long_way.launch(works, step, async_op)

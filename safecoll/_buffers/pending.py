@@ -36,7 +36,8 @@ def note_transfer(device: Accelerator, is_done: Callable[[], bool]) -> DeviceTra
 
 
 def has_unfinished_transfers() -> bool:
-    _drop_finished(len(_transfers))
+    if _transfers:
+        _drop_finished(len(_transfers))
     return bool(_transfers)
 
 

@@ -130,6 +130,9 @@ class Stage:
     def before_sending(self, step: Callable[[], object]) -> None:
         self._preparations.append(step)
 
+    def after_waiting(self, step: Callable[[], object]) -> None:
+        self._write_backs.append(step)
+
     def note_first_bytes(self, buffer: Tensor) -> None:
         """Remember how a receive's buffer begins, for `has_changed` to tell when data comes."""
         if buffer.is_cpu and owns_plain_memory(buffer):

@@ -14,8 +14,8 @@ import torch
 import safecoll
 from safecoll._checks.detectors.report import name_ranks
 from safecoll._cli.hazards import HAZARDS, Hazard
-from safecoll._cli.supervisor import PATIENCE, CannotStart, Job, Supervisor
-from safecoll._torch import torch_dist
+from safecoll._cli.supervisor import DIRECT, PATIENCE, TIMEOUT_SECONDS, CannotStart, Job, Supervisor
+from safecoll._torch import nccl, torch_dist
 
 _LOOPBACK = {"linux": "lo", "darwin": "lo0"}.get(sys.platform)
 # NCCL refuses two ranks on one GPU unless it takes them for two hosts.
@@ -81,11 +81,23 @@ def _run(supervisor: Supervisor, has_gpus: bool) -> int:
         table, is_right = report(backend, plain, safe)
         lines += ["", *table, *_paths(supervisor.paths[backend])]
         status |= not is_right
+        can_end = size > 1 and nccl.may_end_the_process()
+        if can_end and supervisor.paths[backend][0].startswith(DIRECT):
+            line, is_right = _deadline(*supervisor.outcome_of_a_lone_call())
+            lines.append(line)
+            status |= not is_right
     if not has_gpus:
         lines += ["", "nccl: skipped, as there is no GPU for each rank."]
     if 0 in supervisor.job.local_ranks:
         print("\n".join(lines), flush=True)
     return status
+
+
+def _deadline(outcome: str, seconds: float) -> tuple[str, bool]:
+    is_right = outcome == "crash (1)" and seconds >= TIMEOUT_SECONDS
+    ending = "ok, it ended its process" if is_right else f"WRONG, the outcome was a {outcome}"
+    case = f"a direct call with no peer and a timeout of {TIMEOUT_SECONDS} s"
+    return f"Deadline of {case}: {ending} after {seconds:.0f} s.", is_right
 
 
 def _paths(by_rank: list[str]) -> list[str]:

@@ -29,7 +29,10 @@ _START_SECONDS = 120.0
 # Plain torch is expected to hang. safecoll gets time to be right on a busy machine.
 _CASE_SECONDS = {"torch": 3.0, "safecoll": 60.0}
 _PATH = "path"
+_DEADLINE = "deadline"
 _READY = "ready"
+DIRECT = "direct to libnccl"
+TIMEOUT_SECONDS = 2
 
 
 class CannotStart(Exception):
@@ -77,6 +80,13 @@ class Supervisor:
                     if HAZARDS[index].is_corrupting or any(isinstance(v, str) for v in found[-1]):
                         break
         return found
+
+    def outcome_of_a_lone_call(self) -> tuple[str, float]:
+        """What becomes of rank 0 when no peer joins its direct call, and after how many seconds."""
+        with self._team("nccl", "safecoll") as team:
+            self._ask(team, _PATH, _CASE_SECONDS["safecoll"])
+            start = time.monotonic()
+            return self._ask(team, _DEADLINE, TIMEOUT_SECONDS + 15)[0], time.monotonic() - start
 
     @contextlib.contextmanager
     def _team(self, backend: str, library: str) -> Iterator[dict[int, Any]]:
@@ -145,6 +155,8 @@ def _child(job: Job, rank: int, prefix: str, backend: str, library: str, pipe: A
         try:
             if question == _PATH:
                 pipe.send(_path_of_a_call(device))
+            elif question == _DEADLINE:
+                pipe.send(_call_alone(rank, device))
             else:
                 pipe.send(HAZARDS[question].run(own).flatten().tolist())
         except Exception as error:
@@ -152,10 +164,23 @@ def _child(job: Job, rank: int, prefix: str, backend: str, library: str, pipe: A
 
 
 def _path_of_a_call(device: torch.device) -> str:
-    safecoll.all_reduce(torch.zeros(1, device=device))
+    for _ in range(2):  # The first may only start the self-check.
+        safecoll.all_reduce(value := torch.zeros(1, device=device))
+        value.item()
     if reason := communicator_of(groups.default_group(), device.type).transport.detour:
         return f"through torch, because {reason}"
-    return 'direct to libnccl, because the setting nccl is "direct"'
+    reason = (
+        "nothing is lost by that" if settings.nccl == "auto" else 'the setting nccl is "direct"'
+    )
+    return f"{DIRECT}, because {reason}"
+
+
+def _call_alone(rank: int, device: torch.device) -> str:
+    if rank == 0:
+        groups.set_timeout(groups.default_group(), timedelta(seconds=TIMEOUT_SECONDS))
+        safecoll.all_reduce(value := torch.zeros(1, device=device))
+        value.item()
+    return "return"
 
 
 def _keep_crashes_quiet() -> None:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from typing_extensions import override
 
+from safecoll._backends.backend import Backend
 from safecoll._backends.transport import ThroughKernel
 from safecoll._buffers.staging import Stage
 from safecoll._buffers.work import Handle, finish_copies
@@ -31,6 +32,8 @@ from safecoll._torch.compiler import is_compiling
 from safecoll._torch.devices import Accelerator
 from safecoll._torch.groups import NO_TIMEOUT
 from safecoll._torch.operations import BARRIER, Step, new_options
+
+Indices = tuple[int, ...]
 
 _UNNAMED = Fingerprint("barrier")
 _ON_THE_CPU = torch.empty(0, dtype=torch.uint8, device="cpu")
@@ -58,23 +61,45 @@ def barrier(
     if not (name is None or isinstance(name, str)):
         raise TypeError(f"barrier: name is {name!r}. Pass a string.")
     found = _UNNAMED if name is None else Fingerprint("barrier", name=shortened(name))
-    fast = (
-        device_ids is None
-        and timeout is None
-        and not kwargs
-        and for_safe_tensor(group, _ON_THE_CPU)
-    )
-    if fast and fast.backend.is_only_backend and not _accelerator_in_use():
-        return fast.send(_cpu_step(async_op), found, async_op)
+    is_usual = device_ids is None and timeout is None and not kwargs
+    accelerator = _accelerator_in_use()
+    fast = is_usual and not accelerator and for_safe_tensor(group, _ON_THE_CPU)
+    if fast and fast.backend.is_only_backend:
+        return fast.send(_step("cpu", None, (), bool(async_op)), found, async_op)
 
     if is_outsider("barrier", group):
         return None
     group = resolve_group("barrier", group)
-    _check(device_ids, timeout, kwargs)
-    options = new_options("Barrier", bool(async_op))
-    for keyword, value in (kwargs if timeout is None else {**kwargs, "timeout": timeout}).items():
-        setattr(options, keyword, value)
-    return _meet(group, found, options, bool(async_op), list(device_ids or ()), sync_device)
+    if not is_usual:
+        _check(device_ids, timeout, kwargs)
+        kwargs |= {} if timeout is None else {"timeout": timeout}
+    indices = tuple(device_ids or ())
+    backend = (communicator := _communicator_for(group, indices)).backend
+    accelerator, stage = backend.accelerator or accelerator, Stage("barrier")
+    if accelerator:
+        own = _own_devices(accelerator, group, indices)
+        if sync_device and settings.sync_device:
+            # After the call is recorded: a mismatch can leave the device with work that never ends.
+            awaits_stream = backend.accelerator is not None and not async_op
+            stage.before_sending(
+                functools.partial(own_device.finish_device_work, accelerator, own, awaits_stream)
+            )
+    if backend.pending_copies:
+        stage.before_sending(functools.partial(finish_copies, backend.pending_copies))
+
+    index, named = _place(backend, group, indices, own) if backend.accelerator else (None, ())
+    step = (_new_step if kwargs else _step)(
+        backend.device_type, index, named, bool(async_op), **kwargs
+    )
+    subject = None if is_intercepted() else found
+    staged = Staged([step], stage, None if subject else ThroughKernel(group, found))
+    if index is None or not accelerator:
+        return communicator.send(step, subject, async_op, staged)
+    if not async_op:  # The newer NCCL backend's `wait()` blocks only a stream.
+        stage.after_waiting(functools.partial(accelerator.finish_stream, index))
+    with accelerator.using(index):  # Torch allocates on the current device.
+        work = communicator.send(step, subject, async_op, staged)
+    return _DeviceBarrier(work, communicator, accelerator, index) if async_op else None
 
 
 def _accelerator_in_use() -> Accelerator | None:
@@ -82,10 +107,18 @@ def _accelerator_in_use() -> Accelerator | None:
     return accelerator if accelerator and accelerator.is_in_use() else None
 
 
-@functools.cache
-def _cpu_step(async_op: bool) -> Step:
-    (options := new_options("Barrier", async_op)).device = torch.device("cpu")
+def _new_step(
+    device_type: str, index: int | None, named: Indices, async_op: bool, **keywords: Any
+) -> Step:
+    options = new_options("Barrier", async_op)
+    options.device = torch.device(device_type if index is None else f"{device_type}:{index}")
+    options.device_ids = list(named)
+    for keyword, value in keywords.items():
+        setattr(options, keyword, value)
     return BARRIER, (options,), None, None
+
+
+_step = functools.cache(_new_step)
 
 
 def _check(device_ids: Any, timeout: Any, kwargs: dict[str, Any]) -> None:
@@ -98,47 +131,32 @@ def _check(device_ids: Any, timeout: Any, kwargs: dict[str, Any]) -> None:
         raise TypeError(f"barrier: timeout is {timeout!r}. Pass a datetime.timedelta.")
 
 
-def _meet(
-    group: Any, found: Fingerprint, options: Any, async_op: bool, indices: list[int], syncs: bool
-) -> MaybeWork:
-    communicator, stage = _communicator_for(group, indices), Stage("barrier")
-    backend = communicator.backend
-    if accelerator := backend.accelerator or _accelerator_in_use():
-        count = accelerator.count()
-        if not all(0 <= index < count for index in indices):
-            raise ValueError(f"barrier: device_ids is {indices}. Pass indices below {count}.")
-        if syncs and settings.sync_device:
-            # After the call is recorded: a mismatch can leave the device with work that never ends.
-            busy = indices or [own_device.device_index(accelerator, group)]
-            awaits_stream = backend.accelerator is not None and not async_op
-            stage.before_sending(
-                functools.partial(own_device.finish_device_work, accelerator, busy, awaits_stream)
-            )
-    stage.before_sending(functools.partial(finish_copies, backend.pending_copies))
-    step, subject = (BARRIER, (options,), None, None), None if is_intercepted() else found
-    staged = Staged([step], stage, None if subject else ThroughKernel(group, found))
-    if not (accelerator := backend.accelerator):
-        options.device = torch.device(backend.device_type)
-        return communicator.send(step, subject, async_op, staged)
-
-    indices = [] if backend.has_one_device else indices  # The host must wait where it really runs.
-    index = indices[0] if indices else own_device.device_index(accelerator, group)
-    options.device = torch.device(backend.device_type, index)
-    if indices or not own_device.backend_knows_better(accelerator, group):
-        options.device_ids = indices or [index]
-    with accelerator.using(index):  # Torch allocates on the current device.
-        work = communicator.send(step, subject, True, staged)
-    handle = _DeviceBarrier([work] if work else [], communicator, accelerator, index)
-    return handle if async_op else handle.wait() and None
+def _own_devices(accelerator: Accelerator, group: Any, indices: Indices) -> Indices:
+    if indices and not all(0 <= index < accelerator.count() for index in indices):
+        raise ValueError(
+            f"barrier: device_ids is {list(indices)}. Pass indices below {accelerator.count()}."
+        )
+    return indices or (own_device.device_index(accelerator, group),)
 
 
-def _communicator_for(group: Any, device_ids: list[int]) -> Communicator:
+def _place(backend: Backend, group: Any, indices: Indices, own: Indices) -> tuple[int, Indices]:
+    """The device on which the barrier really runs, and those to name to the backend."""
+    assert backend.accelerator
+    if indices and backend.has_one_device:
+        indices, own = (), _own_devices(backend.accelerator, group, ())
+    is_named = indices or not own_device.backend_knows_better(backend.accelerator, group)
+    return own[0], own if is_named else ()
+
+
+def _communicator_for(group: Any, device_ids: Indices) -> Communicator:
     """That of the backend which torch's barrier would use, so a plain rank can meet this one."""
+    usual = devices.default_accelerator()
+    if usual and (found := communicator_of(group, usual.type)).backend.is_alone:
+        return found
     served = groups.device_types(group)
     others = [device_type for device_type in served if device_type != "cpu"]
     if not others:
         return communicator_of(group, "cpu")
-    usual = devices.default_accelerator()
     on_device = communicator_of(group, usual.type if usual and usual.type in others else others[0])
     if "cpu" not in served:
         return on_device
@@ -149,12 +167,12 @@ def _communicator_for(group: Any, device_ids: list[int]) -> Communicator:
 
 
 class _DeviceBarrier(Handle):
-    """The newer NCCL backend's `wait()` blocks only a stream; this one blocks the host."""
+    """Its `wait()` blocks the host."""
 
     def __init__(
-        self, works: list[Any], communicator: Communicator, accelerator: Accelerator, index: int
+        self, work: Any, communicator: Communicator, accelerator: Accelerator, index: int
     ) -> None:
-        super().__init__(works)
+        super().__init__([work] if work else [])
         self._ledger, self._accelerator, self._index = communicator.ledger, accelerator, index
         if self._ledger:
             self.explain = self._ledger.explain
@@ -164,8 +182,7 @@ class _DeviceBarrier(Handle):
         attended = self._ledger.attended() if self._ledger else contextlib.nullcontext()
         with attended, self._accelerator.using(self._index):
             is_done = super().wait(timeout)
-            if not self._accelerator.is_capturing():
-                self._accelerator.stream(self._index).synchronize()
+            self._accelerator.finish_stream(self._index)
         return is_done
 
     @override

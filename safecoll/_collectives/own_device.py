@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
 from typing import Any
 
 from safecoll._buffers import pending
@@ -41,7 +42,7 @@ def backend_knows_better(accelerator: Accelerator, group: Any) -> bool:
 
 
 def finish_device_work(
-    accelerator: Accelerator, indices: list[int], awaits_stream: bool = False
+    accelerator: Accelerator, indices: Sequence[int], awaits_stream: bool = False
 ) -> None:
     """Wait for whole devices, unless that could deadlock.
 
@@ -53,7 +54,7 @@ def finish_device_work(
     if not indices or accelerator.is_capturing():
         return
     if awaits_stream and pending.has_unfinished_transfers():
-        accelerator.stream(indices[0]).synchronize()
+        accelerator.finish_stream(indices[0])
     if not pending.has_unfinished_transfers():
         finish_all_copies()
         for index in indices:

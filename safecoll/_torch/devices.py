@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
+from typing_extensions import override
 
 from safecoll._torch import C, untyped_torch
 from safecoll._torch.tensors import without_neg_bit
+
+_AS_IT_IS = nullcontext()
 
 
 class Accelerator:
@@ -23,23 +26,56 @@ class Accelerator:
         self.is_in_use: Callable[[], bool] = module.is_initialized
         self.count: Callable[[], int] = module.device_count
         self.current: Callable[[], int] = module.current_device
-        self.using: Callable[[int], AbstractContextManager[object]] = module.device
         self.stream: Callable[[int | None], Any] = module.current_stream
         # Whether the current stream is recording a graph, which forbids waiting on the host.
         self.is_capturing: Callable[[], bool] = getattr(module, "is_current_stream_capturing", bool)
 
     def has_context(self, index: int) -> bool:
         """Whether this process has used the device. Only CUDA can tell its devices apart."""
-        return self.is_in_use() and (self.type != "cuda" or C._cuda_hasPrimaryContext(index))
+        return self.is_in_use()
+
+    def using(self, index: int) -> AbstractContextManager[object]:
+        return _AS_IT_IS if self.current() == index else self._module.device(index)
 
     def synchronize(self, index: int) -> None:
-        getattr(torch, "accelerator", torch.cuda).synchronize(torch.device(self.type, index))
+        self._module.synchronize(torch.device(self.type, index))
+
+    def finish_stream(self, index: int) -> None:
+        """Wait for the device's current stream, unless it only records."""
+        if not self.is_capturing():
+            self.stream(index).synchronize()
 
     def completed_future(self, index: Any) -> Any:
         """Its callbacks run at once, on a spare stream of the device."""
         future: Any = torch.futures.Future(devices=[torch.device(self.type, index)])
         future.set_result([])
         return future
+
+
+class _Cuda(Accelerator):
+    """The same without torch.cuda's Python, which costs a barrier several times its own work."""
+
+    def __init__(self) -> None:
+        super().__init__("cuda")
+        self.is_capturing = C._cuda_isCurrentStreamCapturing
+        self._latest_stream: tuple[object, Any] = None, None
+
+    @override
+    def has_context(self, index: int) -> bool:
+        return self.is_in_use() and C._cuda_hasPrimaryContext(index)
+
+    @override
+    def synchronize(self, index: int) -> None:
+        with self.using(index):
+            C._cuda_synchronize()
+
+    @override
+    def finish_stream(self, index: int) -> None:
+        if not self.is_capturing():
+            latest, key = self._latest_stream, C._cuda_getCurrentStream(index)
+            if latest[0] != key:
+                latest = self._latest_stream = key, self.stream(index)
+            latest[1].synchronize()
 
 
 def keep_alive(tensor: Tensor, stream: Any) -> None:
@@ -58,6 +94,8 @@ def accelerator(device_type: str) -> Accelerator | None:
     """None for the CPU, and for device types without streams."""
     module = None if device_type == "cpu" else getattr(torch, device_type, None)
     has_streams = hasattr(module, "current_stream") and hasattr(module, "is_initialized")
+    if device_type == "cuda" and torch.backends.cuda.is_built():
+        return _Cuda()
     return Accelerator(device_type) if has_streams else None
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from datetime import timedelta
 from typing import Any, NamedTuple
 
 import torch
@@ -59,6 +60,14 @@ def trailing_arguments(
     return [
         values[n] for n in names[names.index("process_group") + 1 : names.index("async_op") + 1]
     ]
+
+
+@functools.lru_cache(maxsize=16)
+def barrier_arguments(options: Any) -> tuple[Any, ...]:
+    """Those before the group, then those after it."""
+    tensor = torch.empty(0, dtype=torch.uint8, device=options.device)
+    milliseconds = options.timeout // timedelta(milliseconds=1)
+    return tensor, options.device_ids, options.asyncOp, milliseconds
 
 
 def device_keys(device_type: str) -> Any:

@@ -98,6 +98,10 @@ def group_timeout(group: Any, device_type: str) -> timedelta:
     return timeout
 
 
+def set_timeout(group: Any, timeout: timedelta) -> None:
+    (getattr(c10d, "set_timeout", None) or c10d._set_pg_timeout)(timeout, group)
+
+
 def has_run_a_collective(group: Any, device_type: str) -> bool:
     return bool(backend_of(group, device_type)._get_sequence_number_for_group())
 

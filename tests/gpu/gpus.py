@@ -51,17 +51,27 @@ def ones(*shape, dtype=None):
     return torch.ones(shape, dtype=dtype, device="cuda")
 
 
+def warm_up():
+    """Connect, and give the direct path's self-check time to pass. Every rank must call this."""
+    for module in (torch_dist, safecoll, safecoll):
+        module.all_reduce(torch.zeros(1, device="cuda"))
+        torch.cuda.synchronize()
+
+
 def take(path):
     """Choose a path, and make sure that calls take it. Every rank must call this."""
     safecoll.configure(nccl=path)
-    torch_dist.all_reduce(torch.zeros(1, device="cuda"))
-    assert went_through_torch(safecoll.all_reduce, torch.zeros(1, device="cuda")) == (
-        path == "torch"
-    ), detour()
+    warm_up()
+    is_torchs = went_through_torch(safecoll.all_reduce, torch.zeros(1, device="cuda"))
+    assert is_torchs == (path == "torch"), detour()
+
+
+def transport(group=None):
+    return communicator_of(group or torch_dist.group.WORLD, "cuda").transport
 
 
 def detour(group=None):
-    return communicator_of(group or torch_dist.group.WORLD, "cuda").transport.detour
+    return transport(group).detour
 
 
 def went_through_torch(call, *args, **kwargs):

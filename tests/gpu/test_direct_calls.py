@@ -306,11 +306,9 @@ def test_polling_ends_on_an_abort_and_the_communicator_is_not_used_again(join):
 
 
 @on_gpus(1)
-def test_the_path_is_opt_in_and_a_declined_call_with_out_still_reduces_its_input(join):
+def test_a_declined_call_with_out_still_reduces_its_input(join):
     join()
-    assert went_through_torch(dist.all_reduce, ones(1))
-    assert went_through_torch(dist.all_reduce, ones(1))
-    dist.configure(nccl="direct")
+    take("direct")
     for out in (ones(2), ones(2, 2)[:, 0]):
         group = dist.new_group()
         dist.all_reduce(ones(2) * 3, group=group, out=out)

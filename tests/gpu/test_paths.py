@@ -190,9 +190,10 @@ def test_calls_inside_torch_func(path):
     assert_works_under_torch_func("cuda")
 
 
-@on_both_paths
-def test_the_self_test_passes_and_names_its_path(path):
+@pytest.mark.parametrize("path", ["torch", pytest.param("", marks=needs_the_direct_path)])
+def test_the_self_test_passes_names_its_path_and_proves_the_deadline(path):
     variables = {"SAFECOLL_NCCL": path, "PYTHONPATH": os.environ.get("PYTHONPATH", ""), **VISIBLE}
     output = run([sys.executable, "-m", "safecoll", "selftest"], env=variables, timeout=280)
-    said = {"torch": 'through torch, because the setting nccl is "torch"', "direct": "direct to"}
-    assert f"Path: {said[path]}" in output.partition("\nnccl ")[2]
+    said = 'through torch, because the setting nccl is "torch"' if path else "direct to libnccl, b"
+    assert f"Path: {said}" in output.partition("\nnccl ")[2]
+    assert ("of 2 s: ok, it ended its process" in output) == (not path)

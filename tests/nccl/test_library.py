@@ -28,8 +28,8 @@ def path():
     return wheel.library()
 
 
-def header_version():
-    return tuple(wheel.numbers()[f"NCCL_{part}"] for part in ("MAJOR", "MINOR", "PATCH"))
+def bind(path):
+    return libnccl.Library(ctypes.CDLL(path).__getitem__)
 
 
 def test_the_enums_are_the_headers():
@@ -61,9 +61,8 @@ def test_the_headers_types_have_the_sizes_that_the_binding_assumes(tmp_path):
 
 
 @on_ranks(1)
-def test_every_symbol_resolves_and_the_version_is_the_headers(join, path):
-    library = libnccl.Library(path)
-    assert library.version() == header_version()
+def test_every_symbol_resolves(join, path):
+    library = bind(path)
     for symbol, (result, *arguments) in libnccl.SIGNATURES.items():
         function = getattr(library, symbol)
         assert (function.restype, list(function.argtypes)) == (result, arguments)
@@ -71,7 +70,7 @@ def test_every_symbol_resolves_and_the_version_is_the_headers(join, path):
 
 @on_ranks(1)
 def test_a_real_error_becomes_an_exception_with_nccls_text(join, path):
-    library, invalid = libnccl.Library(path), wheel.numbers()["ncclInvalidArgument"]
+    library, invalid = bind(path), wheel.numbers()["ncclInvalidArgument"]
     for symbol, (_, *arguments) in libnccl.SIGNATURES.items():
         if len(arguments) > 2:  # A call that sends, given no communicator.
             function = getattr(library, symbol)
@@ -83,17 +82,13 @@ def test_a_real_error_becomes_an_exception_with_nccls_text(join, path):
 
 
 @on_ranks(1)
-def test_only_the_library_that_torch_has_loaded_is_used(join, path):
+def test_only_the_library_that_torch_calls_is_used(join, path, tmp_path):
+    (source := tmp_path / "other.c").write_text("int ncclAllReduce(void) { return 1; }")
+    ctypes.CDLL(wheel.build(tmp_path / "other.so", source), ctypes.RTLD_GLOBAL)  # Too late.
+    real = ctypes.CDLL(path)
     if not nccl.version():
         with pytest.raises(OSError, match="does not use a shared libnccl"):
             libnccl.load()
-        ctypes.CDLL(path)  # As a CUDA build does on import.
-        nccl.version = header_version
-    loaded = libnccl.load()
-    assert loaded._handle == ctypes.CDLL(path)._handle
-    assert not torch.cuda.is_initialized()
-
-    libnccl.load.cache_clear()
-    nccl.version = lambda: (2, 11, 4)
-    with pytest.raises(OSError, match=r"is version 2\.\d+\.\d+, but torch was built with 2.11.4"):
-        libnccl.load()
+        return
+    bound, own = (ctypes.cast(e.ncclAllReduce, ctypes.c_void_p) for e in (libnccl.load(), real))
+    assert bound.value == own.value and not torch.cuda.is_initialized()

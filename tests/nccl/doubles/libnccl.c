@@ -210,7 +210,11 @@ ncclResult_t ncclCommSplit(ncclComm_t parent, int color, int key, ncclComm_t *co
 }
 
 /* Its kernels end as if they had succeeded. */
-ncclResult_t ncclCommAbort(ncclComm_t comm) { return comm->is_aborted = comm->is_freed = 1, usleep(300000), ncclSuccess; }
+ncclResult_t ncclCommAbort(ncclComm_t comm) {
+    comm->is_aborted = comm->is_freed = 1;
+    return usleep(300000), ncclSuccess;
+}
+
 ncclResult_t ncclCommFinalize(ncclComm_t comm) { return double_reach(comm->last_launch), ncclSuccess; }
 ncclResult_t ncclCommDestroy(ncclComm_t comm) { return comm->is_freed = 1, ncclCommFinalize(comm); }
 ncclResult_t ncclCommCount(const ncclComm_t comm, int *size) { return *size = comm->size, ncclSuccess; }

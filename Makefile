@@ -37,6 +37,7 @@ bench: $(VENV)/$(if $(filter gloo,$(BACKEND)),trainers,installed)
 	$(BIN)/python -m benchmarks.host_time --backend $(BACKEND)
 	$(BIN)/python -m benchmarks.large --backend $(BACKEND)
 	$(BIN)/python -m benchmarks.checks_cost --backend $(BACKEND)
+	$(BIN)/python -m benchmarks.common_calls --backend $(BACKEND)
 	$(BIN)/python -m benchmarks.compiled --backend $(BACKEND)
 ifeq ($(BACKEND),gloo)
 	$(BIN)/python -m benchmarks.faults

@@ -16,14 +16,17 @@ def at_level(checks, call, repeats, path="torch", until_done=False):
     """Plain torch is measured with no trace of the checks, so they restart for each sample."""
 
     def measure():
-        safecoll.configure(checks=checks)
-        safecoll.watch()
-        torch_dist.barrier()
         for _ in range(min(repeats // 4, 20)):
             call()
         return timed(call, repeats, until_done=until_done)()
 
-    return on_path(path, measure)
+    def restart_and_measure():
+        safecoll.configure(checks=checks)
+        safecoll.watch()
+        torch_dist.barrier()
+        return on_path(path, measure)()
+
+    return restart_and_measure
 
 
 def detail_group():

@@ -15,6 +15,7 @@ from benchmarks import harness
 from benchmarks.checks_cost import at_level
 from benchmarks.harness import heading, report, say, timed
 from safecoll._communicator import communicator_of
+from safecoll._torch import dispatcher
 from safecoll._torch.operations import ALL_REDUCE
 
 IS_DOUBLE = "CUDA_DOUBLE_DEVICES" in os.environ
@@ -81,11 +82,33 @@ def on_nccl(tensor):
         lambda: safecoll.functional.all_reduce(tensor),
     )
     compare("`functional.all_reduce`", *both, 0.7, ("torch, on a clone", "safecoll, direct"))
+    at_level("on", both[1], 8, "auto")()
+    if detour := communicator_of(torch_dist.group.WORLD, "cuda").transport.detour:
+        raise RuntimeError(f"the calls did not go direct, because {detour}")
     if not IS_DOUBLE:
         column = tensor.new_zeros(4, 2)[:, 0]
         both = lambda: by_hand(column), lambda: safecoll.all_reduce(column)
         compare("strided `all_reduce`", *both, 1.5, ("by hand", "safecoll"))
     compare("`barrier`", torch_dist.barrier, safecoll.barrier, 1.5, repeats=50)
+
+
+def under_kernels(call, repeats, until_done=False):
+    """The checks' kernel, beside one that only passes the call on: the least that it could cost."""
+    plain, checked = (at_level(c, call, repeats, until_done=until_done) for c in ("off", "on"))
+    below = dispatcher.c10d_operator("allreduce_").redispatch
+
+    def empty_kernel(keys, *arguments):
+        return below(keys & dispatcher.KEYS_BELOW_BACKEND_SELECT, *arguments)
+
+    def with_an_empty_kernel():
+        safecoll.configure(checks="off")
+        library = torch.library.Library("c10d", "IMPL")
+        library.impl("allreduce_", empty_kernel, "BackendSelect", with_keyset=True)
+        seconds = plain()
+        dispatcher.destroy_library(library)
+        return seconds
+
+    return {"torch": plain, "an empty kernel": with_an_empty_kernel, "checks on": checked}
 
 
 def small_calls(join):
@@ -99,8 +122,8 @@ def small_calls(join):
     else:
         on_nccl(tensor)
     target = 1.5 if torch.__version__ >= "2.14" else 1.8
-    both = [lambda: torch_dist.all_reduce(tensor)] * 2
-    compare("a call of DDP or FSDP", *both, target, ("torch", "torch, checks on"))
+    measures = under_kernels(lambda: torch_dist.all_reduce(tensor), 200)
+    report("a call of DDP or FSDP", measures, 100, {"checks on": target})
 
 
 def host_bound_step(join):
@@ -117,8 +140,7 @@ def host_bound_step(join):
         model(batch).square().mean().backward()
         optimizer.step()
 
-    levels = {"torch": "off", "checks on": "on"}
-    measures = {name: at_level(level, step, 8, until_done=True) for name, level in levels.items()}
+    measures = under_kernels(step, 8, until_done=True)
     for _ in range(3):
         step()
     buckets = len(model.reducer._get_zeros_like_grad_buckets())
@@ -131,7 +153,10 @@ def the_check_alone(join):
     tensor, rank, size = torch.zeros(4), safecoll.get_rank(), safecoll.get_world_size()
     ledger = communicator_of(safecoll.new_group(), "cpu").ledger
     step, times = (ALL_REDUCE, ([tensor],), "SUM", None), []
-    measure = timed(lambda: ledger.record(tensor, step, [0]), 500)
+    # The frames of a call, which the ledger looks past because they are safecoll's.
+    frames = "def all_reduce(): send()\ndef send(): ledger.record(tensor, step, [0])"
+    exec(compile(frames, safecoll.__file__, "exec"), names := dict(locals()))
+    measure = timed(names["all_reduce"], 500)
     for turn in list(range(size)) * 40:
         times += [measure()] if turn == rank else []
         safecoll.barrier()

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import atexit
 import collections
-import ctypes
 import functools
 import math
 import multiprocessing.util
@@ -39,9 +38,9 @@ _LEAVING_SECONDS = 1.0
 class Track:
     """The direct calls on one stream. Marks on two streams may land in either order."""
 
-    def __init__(self, communicator: int) -> None:
+    def __init__(self, communicator: int, stream: int) -> None:
         self.communicator, self.word = communicator, marks.new_word()
-        self.address, self.count = ctypes.addressof(self.word), 0
+        self.write_mark, self.count = marks.writer(stream, self.word), 0
         # For each call that may be unfinished: its number here, its name, and its ledger's number.
         self.calls: collections.deque[tuple[int, str, int]] = collections.deque()
         # When the oldest of them was first seen to be that, and its number.

@@ -42,7 +42,7 @@ class Direct(Transport):
         through_torch: Transport,
     ) -> None:
         """Raises OSError, saying why, if the group cannot use the direct path."""
-        self._nccl, self._write_mark = libnccl.load(), marks.writer()
+        self._nccl, _ = libnccl.load(), marks.driver_function()
         self._deadline, self._ledger = deadline_of(group), ledger
         self._communicator, self._calls_so_far, self._has_failed = backend
         self._is_auto, self._hooks, self._through_torch = is_auto, hooks.of(group), through_torch
@@ -101,7 +101,8 @@ class Direct(Transport):
                     self._deadline.light()
             try:
                 if type(arguments) is tuple:
-                    works.extend(starmap(function, (arguments + where,)))  # Success is 0.
+                    converted = function.converted(*arguments, *where)
+                    works.extend(starmap(function.unchecked, (converted,)))  # Success is 0.
                 else:
                     function = self._launch_group(works, function, arguments, where)
             finally:
@@ -109,10 +110,8 @@ class Direct(Transport):
                     self._settle(works, function)
         finally:
             try:
-                if track and (
-                    result := self._write_mark(where[1], track.address, track.count & MASK, 0)
-                ):
-                    self._mark_again(result, where[1], track)
+                if track and (result := track.write_mark(track.count & MASK, 0)):
+                    self._mark_again(result, track)
             finally:
                 for target, source in copies if copies and works else ():
                     target.data.copy_(source.data)
@@ -131,7 +130,7 @@ class Direct(Transport):
             return self._through_torch.launch(works, step, async_op)
         call = functools.partial(self._through_torch.launch, works, step, async_op)
         hooks.find_out(
-            self._hooks, call, lambda file: site.owner_of(file) in ("safecoll", "python")
+            self._hooks, call, lambda file: site.owner_of(file) not in ("user", "package")
         )
 
     def _adopt(self, where: tuple[int, int], index: int, is_captured: object) -> bool:
@@ -154,16 +153,16 @@ class Direct(Transport):
                 if not marks.have_worked(index, stream):
                     self.detour = "the GPU has yet to reach the mark of the self-check"
                     return False
-                tracks[where] = Track(communicator)
+                tracks[where] = Track(*where)
         except (OSError, RuntimeError) as error:
             self._give_up(error)
             return False
         self._device_of[communicator] = index
         return True
 
-    def _mark_again(self, result: int, stream: int, track: Track) -> None:
+    def _mark_again(self, result: int, track: Track) -> None:
         try:
-            marks.write_again(result, stream, track.address, track.count & MASK)
+            marks.write_again(result, track.write_mark, track.count & MASK)
         except OSError as error:
             track.calls.pop()
             self._give_up(error)

@@ -59,6 +59,8 @@ class Library:
         for symbol, (result, *arguments) in SIGNATURES.items():
             function = vars(self)[symbol] = find(symbol)
             function.restype, function.argtypes = result, arguments
+            # Converting arguments is most of what ctypes costs, and the same ones come every step.
+            function.unchecked, function.converted = find(symbol), _converter(arguments)
 
     if TYPE_CHECKING:
 
@@ -85,6 +87,14 @@ class Library:
         # NCCL keeps one last error for the process, and ignores the communicator.
         last = (self.ncclGetLastError(None) or b"").decode(errors="replace").strip()
         return f"NCCL error {result}{where}: {text}" + (f"\nLast error: {last}" if last else "")
+
+
+def _converter(types: list[Any]) -> Callable[..., tuple[Any, ...]]:
+    @functools.lru_cache(maxsize=2048)
+    def convert(*values: Any) -> tuple[Any, ...]:
+        return tuple(kind.from_param(value) for kind, value in zip(types, values, strict=True))
+
+    return convert
 
 
 @functools.cache

@@ -7,9 +7,12 @@ import functools
 import os
 import time
 from collections.abc import Callable
-from ctypes import c_uint, c_uint32, c_uint64, c_void_p
+from ctypes import c_uint32, c_void_p
 
 import torch
+
+# Queues a write. It takes the value and 0, and returns the driver's result.
+Writer = Callable[[int, int], int]
 
 MASK = 2**32 - 1
 INVALID_CONTEXT = 201
@@ -24,21 +27,24 @@ _probes: dict[int, tuple[c_uint32, torch.cuda.Event]] = {}
 
 
 @functools.cache
-def writer() -> Callable[[int, int, int, int], int]:
-    """Takes a stream, an address, a value and 0. Raises OSError, saying why, if there is none."""
+def driver_function() -> Callable[..., int]:
+    """Raises OSError, saying why, if there is none."""
     try:
-        write = ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD | os.RTLD_LAZY).cuStreamWriteValue32_v2
+        return ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD | os.RTLD_LAZY).cuStreamWriteValue32_v2
     except (OSError, AttributeError):
         raise OSError("the CUDA driver has no cuStreamWriteValue32_v2") from None
-    write.argtypes = c_void_p, c_uint64, c_uint32, c_uint
-    return write
 
 
-def write_again(result: int, stream: int, address: int, value: int) -> None:
+def writer(stream: int, word: c_uint32) -> Writer:
+    places = map(c_void_p.from_param, (stream, ctypes.addressof(word)))
+    return functools.partial(driver_function(), *places)
+
+
+def write_again(result: int, write: Writer, value: int) -> None:
     """After a write gave `result`. Raises OSError if it cannot be made."""
     if result == INVALID_CONTEXT:  # This thread has yet to use CUDA.
         torch.cuda.current_stream().query()
-        result = writer()(stream, address, value, 0)
+        result = write(value, 0)
     if result:
         raise OSError(f"cuStreamWriteValue32 gave error {result}")
 
@@ -66,8 +72,8 @@ def have_worked(index: int, stream: int) -> bool:
     patience = 0.0
     if index not in _probes:
         word, event, patience = new_word(), torch.cuda.Event(), _PROBE_SECONDS
-        address = ctypes.addressof(word)
-        write_again(writer()(stream, address, MASK, 0), stream, address, MASK)
+        write = writer(stream, word)
+        write_again(write(MASK, 0), write, MASK)
         event.record()
         _probes[index] = word, event
     (word, event), until = _probes[index], time.monotonic() + patience

@@ -26,6 +26,7 @@ seen_boxed_ops: dict[str | None, Any] | None = (
     {} if GROUPS_HAVE_HOOKS and not hasattr(ReduceOp, "boxed") else None
 )
 unbox_group: Callable[[Any], Any] = c10d.ProcessGroup.unbox
+_unbox_op = getattr(ReduceOp, "unbox", None)
 unbox_work: Callable[[Any], Any] = c10d.Work.unbox
 
 
@@ -76,6 +77,8 @@ def device_keys(device_type: str) -> Any:
 
 def boxed_op_name(op: Any) -> str | None:
     """None through torch 2.9, whose kernels cannot read the op."""
+    if _unbox_op:
+        return _OP_NAMES.get(int(_unbox_op(op).op))
     return _OP_NAMES.get(op.op()) if can_read_boxed_ops() else None
 
 

@@ -107,7 +107,7 @@ estimate = _Estimate()
 
 
 def follow(on_batch: Callable[[Any], None]) -> Callable[[], None]:
-    """Keep `estimate` true, and pass on the work of each coalesced batch.
+    """Keep `estimate` true, and pass on None as each coalesced batch starts, then its work.
 
     Returns the function that ends this.
     """
@@ -122,7 +122,8 @@ def follow(on_batch: Callable[[Any], None]) -> Callable[[], None]:
 
     start, end = (functools.partial(estimating, is_running) for is_running in (True, False))
     return listen(
-        {"_start_time_estimate": start, "_end_time_estimate": end, "_end_coalescing": batching}
+        {"_start_time_estimate": start, "_end_time_estimate": end}
+        | dict.fromkeys(("_start_coalescing", "_end_coalescing"), batching)
     )
 
 

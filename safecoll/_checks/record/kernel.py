@@ -94,7 +94,7 @@ class Announcement:
 
 class _Thread(threading.local):
     announcement: Announcement | None = None
-    # The device of the transfers in an open batch, which have no works of their own.
+    # The device of the transfers in an open batch, whose own works mean nothing.
     batch_device: Accelerator | None = None
 
 
@@ -159,10 +159,9 @@ def _kernel(name: str, operator: dispatcher.Operator, ledger_of: LedgerOf) -> Ca
                 announced.works.append(work_in(results[0]))
             raise
         if ledger and ledger.device and name in _TRANSFERS and not announced:
+            _thread.batch_device = ledger.device
             if work := work_in(results[0]):
                 pending.note_transfer(ledger.device, work.is_completed)
-            else:
-                _thread.batch_device = ledger.device
         return results[0]
 
     return kernel
@@ -201,5 +200,8 @@ def _flat(values: Any) -> list[Tensor]:
     """The tensors in nested lists."""
     tensors: list[Tensor] = []
     for value in values:
-        tensors += _flat(value) if type(value) is list else (value,)
+        if type(value) is not list:
+            tensors.append(value)
+        else:
+            tensors += _flat(value) if value and type(value[0]) is list else value
     return tensors

@@ -101,6 +101,8 @@ class Communicator:
         """It takes up where an earlier attempt left off."""
         (steps, stage, transport), is_resumed = staged, bool(works)
         stage.prepare()
+        if self.ledger and not works:  # An abort may have ended a wait for the device.
+            self.ledger.raise_error()
         # `wait_tensor` must find the handle, and not the works inside it.
         with groups.not_registering() if registers_works() else _AS_USUAL:
             for step in steps[len(works) :]:

@@ -88,8 +88,14 @@ static int takes_part(const Call *call, int rank) {
     return is_transfer(call) ? rank == call->peer : call->count > 0;
 }
 
+/* Read once, because a test may change the environment while a stream's thread runs. */
+static char folder[512];
+__attribute__((constructor)) static void find_folder(void) {
+    snprintf(folder, sizeof folder, "%s", getenv("NCCL_DOUBLE_FOLDER") ?: "");
+}
+
 static void next_path(char *path, const Call *call, int from, int to, long *number) {
-    sprintf(path, "%s/%s-%d-%d-%d-%ld", getenv("NCCL_DOUBLE_FOLDER"), call->comm->name,
+    sprintf(path, "%s/%s-%d-%d-%d-%ld", folder, call->comm->name,
             is_transfer(call), from, to, (*number)++);
 }
 

@@ -5,7 +5,9 @@ import typing as _typing
 import torch.distributed as _dist
 
 from safecoll._configure import configure as configure
+from safecoll._errors import LostRankError as LostRankError
 from safecoll._errors import MismatchError as MismatchError
+from safecoll._errors import StallError as StallError
 
 __version__ = "0.3.0"
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from safecoll._backends.backend import Backend
+from safecoll._backends.backend import NO_DTYPES, Backend
 from safecoll._backends.gloo import Gloo
 from safecoll._backends.nccl import Nccl
 from safecoll._backends.transport import Transport
@@ -52,6 +52,9 @@ class Communicator:
         self.group_ranks = groups.group_ranks(group)
         self.ledger = session.ledger_of(group, backend.device_type)
         self.transport = backend.transport(group, self.ledger)
+        self.is_debugged = settings.checks == "debug" and self.ledger is not None
+        # Those of the fast path, by op.
+        self.safe_dtypes = NO_DTYPES if self.is_debugged else backend.native_dtypes
 
     def peer(self, global_rank: object, group_rank: object) -> int | None:
         """The group rank named by exactly one of the two; None if it needs a closer look."""
@@ -79,7 +82,7 @@ class Communicator:
             if ledger is not None:
                 ledger.is_attended, receipt = True, [0]
                 if subject is not None:
-                    ledger.record(subject, step, receipt)
+                    ledger.record(subject, step, receipt, async_op)
             if staged is None:
                 self.transport.launch(works, step, async_op)
                 if async_op:
@@ -89,7 +92,7 @@ class Communicator:
             else:
                 handle = self._finish_staged(works, staged, async_op)
         except BaseException as error:
-            self._undo(error, works, receipt if ledger else [], staged, async_op)
+            self._undo(error, step, works, receipt if ledger else [], staged, async_op)
             raise
         if ledger is not None:
             ledger.is_attended = False
@@ -121,19 +124,20 @@ class Communicator:
     def _undo(
         self,
         error: BaseException,
+        step: Step,
         works: list[Any],
-        receipt: list[int],
+        receipt: list[Any],
         staged: Staged | None,
         async_op: bool,
     ) -> None:
         """Take back a call that was not sent. One that a signal cut into finishes, as in torch."""
         ledger = self.ledger
         try:
-            if ledger and not works:
+            if ledger and not (works or groups.is_connection_loss(error)):
                 ledger.retract(receipt)
             if not is_interruption(error):
-                if ledger and isinstance(error, RuntimeError):
-                    ledger.explain()
+                if ledger and isinstance(error, RuntimeError) and not hasattr(error, "report"):
+                    ledger.explain(error, step[3] if step[0] in TRANSFERS else None)
             elif works and staged:
                 with contextlib.suppress(RuntimeError):  # The handler's is the one to raise.
                     self._finish_staged(works, staged, async_op)
@@ -144,7 +148,12 @@ class Communicator:
     def handle(self, works: Sequence[Any], step: Step, stage: Stage | None) -> Any:
         handle = self.backend.handle(works, step, stage, self.ledger is not None)
         if self.ledger and isinstance(handle, Handle):
-            handle.explain = self.ledger.explain
+            handle.ledger, handle.issued = self.ledger, self.ledger.latest(step)
+        if self.is_debugged:
+            from safecoll._checks.record.in_flight import WatchedWork
+
+            is_queued = self.ledger and self.ledger.device and step[0] not in TRANSFERS
+            handle = WatchedWork(handle, stage, step[0].kind, self.ledger if is_queued else None)
         if registers_works():
             written = stage.results if stage and stage.results else pytree.tree_leaves(step[1][0])
             return RegisteredWork(handle, [each for each in written if isinstance(each, Tensor)])
@@ -205,7 +214,7 @@ def for_safe_tensor(
         found = communicator_of(group, device_type)
     backend = found.backend
     # No native dtype is complex, so there is no conj bit to test.
-    if tensor.dtype not in backend.native_dtypes[op] or backend.pending_copies:
+    if tensor.dtype not in found.safe_dtypes[op] or backend.pending_copies:
         return None
     return None if op == "AVG" and backend.averages_in_place and is_tracked(tensor) else found
 

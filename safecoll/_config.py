@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
+import re
 import sys
 import tempfile
 from collections.abc import Callable, Mapping
@@ -13,6 +15,8 @@ from typing import Any
 
 _SWITCH = {"1": True, "true": True, "on": True, "0": False, "false": False, "off": False}
 
+STRICT_LEVELS = ("strict", "debug")
+
 
 @dataclass
 class Settings:
@@ -21,6 +25,10 @@ class Settings:
     shm_dir: str = "/dev/shm" if sys.platform == "linux" else tempfile.gettempdir()
     sync_device: bool = True
     nccl: str = "auto"
+    fail_after: float = math.inf
+    # A function, or its name as "module:function".
+    on_report: Callable[[dict[str, Any]], object] | str | None = None
+    report_dir: str | None = None
     # Replaced when a setting changes or the checks start or end. What is cached goes with it.
     revision: object = field(default_factory=object)
 
@@ -35,11 +43,15 @@ def _one_of(choices: Mapping[str, object]) -> Callable[[str, object], object]:
 
 
 def _seconds(name: str, value: Any) -> float:
+    if value is False or str(value).strip().lower() == "off":
+        return math.inf
     with contextlib.suppress(TypeError, ValueError):
         seconds = value.total_seconds() if isinstance(value, timedelta) else float(value)
-        if seconds > 0:
+        if seconds > 0 and value is not True:
             return seconds
-    raise ValueError(f"{name} is {value!r}; use a number of seconds above 0, or inf for never.")
+    raise ValueError(
+        f"{name} is {value!r}; use a number of seconds above 0, or off or inf for never."
+    )
 
 
 def _folder(name: str, value: object) -> str:
@@ -48,18 +60,31 @@ def _folder(name: str, value: object) -> str:
     return os.path.abspath(value)
 
 
-_PARSERS: dict[str, Callable[[str, Any], object]] = {
-    "checks": _one_of({level: level for level in ("on", "strict", "off")}),
+def _callback(name: str, value: object) -> object:
+    if callable(value) or value is False:
+        return None if value is False else value
+    if not (isinstance(value, str) and re.fullmatch(r"[\w.]+:[\w.]+", value.strip())):
+        raise ValueError(
+            f'{name} is {value!r}; use a function, its name as "module:function", or False.'
+        )
+    return value.strip()
+
+
+PARSERS: dict[str, Callable[[str, Any], object]] = {
+    "checks": _one_of({level: level for level in ("on", "strict", "off", "debug")}),
     "stall_after": _seconds,
     "shm_dir": _folder,
     "sync_device": _one_of(_SWITCH),
     "nccl": _one_of({path: path for path in ("auto", "torch", "direct")}),
+    "fail_after": _seconds,
+    "on_report": _callback,
+    "report_dir": lambda name, value: None if value is False else _folder(name, value),
 }
 
 
 def _from_environment() -> Settings:
     found = Settings()
-    for name, parse in _PARSERS.items():
+    for name, parse in PARSERS.items():
         variable = "SAFECOLL_" + name.upper()
         if value := os.environ.get(variable, "").strip():
             setattr(found, name, parse(variable, value))
@@ -71,5 +96,5 @@ settings = _from_environment()
 
 def update(given: Mapping[str, object]) -> None:
     """Change the settings that are not None, or none of them if one is bad."""
-    parsed = {name: _PARSERS[name](name, v) for name, v in given.items() if v is not None}
+    parsed = {name: PARSERS[name](name, v) for name, v in given.items() if v is not None}
     vars(settings).update(parsed)

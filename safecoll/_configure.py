@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from datetime import timedelta
-from typing import Literal
+from typing import Any, Literal
 
 import torch.distributed
 
@@ -13,24 +14,32 @@ from safecoll import _config
 
 def configure(
     *,
-    checks: Literal["on", "strict", "off"] | None = None,
+    checks: Literal["on", "strict", "debug", "off"] | None = None,
     stall_after: float | timedelta | None = None,
     shm_dir: str | os.PathLike[str] | None = None,
     sync_device: bool | None = None,
     nccl: Literal["auto", "torch", "direct"] | None = None,
+    fail_after: float | timedelta | Literal["off"] | None = None,
+    on_report: Callable[[dict[str, Any]], object] | str | Literal[False] | None = None,
+    report_dir: str | os.PathLike[str] | Literal[False] | None = None,
 ) -> None:
     """Change settings for this process. An argument left out keeps its value.
 
     A call that another thread has begun ends under the settings that it began with.
 
     Args:
-        checks: "strict" stops a mismatch before data moves across hosts too. "off" ends running
-            checks; to start them again, call `watch()` on every rank.
-        stall_after: the seconds that a rank may wait before a warning says for whom.
+        checks: "strict" stops a mismatch before data moves across hosts too. "debug" also watches
+            async calls. "off" ends running checks; to start them again, call `watch()` on every
+            rank.
+        stall_after: the seconds that a rank may wait before a warning says for whom, or a
+            deadlock raises.
         shm_dir: where one host's ranks share memory. Read when the checks start.
         sync_device: False stops every `barrier()` from waiting for the whole device.
         nccl: whether the main synchronous collectives go straight to libnccl: "auto" where nothing
             is lost by that, "direct" wherever they can, and "torch" never.
+        fail_after: the seconds that a rank may wait before every rank gets `StallError`, or ends.
+        on_report: called with each report, on a thread of its own. False removes it.
+        report_dir: a folder in which to save each report as JSON. False stops that.
     """
     _config.update(locals())
     if torch.distributed.is_available():

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import os
 import sys
 import traceback
 import warnings
+from collections.abc import Iterator
 from types import FrameType
-from typing import Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
-import torch
+import torch.distributed
 
 log = logging.getLogger("safecoll")
 
@@ -21,10 +23,63 @@ class DtypeError(TypeError, ValueError):
     """A wrong dtype. Also a `ValueError`, which is what torch raises for some of them."""
 
 
-class MismatchError(RuntimeError):
-    """Ranks disagree on a collective.
+# The text of each fault that this process has logged.
+logged_faults: set[str] = set()
+
+
+class _Reported(RuntimeError):
+    report: dict[str, Any]
+
+    def __str__(self) -> str:
+        """The traceback that ends a process does not repeat what is printed above it."""
+        text, last = super().__str__(), getattr(sys, "last_value", None)
+        is_repeat = text in logged_faults and any(self is each for each in contexts_of(last))
+        return "the report is above, and in this error's `report`." if is_repeat else text
+
+
+def raise_report(error: BaseException) -> NoReturn:
+    """It takes the place of the backend's error or of itself, but never hides the program's."""
+    handled, step = sys.exc_info()[1:]
+    is_ours = step and step.tb_frame.f_code.co_filename.startswith(_LIBRARY_FOLDERS)
+    error.__suppress_context__ = bool(is_ours) or isinstance(handled, _Reported)
+    try:
+        raise error
+    finally:
+        del error, handled, step  # A cycle through this frame would keep tensors alive.
+
+
+def contexts_of(error: BaseException | None) -> list[BaseException]:
+    """The error, then the one that was being handled when it was raised, and so on."""
+    chain: list[BaseException] = []
+    while error is not None and not any(error is each for each in chain):
+        chain.append(error)
+        error = error.__context__
+    return chain
+
+
+if TYPE_CHECKING or torch.distributed.is_available():
+    from torch.distributed import DistBackendError
+else:
+    DistBackendError = RuntimeError
+
+
+class LostRankError(_Reported, DistBackendError):
+    """A rank that this one needs has returned, raised or died. `report` has the details."""
+
+    __module__ = "safecoll"
+
+
+class StallError(_Reported):
+    """Ranks have waited for longer than `fail_after`. `report` has the details."""
+
+    __module__ = "safecoll"
+
+
+class MismatchError(_Reported):
+    """Ranks disagree on a call, or wait for each other.
 
     Attributes:
+        report: the report as a plain dict.
         calls: for each global rank that reached it, a dict of "call", "dtype", "shape", "op",
             "root", "name" and "site". What does not apply or is not known is None.
         number: which of the group's collectives it was, counting from 1; None if not counted.
@@ -68,6 +123,30 @@ def is_interruption(error: BaseException) -> bool:
     return not (is_ours and isinstance(error, Exception))
 
 
+def say(text: str, level: int = logging.WARNING, label: str = "safecoll") -> bool:
+    """Log it, or print it if the program's logging would drop it. Returns whether it is printed.
+
+    Only a level on safecoll's own logger is taken as a wish for silence.
+    """
+    handlers = [handler for handler in _handlers() if handler.level <= level]
+    if log.level > level or (log.isEnabledFor(level) and handlers):
+        log.log(level, "%s: %s", label, text)
+        streams = [getattr(handler, "stream", None) for handler in handlers]
+        return log.level <= level and (sys.stderr in streams or sys.stdout in streams)
+    with contextlib.suppress(OSError, ValueError):
+        sys.stderr.write(f"{label}: {text}\n")
+    return True
+
+
+def _handlers() -> Iterator[logging.Handler]:
+    logger: logging.Logger | None = log
+    while logger:
+        yield from (each for each in logger.handlers if type(each) is not logging.NullHandler)
+        logger = logger.parent if logger.propagate else None
+    if not log.hasHandlers() and logging.lastResort:
+        yield logging.lastResort
+
+
 class Warnings:
     """Logs one warning for each topic."""
 
@@ -78,4 +157,4 @@ class Warnings:
         if topic not in self._given:
             self._given.add(topic)
             reason = str(cause).partition("\n")[0][:200]
-            log.warning("safecoll: %s%s", message, f" ({reason})" if reason else "")
+            say(message + (f" ({reason})" if reason else ""))

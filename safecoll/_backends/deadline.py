@@ -19,11 +19,13 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
-from safecoll._backends import libnccl, marks
+from safecoll._backends import libnccl
 from safecoll._backends.fuse import Fuse
 from safecoll._checks.detectors import overdue
+from safecoll._checks.detectors.evidence import Witness
 from safecoll._checks.detectors.report import Report, as_users_see_it
-from safecoll._checks.monitor import policy, session
+from safecoll._checks.monitor import delivery, policy, session
+from safecoll._checks.record import marks
 from safecoll._checks.record.alarm import Alarm
 from safecoll._checks.record.ledger import Ledger
 from safecoll._errors import Warnings
@@ -33,6 +35,8 @@ TICK_SECONDS = 0.2
 # The fuse burns this much longer than the timeout, to let an orderly stop come first.
 FUSE_MARGIN_SECONDS = 8
 _LEAVING_SECONDS = 1.0
+# The checks get this long to find which rank an NCCL error is due to.
+_ASKING_SECONDS = 6.0
 
 
 class Track:
@@ -68,6 +72,7 @@ class Deadline:
         self._timeout, self._extension = groups.group_timeout(group, "cuda").total_seconds(), 0.0
         self._extended_at: dict[Track, int] = {}
         self._lock, self._has_failed = threading.RLock(), False
+        self._asked_at: float | None = None
         self.tracks: dict[tuple[int, int], Track] = {}
         self.alarm = Alarm(self._abort, devices.accelerator("cuda"))
         # A caller sets `is_entered` and then reads `is_closed`; `close` does the reverse.
@@ -154,7 +159,24 @@ class Deadline:
         group, error = self._group(), self._error(track.communicator)
         if (error or seconds >= timeout) and track.oldest() is call:
             ledger = None if group is None else session.ledger_of(group, "cuda")
-            self._fail(ledger, overdue.report(*self._evidence(ledger, *call[1:]), timeout, error))
+            if not (error and ledger and self._is_being_explained(ledger)):
+                unfinished, peers = self._evidence(ledger, *call[1:])
+                own = (
+                    session.current.watchdog.testimony.witness(ledger)
+                    if session.current
+                    else Witness()
+                )
+                self._fail(ledger, overdue.report(unfinished, own, peers, timeout, error))
+
+    def _is_being_explained(self, ledger: Ledger) -> bool:
+        if ledger.error or not session.current:
+            return False
+        watchdog = session.current.watchdog
+        if self._asked_at is None:
+            self._asked_at = time.monotonic()
+            watchdog.suspect_a_loss(ledger, ledger.ranges)
+        is_open = ledger in watchdog.broken or watchdog.verdicts.loss_of(ledger.ranges, {})
+        return bool(is_open) and time.monotonic() - self._asked_at < _ASKING_SECONDS
 
     def _error(self, communicator: int) -> str | None:
         if self.is_closed:
@@ -177,9 +199,9 @@ class Deadline:
 
     def _fail(self, ledger: Ledger | None, report: Report) -> None:
         self._has_failed, self.alarm = True, ledger or self.alarm
-        if not self.alarm.error:  # Otherwise a mismatch is stopping the group already.
-            self.alarm.error = report.error()
-            stop = policy.Stop(self.alarm, report, self.alarm.is_attended)
+        if not self.alarm.error:  # Otherwise another report is stopping the group already.
+            delivery.hand_over(report)
+            stop = policy.Stop([self.alarm], report, self.alarm.was_raised)
             multiprocessing.util.Finalize(
                 None, stop.settle, (), {"is_exiting": True}, exitpriority=0
             )

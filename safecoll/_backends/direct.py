@@ -10,14 +10,14 @@ from typing import Any
 import torch
 from typing_extensions import override
 
-from safecoll._backends import libnccl, marks
+from safecoll._backends import libnccl
 from safecoll._backends.deadline import Track, deadline_of
 from safecoll._backends.libnccl import IN_PROGRESS
-from safecoll._backends.marks import MASK
 from safecoll._backends.nccl_calls import NcclCalls
 from safecoll._backends.transport import Transport
-from safecoll._checks.record import origin, site
+from safecoll._checks.record import marks, origin, site
 from safecoll._checks.record.ledger import Ledger
+from safecoll._checks.record.marks import MASK
 from safecoll._checks.record.origin import patched
 from safecoll._errors import log
 from safecoll._torch import devices, groups, hooks, nccl

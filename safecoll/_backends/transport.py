@@ -94,6 +94,7 @@ class BelowKernel(Methods):
         self._boxed, self._keys = group.boxed(), dispatcher.device_keys(device_type)
         self._known: dict[tuple[Any, ...], tuple[Any, ...]] = {}
         self._barrier = dispatcher.c10d_operator("barrier")
+        self._transfers = {o: dispatcher.c10d_operator(o.operator) for o in (ops.SEND, ops.RECV)}
         # Its backend is released last: unlike a boxed group, it lets go of the GIL while it ends.
         super().__init__(group, groups.backend_of(group, device_type))
 
@@ -106,6 +107,10 @@ class BelowKernel(Methods):
             tensor, *rest = dispatcher.barrier_arguments(*buffers)
             results = starmap(self._barrier.redispatch, ((self._keys, tensor, self._boxed, *rest),))
             works += map(unbox_work, results)
+            return None
+        if (transfer := self._transfers.get(operation)) and not profiler._is_profiler_enabled:
+            arguments = self._keys, buffers[0], self._boxed, *buffers[1:]
+            works += map(unbox_work, starmap(transfer.redispatch, (arguments,)))
             return None
         key = operation, op, root, async_op
         if not (found := self._known.get(key) or self._find(*key)) or profiler._is_profiler_enabled:

@@ -161,7 +161,7 @@ class Transfer(Handle):
             waited = limit // timedelta(milliseconds=1)
             raise RuntimeError(f"Timed out waiting {waited}ms for {operation} operation")
         if error := outcome.exception():
-            self.explain()
+            self._explain(error)
             raise error
         return True
 

@@ -34,8 +34,9 @@ NOTHING_STAGED = Stage("")
 class Handle(Work):
     """Stands for one or more of a backend's works, and copies their stage back at the end."""
 
-    # Called when a wait fails. It may raise a better error.
-    explain: Callable[[], object] = object
+    # With the checks on: the group's ledger, and its record of the call.
+    ledger: Any = None
+    issued: Any = None
 
     def __init__(self, works: Sequence[Any], stage: Stage = NOTHING_STAGED) -> None:
         super().__init__()
@@ -50,7 +51,7 @@ class Handle(Work):
                     return False
         except RuntimeError as error:
             if not is_interruption(error) and (not timeout or self._works[-1].is_completed()):
-                self.explain()
+                self._explain(error)
             raise
         self._copy_back()
         return True
@@ -87,6 +88,11 @@ class Handle(Work):
                 future, key = self.get_future(), object()
                 pending.note_callback(key, abort)
                 future.add_done_callback(functools.partial(pending.forget_callback, key))
+
+    def _explain(self, failure: BaseException) -> None:
+        """The checks may have a better error to raise."""
+        if self.ledger:
+            self.ledger.explain(failure, self.issued and self.issued.peer)
 
     def _copy_back(self) -> None:
         self._stage.copy_back()
@@ -242,6 +248,8 @@ class QueuedTransfer(QueuedHandle):
     def _copy_back(self) -> None:
         if not self._accelerator.is_capturing():  # The work would keep its tensors alive.
             self._noted.is_done = self._accelerator.stream(self._index).record_event().query
+            if self.issued and self.ledger.progress:
+                self.ledger.progress.note_wait(self.issued)
         super()._copy_back()
 
     @override

@@ -9,6 +9,7 @@ import torch.distributed
 
 import safecoll
 from safecoll._cli.run import run
+from safecoll._config import PARSERS, settings
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -21,27 +22,40 @@ def main(arguments: Sequence[str] | None = None) -> int:
         description="Starts two ranks, or uses the job's ranks under torchrun. "
         "Exits with 1 if safecoll gets a case wrong.",
     )
+    status = commands.add_parser("status", help="show where this host's running ranks are")
+    status.add_argument("--json", action="store_true", help="print it as JSON")
+    status.add_argument("--shm-dir", default=settings.shm_dir, help="default: %(default)s")
     running = commands.add_parser(
         "run",
         help="run a command, patching every Python process under it when it imports torch",
-        usage="safecoll run [--checks LEVEL] COMMAND...",
+        usage="safecoll run [--SETTING VALUE]... COMMAND...",
     )
-    running.add_argument(
-        "--checks",
-        type=lambda text: text.strip().lower(),
-        choices=["on", "strict", "off"],
-        help="default: on",
-    )
+    for name in PARSERS:
+        running.add_argument(_flag(name), metavar="VALUE", help=f"sets SAFECOLL_{name.upper()}")
     running.add_argument("words", nargs=argparse.REMAINDER, metavar="COMMAND")
     parsed = parser.parse_args(arguments)
     if parsed.command == "run":
         command = parsed.words[1:] if parsed.words[:1] == ["--"] else parsed.words
         if not command:
             running.error("give a command, such as: safecoll run torchrun train.py")
-        return run(command, parsed.checks)
+        given = {name: text for name in PARSERS if (text := getattr(parsed, name)) is not None}
+        try:
+            chosen = {name: PARSERS[name](_flag(name), text) for name, text in given.items()}
+        except ValueError as error:
+            running.error(str(error))
+        return run(command, chosen)
     if not torch.distributed.is_available():
         parser.exit(1, "safecoll: this build of torch has no torch.distributed.\n")
+    if parsed.command == "status":
+        from safecoll._cli.status import print_status
+
+        print_status(parsed.shm_dir, as_json=parsed.json)
+        return 0
 
     from safecoll._cli.selftest import selftest
 
     return selftest()
+
+
+def _flag(setting: str) -> str:
+    return "--" + setting.replace("_", "-")

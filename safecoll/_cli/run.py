@@ -6,19 +6,18 @@ import os
 import signal
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 _BOOT = os.path.join(os.path.dirname(os.path.abspath(__file__)), "boot")
 
 
-def run(command: Sequence[str], checks: str | None) -> int:
+def run(command: Sequence[str], settings: Mapping[str, object]) -> int:
     inherited = os.environ.get("PYTHONPATH")
     environment = {
         **os.environ,
         "PYTHONPATH": _BOOT + (os.pathsep + inherited if inherited else ""),
+        **{f"SAFECOLL_{name.upper()}": str(value) for name, value in settings.items()},
     }
-    if checks:
-        environment["SAFECOLL_CHECKS"] = checks
     try:
         if sys.platform == "win32":  # It has no real exec.
             return subprocess.call(command, env=environment)

@@ -84,6 +84,10 @@ def barrier(
             stage.before_sending(
                 functools.partial(own_device.finish_device_work, accelerator, own, awaits_stream)
             )
+    if communicator.is_debugged:
+        from safecoll._checks.record import in_flight
+
+        in_flight.land_all()
     if backend.pending_copies:
         stage.before_sending(functools.partial(finish_copies, backend.pending_copies))
 
@@ -173,13 +177,11 @@ class _DeviceBarrier(Handle):
         self, work: Any, communicator: Communicator, accelerator: Accelerator, index: int
     ) -> None:
         super().__init__([work] if work else [])
-        self._ledger, self._accelerator, self._index = communicator.ledger, accelerator, index
-        if self._ledger:
-            self.explain = self._ledger.explain
+        self.ledger, self._accelerator, self._index = communicator.ledger, accelerator, index
 
     @override
     def wait(self, timeout: timedelta = NO_TIMEOUT) -> bool:
-        attended = self._ledger.attended() if self._ledger else contextlib.nullcontext()
+        attended = self.ledger.attended() if self.ledger else contextlib.nullcontext()
         with attended, self._accelerator.using(self._index):
             is_done = super().wait(timeout)
             self._accelerator.finish_stream(self._index)

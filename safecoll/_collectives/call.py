@@ -96,7 +96,16 @@ class Call(Arguments):
             )
         plan = self._plan
         divisor = self.size if plan and plan.divides else 1
-        self.stage = Stage(self.name, regions, plan.dtype if plan else None, divisor)
+        arguments = self.name, regions, plan.dtype if plan else None, divisor
+        if self.communicator.is_debugged and not self.is_deferred:
+            from safecoll._checks.record import in_flight
+
+            if self.async_op:
+                self.stage = stage = in_flight.WatchedStage(*arguments)
+                stage.watch(self._tensors)
+                return stage
+            in_flight.land_queue(self.communicator.ledger)
+        self.stage = Stage(*arguments)
         return self.stage
 
     def send(self, steps: Sequence[Step], describe: Callable[..., Fingerprint], *args: Any) -> Any:

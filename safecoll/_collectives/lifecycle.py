@@ -21,7 +21,7 @@ def _starting_the_checks(original: Callable[_P, _R]) -> Callable[_P, _R]:
         was_initialized = c10d.is_initialized()
         returned = original(*args, **kwargs)
         if c10d.is_initialized() and not was_initialized:
-            session.watch()
+            session.start(is_new=True)
             hooks.note_that_groups_are_new()
         return returned
 
@@ -41,7 +41,7 @@ init_device_mesh = _starting_the_checks(device_mesh.init_device_mesh)
 def destroy_process_group(group: Group = None) -> None:
     """Destroy a group. Destroying the default group destroys all, and ends the checks."""
     if group is None or group is c10d.GroupMember.WORLD:
-        session.stop()
+        session.stop("destroyed")
         _communicator.forget_all()
     c10d.destroy_process_group(group)
     _communicator.forget(group)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,7 +13,7 @@ from safecoll._backends.backend import MAX_TAG
 from safecoll._backends.transport import TorchFunctions
 from safecoll._buffers.staging import Stage
 from safecoll._buffers.work import NOTHING_STAGED
-from safecoll._checks.record.fingerprint import Fingerprint
+from safecoll._checks.record.fingerprint import Fingerprint, of_tensor
 from safecoll._collectives.call import Call, Group, MaybeWork, traced
 from safecoll._collectives.overrides import is_outsider, overridden
 from safecoll._communicator import Communicator, Staged, for_safe_tensor
@@ -126,7 +127,8 @@ def _staged(call: Call, tensor: Tensor, rank: Any, group_rank: Any, tag: Any) ->
         is_send = "send" in call.name
         peer = _check(call, is_send, tensor, rank, group_rank, tag, call.is_deferred)
         call.writes({} if is_send else {"tensor": tensor})
-        returned = call.send([_step(call, is_send, tensor, peer, tag)], Fingerprint, "transfer")
+        step = _step(call, is_send, tensor, peer, operator.index(tag))
+        returned = call.send([step], of_tensor, step[0].kind, tensor, None, peer)
         if not (call.async_op or call.is_deferred):
             call.backend.note_waited_transfer(tensor)
         return returned
@@ -220,7 +222,8 @@ def batch_isend_irecv(p2p_op_list: Sequence[Any]) -> list[Work]:
         return [*map(communicator.handle, ([work] for work in works), steps, stages)]
     for stage in stages[1:]:  # NCCL returns one work for the whole batch.
         stages[0].absorb(stage)
-    return [communicator.handle(works, steps[0], stages[0])] if works else []
+    awaited = next((step for step in steps if step[0] is not SEND), steps[0])
+    return [communicator.handle(works, awaited, stages[0])] if works else []
 
 
 def _stage_batch(group: Any, batch: Sequence[Any]) -> tuple[list[Call], list[Step]]:

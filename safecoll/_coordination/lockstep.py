@@ -9,6 +9,7 @@ from typing import Generic, TypeVar
 import torch
 
 from safecoll._checks.detectors.report import name_ranks
+from safecoll._checks.record import site
 from safecoll._collectives.call import Group
 from safecoll._collectives.overrides import is_outsider
 from safecoll._errors import log
@@ -28,6 +29,9 @@ def any_rank(flag: object, *, group: Group = None) -> bool:
 def all_ranks(flag: object, *, group: Group = None) -> bool:
     """Whether `flag` is true on all ranks. Every rank gets the same answer."""
     return _vote("all_ranks", flag, "MIN", group)
+
+
+site.helpers.update([any_rank.__code__, all_ranks.__code__])
 
 
 def _vote(call: str, flag: object, op: str, group: Group) -> bool:

@@ -22,7 +22,7 @@ from typing import Any, TypeVar
 import torch
 
 from safecoll._checks.monitor import session
-from safecoll._checks.record.site import waits_on_purpose
+from safecoll._checks.record import site, threads
 from safecoll._collectives.barrier import barrier
 from safecoll._collectives.own_device import device_index, finish_device_work
 from safecoll._config import settings
@@ -96,6 +96,9 @@ def main_first(*, per_node: bool = False) -> Iterator[None]:
                 yield
 
 
+site.helpers.update([run_on_main.__code__, vars(main_first)["__wrapped__"].__code__])
+
+
 def _meet(call: str, per_node: bool) -> _Meeting | None:
     """None if there is nobody to wait for: in a world of one, or during another turn."""
     info = info_of(call, None)
@@ -138,7 +141,9 @@ class _Meeting:
             finally:
                 _thread.is_in_a_turn = False
             store.add("done", 1)
-        self._wait(store, ranks)
+        with threads.waiting_for(threads.Turn(f"{self._key}/{self._turns}", self._call, ranks)):
+            self._wait(store, ranks)
+        barrier(sync_device=False)  # Nobody ends, with the store, while another still reads it.
 
     def share(self, payload: bytes) -> bytes:
         """Give each rank the payload of its main rank."""
@@ -150,7 +155,6 @@ class _Meeting:
             own = bytes(data) if main == self._main_of[self.info.rank] else own
         return own
 
-    @waits_on_purpose
     def _tell(self, store: Any, error: BaseException, working: int) -> None:
         kind, text = type(error), "".join(traceback.format_exception(error))[-_MAX_TRACEBACK:]
         if store.add("failing", 1) == 1:  # Not every store has compare_set or check.
@@ -160,7 +164,6 @@ class _Meeting:
         while store.add("left", 0) < self.info.size - working and time.monotonic() < deadline:
             time.sleep(0.01)
 
-    @waits_on_purpose
     def _wait(self, store: Any, ranks: Sequence[int]) -> None:
         pause, pulse, heard = 0.001, 0, time.monotonic()
         while store.add("done", 0) < len(ranks):
@@ -170,7 +173,9 @@ class _Meeting:
                 raise failure
             if (latest := store.add("pulse", 0)) != pulse:
                 pulse, heard = latest, time.monotonic()
-            if _has_died(ranks) or time.monotonic() - heard > _SILENCE_SECONDS:
+            if checks := session.current:
+                checks.watchdog.verdicts.turn.raise_error()
+            if time.monotonic() - heard > _SILENCE_SECONDS:
                 raise RuntimeError(f"{self._call}: a rank died while the others waited for it.")
             time.sleep(pause)
             pause = min(2 * pause, _LONGEST_POLL_SECONDS)
@@ -178,7 +183,6 @@ class _Meeting:
         with contextlib.suppress(RuntimeError):
             for key in ("done", "pulse", "left", "failing") if is_last else ():
                 store.delete_key(key)
-        barrier(sync_device=False)  # Nobody ends, with the store, while another still reads it.
 
 
 @contextlib.contextmanager
@@ -201,12 +205,6 @@ def _finish_own_device() -> None:
     accelerator = devices.default_accelerator()
     if accelerator and accelerator.is_in_use() and settings.sync_device:
         finish_device_work(accelerator, [device_index(accelerator, None)])
-
-
-def _has_died(ranks: Sequence[int]) -> bool:
-    """Known at once only for this host's ranks. One that merely ended its checks said so."""
-    checks = session.current
-    return bool(checks and any(checks.channel.board.state_of(rank) == "dead" for rank in ranks))
 
 
 def _remote_error(call: str, rank: int, module: str, name: str, text: str) -> Exception:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import linecache
 import os
+import sys
 import traceback
 from collections.abc import Callable
 from types import CodeType
@@ -43,3 +45,13 @@ def works_left_by(error: BaseException) -> list[Any]:
             if work or ".wait(" in linecache.getline(c10d.__file__, line):
                 return [work]
     return []
+
+
+def is_making_a_group(code: CodeType) -> bool:
+    return code.co_name == "_new_process_group_helper"
+
+
+def is_in_a_blocking_transfer() -> bool:
+    """Torch's `send` and `recv` start a transfer as its async functions do, and wait at once."""
+    near = itertools.islice(traceback.walk_stack(sys._getframe(1)), 8)
+    return any(f.f_globals is vars(c10d) and f.f_code.co_name in ("send", "recv") for f, _ in near)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -22,6 +23,10 @@ GROUPS_HAVE_HOOKS = hasattr(ProcessGroup, "register_pre_hook")
 NON_MEMBER: int = c10d.GroupMember.NON_GROUP_MEMBER
 NO_TIMEOUT = timedelta(0)
 P2P_OP_CHECK = "_check_op"
+_CONNECTION_LOSS = re.compile(
+    "Connection (closed by peer|reset by peer|was likely closed)|Broken pipe|Socket closed"
+    "|remote process exited"
+)
 # Torch's threaded test harness swaps `c10d._world` for another kind, which takes the slow path.
 world: Any = c10d._world if type(c10d._world) is c10d._World else None
 c10d_names, WORLD = vars(c10d), "_world"
@@ -106,6 +111,16 @@ def has_run_a_collective(group: Any, device_type: str) -> bool:
     return bool(backend_of(group, device_type)._get_sequence_number_for_group())
 
 
+def that_may_have_been_used() -> list[Any]:
+    """For a transfer. Gloo counts those with its collectives, and NCCL does not."""
+
+    def is_unused(group: Any) -> bool:
+        is_gloo = {backend_name(group, each) for each in device_types(group)} == {"gloo"}
+        return is_gloo and not has_run_a_collective(group, device_types(group)[0])
+
+    return [group for group in list(c10d._world.pg_map) if not is_unused(group)]
+
+
 def abort_backend(group: Any, device_type: str) -> None:
     """End every wait on the backend. On Gloo they raise; on NCCL they return, with bad data."""
     backend = backend_of(group, device_type)
@@ -155,3 +170,29 @@ def register_work(tensor: Tensor, work: Any) -> None:
 
 def wait_tensor(tensor: Tensor) -> None:
     untyped_torch.ops._c10d_functional.wait_tensor(tensor)
+
+
+def is_connection_loss(error: BaseException) -> bool:
+    """Whether a backend raised this because a peer's end of a connection has closed."""
+    text = str(error.args[0]) if isinstance(error, RuntimeError) and error.args else ""
+    return bool(_CONNECTION_LOSS.search(text))
+
+
+def follow_new_groups(on_new: Callable[[Sequence[int]], None]) -> Callable[[], None]:
+    """Pass on the ranks of each group that is named by its place in the order of all.
+
+    Returns the function that ends this.
+    """
+    original = c10d._process_group_name
+
+    def naming(ranks: Sequence[int], use_hashed_name: bool) -> Any:
+        if ranks and not use_hashed_name:
+            on_new(ranks)
+        return original(ranks, use_hashed_name)
+
+    def undo() -> None:
+        if c10d._process_group_name is naming:
+            c10d._process_group_name = original
+
+    c10d._process_group_name = naming
+    return undo

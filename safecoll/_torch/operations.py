@@ -69,8 +69,8 @@ ALL_TO_ALL = Operation("all_to_all", "all_to_all", "alltoall", "AllToAll")
 ALL_TO_ALL_FLAT = Operation("all_to_all", "all_to_all_single", "alltoall_base", "AllToAll")
 BARRIER = Operation("barrier", "barrier", "barrier")  # Its one argument is its options.
 # The last argument of a transfer is its tag.
-SEND = Operation("send", "send", "send", None, _only, "dst")
-RECV = Operation("recv", "recv", "recv", None, _only, "src")
+SEND = Operation("send", "send", "send", None, _only, "dst", "send")
+RECV = Operation("recv", "recv", "recv", None, _only, "src", "recv_")
 RECV_ANY = Operation("recv", "recv", "", None, _only)
 BATCH = Operation("batch", "batch_isend_irecv")
 # fmt: on

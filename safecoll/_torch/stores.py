@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import socket
 import struct
 from collections.abc import Callable
@@ -24,6 +25,12 @@ def bare_store(store: Any) -> Any:
     while isinstance(store, torch_dist.PrefixStore):
         store = store.underlying_store
     return store
+
+
+def is_served_by_rank_0(store: Any) -> bool:
+    """As it is with `env://` and `tcp://`, unless a launcher has its own."""
+    is_launchers = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    return type(bare_store(store)) is torch_dist.TCPStore and not is_launchers
 
 
 def connector(store: Any, seconds: float) -> Callable[[], Any]:

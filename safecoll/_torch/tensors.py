@@ -67,3 +67,8 @@ class StandIn(Tensor):
     @classmethod
     def __torch_dispatch__(cls, *args: Any, **kwargs: Any) -> NoReturn:  # type: ignore[override, unused-ignore]
         raise Touched
+
+
+def version_of(tensor: Tensor) -> int:
+    """It changes with each write in place that autograd could see, through any view."""
+    return int(tensor._version)

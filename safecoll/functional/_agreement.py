@@ -14,7 +14,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from safecoll._checks.detectors.report import name_ranks, table
+from safecoll._checks.detectors.report import Report, minority_of, name_ranks, new_id, table
+from safecoll._checks.monitor import delivery
 from safecoll._checks.record import site
 from safecoll._errors import MismatchError
 from safecoll.functional._group_info import GroupInfo, info_of
@@ -51,7 +52,7 @@ def agree(
     inline = [*lengths, *[0] * _INLINE_LENGTHS][:_INLINE_LENGTHS]
     rows = exchange([int.from_bytes(digest[:7], "little"), *inline], info)
     if len({row[0] for row in rows}) > 1:
-        said = exchange_json([call, entries, str(site.of_caller())], info)
+        said = exchange_json([call, entries, str(site.of_caller()), new_id()], info)
         shared = _reconcile(said, info, dim)
         tensors = [_conform(leaf.tensor, shared[leaf.path]) for leaf in leaves]
     by_rank = exchange(lengths, info) if len(lengths) > _INLINE_LENGTHS else [r[1:] for r in rows]
@@ -162,4 +163,9 @@ def _raise(said: list[Any], info: GroupInfo, subject: str, forms: Sequence[str])
         | {"call": each[0], "keys": list(each[1]), "site": each[2]}
         for rank, each in zip(members, said, strict=True)
     }
-    raise MismatchError("\n".join(lines), calls, None, tuple(members))
+    suspects = minority_of(dict(zip(members, forms, strict=True)))
+    report = Report("mismatch", "\n".join(lines), [], suspects, id=said[0][3])
+    delivery.hand_over(report)
+    error = MismatchError(report.text, calls, None, tuple(members))
+    error.report = report.as_dict()
+    raise error

@@ -176,7 +176,7 @@ def test_the_fast_path_runs_a_groups_hooks(join):
 @pytest.mark.parametrize(
     ("setting", "words"),
     [
-        ({"checks": "yes"}, "on, strict, off"),
+        ({"checks": "yes"}, "on, strict, off, debug"),
         ({"stall_after": 0}, "above 0"),
         ({"shm_dir": 3}, "path"),
     ],

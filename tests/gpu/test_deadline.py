@@ -14,8 +14,9 @@ import torch
 import torch.distributed as torch_dist
 
 import safecoll as dist
-from safecoll._backends import deadline, marks
+from safecoll._backends import deadline
 from safecoll._checks.monitor import policy
+from safecoll._checks.record import marks
 from safecoll._torch import groups
 from tests import job
 from tests.gpu import gpus

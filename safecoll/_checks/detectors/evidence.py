@@ -2,23 +2,16 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Literal, NamedTuple
 
+from safecoll._checks.record.blocks import Block, Line
+from safecoll._checks.record.events import Ranges, Route
 from safecoll._checks.record.fingerprint import Fingerprint
 
-# Global ranks in their order, as the first and last of each run.
-Ranges = list[tuple[int, int]]
-
-
-def to_ranges(ranks: Iterable[int]) -> Ranges:
-    runs = itertools.groupby(enumerate(ranks), lambda pair: pair[1] - pair[0])
-    return [(run[0][1], run[-1][1]) for run in (list(pairs) for _, pairs in runs)]
-
-
-def from_ranges(ranges: Ranges) -> list[int]:
-    return [rank for first, last in ranges for rank in range(first, last + 1)]
+# The key of a wait for other ranks' turn, as in `run_on_main`, and that of every group at once.
+TURN, EVERY_GROUP = "turn", "*"
+UNCHECKED = "does not run safecoll's checks"
 
 
 class Call(NamedTuple):
@@ -38,19 +31,97 @@ class Dispute(NamedTuple):
     calls: dict[int, Call]
     is_certain: bool
     last_agreed: str | None
+    # The accuser's, if the two are a send and its receive.
+    route: Route | None = None
 
 
-class Wait(NamedTuple):
-    """A rank's latest call on a group, which a peer may not have reached."""
+class Step(NamedTuple):
+    """A call, and the lines that led to it, the innermost first."""
+
+    call: str
+    site: str
+    path: tuple[Line, ...]
+    blocks: tuple[Block, ...]
+
+
+class History(NamedTuple):
+    """A rank's calls up to a disputed one, as indices into the distinct ones."""
+
+    steps: list[Step]
+    order: list[int]
+
+
+class Need(NamedTuple):
+    """A call, which is met by each of `ranks` whose `counter` has reached `number`.
+
+    Number 0 is of a transfer that is not paired, so that no count shows it to be met.
+    """
 
     key: str
     title: str
-    members: Ranges
+    ranks: Ranges
+    counter: str
     number: int
     call: str
     site: str
-    is_ahead: bool
-    is_blocked: bool
+    # Whether it cannot end while any of them is missing. A broadcast can.
+    takes_all: bool = False
+    is_on_device: bool = False
+
+    @property
+    def is_collective(self) -> bool:
+        return self.counter == self.key != TURN
+
+
+class Wait(NamedTuple):
+    """What one thread or stream may be waiting for.
+
+    A thread waits in a `call`, for its `device`, or in something that is `unseen`. A `stream` is
+    one of the GPU's. A rank is `ahead` if it has made a call and is not known to wait for it.
+    """
+
+    kind: Literal["call", "device", "unseen", "stream", "ahead"]
+    needs: tuple[Need, ...]
+    where: str
+    seconds: float
+    # Whether it is known that it does not go on until its needs are met.
+    is_certain: bool = False
+    # The first call that a stream has yet to reach.
+    unreached: Need | None = None
+
+
+class Witness(NamedTuple):
+    host: str = ""
+    pid: int = 0
+    last_calls: tuple[str, ...] = ()
+    stack: tuple[str, ...] = ()
+
+
+class Counts(NamedTuple):
+    """How many calls a rank has made, by counter."""
+
+    made: dict[str, int]
+    # Where its GPU has reached fewer.
+    reached: dict[str, int]
+    # The keys of groups, with "/" added for their transfers, where it may have made more.
+    doubtful: tuple[str, ...] = ()
+    # Whether a counter that is left out is at 0.
+    is_complete: bool = False
+
+    def has_met(self, need: Need) -> bool:
+        return 0 < need.number <= self.reached.get(need.counter, self.made.get(need.counter, 0))
+
+    def has_made(self, need: Need) -> bool:
+        return 0 < need.number <= self.made.get(need.counter, 0)
+
+    def doubts(self, need: Need) -> bool:
+        return not need.number or need.key + "/" * (not need.is_collective) in self.doubtful
+
+    def knows(self, need: Need) -> bool:
+        return (self.is_complete or need.counter in self.made) and not self.doubts(need)
+
+
+NO_COUNTS = Counts({}, {})
 
 
 class Statement(NamedTuple):
@@ -58,27 +129,82 @@ class Statement(NamedTuple):
 
     rank: int
     where: str
-    refusal: str | None
-    counts: dict[str, int]
+    witness: Witness
+    counts: Counts
+    refusal: str | None = None
+    # One that it is handling, as in a `finally`.
+    exception: str | None = None
     # In a dispute:
     call: Fingerprint | None = None
+    whole_name: str | None = None
     may_have_replayed: bool = False
+    history: History | None = None
     # In a stall:
-    is_blocked: bool = False
     waits: tuple[Wait, ...] = ()
-    transfer: tuple[str, Ranges] | None = None
+    has_other_threads: bool = False
 
     def state(self) -> str:
         refusal = f", having refused its arguments: {self.refusal}" if self.refusal else ""
-        return f"is at {self.where}{refusal}"
+        handling = f", handling {self.exception}" if self.exception else ""
+        return f"is at {self.where}{refusal or handling}"
+
+
+class Departure(NamedTuple):
+    """How a rank's checks ended. One that is `unchecked` goes on without them."""
+
+    rank: int
+    how: Literal["exited", "destroyed", "died", "vanished", "ended", "unchecked"]
+    witness: Witness = Witness()
+    counts: Counts = NO_COUNTS
+    refusal: str | None = None
+    exception: str | None = None
+    # Whether another rank's fault ended it; and if that was reported, the report's id, its
+    # suspects and its first line.
+    is_consequence: bool = False
+    after: tuple[str, tuple[int, ...], str] | None = None
+    # Whether it is known to make no more calls. Whoever reads a departure decides that.
+    is_final: bool = False
+
+    def state(self) -> str:
+        if self.how == "unchecked":
+            return "has switched its checks off"
+        if self.is_consequence:
+            return "has ended after " + ("that fault" if self.after else "losing a connection")
+        if self.exception:
+            return f"raised {self.exception}"
+        if self.refusal:
+            return f"refused its arguments and ended: {self.refusal}"
+        return {
+            "exited": "has exited",
+            "destroyed": "has left, destroying its process group",
+            "died": "has died (it was killed, or crashed)",
+            "vanished": "has ended or died, or its host cannot be reached",
+            "ended": "has ended",
+        }[self.how]
 
 
 class Silence(NamedTuple):
-    """Why a rank gave no statement, and its disputed call if the board shows that."""
+    """Why a rank gave no statement, and what the board or its farewell shows of it."""
 
     reason: str
+    witness: Witness = Witness()
+    counts: Counts = NO_COUNTS
+    departure: Departure | None = None
     call: Call | None = None
+    is_on_this_host: bool = False
+
+    @property
+    def is_unchecked(self) -> bool:
+        how = self.departure and self.departure.how
+        return self.reason == UNCHECKED or how in ("unchecked", "ended")
 
 
-ENDED = "has ended"
-UNCHECKED = "does not run safecoll's checks"
+class Evidence(NamedTuple):
+    statements: Mapping[int, Statement]
+    silent: Mapping[int, Silence]
+
+    def of(self, rank: int) -> Statement | Silence:
+        return self.statements.get(rank) or self.silent.get(rank) or Silence("does not answer")
+
+    def state_of(self, rank: int) -> str:
+        return said.reason if isinstance(said := self.of(rank), Silence) else said.state()

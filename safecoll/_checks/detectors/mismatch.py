@@ -1,67 +1,42 @@
-"""Ranks whose calls of one number on one group cannot be the same collective."""
+"""Calls that meet but cannot be the same: collectives, a send and its receive, or new groups."""
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Mapping
+import collections
+import itertools
+from collections.abc import Mapping, Sequence
 
-from safecoll._checks.detectors.evidence import (
-    Call,
-    Dispute,
-    Silence,
-    Statement,
-    from_ranges,
-    to_ranges,
+from safecoll._checks.detectors import causes
+from safecoll._checks.detectors.causes import Cause
+from safecoll._checks.detectors.evidence import EVERY_GROUP, Call, Dispute, Evidence, Statement
+from safecoll._checks.detectors.report import (
+    MAX_WITNESSES,
+    Report,
+    as_users_see_it,
+    name_ranks,
+    section,
+    shown,
+    table,
 )
-from safecoll._checks.detectors.report import Report, as_users_see_it, grouped, name_ranks, table
+from safecoll._checks.record.events import from_ranges, to_ranges
 from safecoll._checks.record.fingerprint import difference
 
-_CAUSES = {
-    "barrier": (
-        "{odd} left the training loop early (fewer batches, or a stop decided on one rank).",
-        "safecoll.in_lockstep(loader), or safecoll.any_rank(should_stop).",
-    ),
-    "call": (
-        "{odd} took another branch, or skipped or added a collective before this one.",
-        "look for a collective under a condition that differs by rank, such as `if rank == 0`.",
-    ),
-    "name": (
-        "{odd} skipped a barrier or passed an extra one.",
-        "look for a barrier under a condition that differs by rank.",
-    ),
-    "dtype": (
-        "the tensor's dtype depends on the rank's data, as with torch.tensor(0) and "
-        "torch.tensor(0.5).",
-        "give the dtype explicitly where the tensor is made.",
-    ),
-    "shape": (
-        "the tensor's shape depends on the rank's data, or ranks visit tensors in another order.",
-        "safecoll.functional.all_gather_cat for uneven lengths; sort keys before a loop.",
-    ),
-    "op": ("ranks pass different reduce ops.", "pass the same op on every rank."),
-    "root": (
-        "ranks name different roots.",
-        "pass the same global rank as src or dst on every rank, not the caller's own.",
-    ),
-    "nccl_is_direct": (
-        'the setting nccl is "direct" on only some ranks.',
-        "give every rank the same SAFECOLL_NCCL, or call configure(nccl=) on all at one point.",
-    ),
-    "sends": (
-        "what one rank sends to a peer is not what that peer expects from it.",
-        "exchange the split sizes first, with an even all_to_all_single.",
-    ),
-}
-_CAUSES["numel"] = _CAUSES["uneven"] = _CAUSES["shape"]
+_MAX_SIDES = 64
+_PAIR = Cause(None, "give a receive the dtype and the number of elements of its send.")
+_NEW_GROUP = Cause(
+    None, "every rank must call new_group for every group, with the same ranks and in one order."
+)
 
 
-def detect(
-    dispute: Dispute, statements: Mapping[int, Statement], silent: Mapping[int, Silence]
-) -> Report | None:
+def detect(dispute: Dispute, evidence: Evidence) -> Report | None:
     """A rank's own word counts for more than the accuser's: it may have taken a call back."""
-    members, accuser = from_ranges(dispute.members), dispute.accuser
-    answered = {rank: said for rank, said in statements.items() if dispute.key in said.counts}
-    sure = {rank: silence.call for rank, silence in silent.items() if silence.call}
+    members, accuser, statements = (
+        from_ranges(dispute.members),
+        dispute.accuser,
+        evidence.statements,
+    )
+    answered = {rank: said for rank, said in statements.items() if dispute.key in said.counts.made}
+    sure = {rank: silence.call for rank, silence in evidence.silent.items() if silence.call}
     sure |= {rank: Call(said.call, said.where) for rank, said in answered.items() if said.call}
     calls = {rank: call for rank, call in dispute.calls.items() if rank not in answered} | sure
     if accuser not in calls:
@@ -83,37 +58,103 @@ def detect(
         )
         return Report("uncounted", text, dispute.members)
 
-    calls = {rank: Call(as_users_see_it(c, members), site) for rank, (c, site) in calls.items()}
-    absent = {rank: said.state() for rank, said in statements.items() if rank not in calls}
-    absent |= {rank: silence.reason for rank, silence in silent.items() if rank not in calls}
     field = fields.get(dispute.accused) or next(iter(fields.values()))
-    text = _text(dispute, len(members), calls, absent, field)
-    if not (dispute.is_certain or fields.keys() & sure.keys()):
-        doubt = f"Rank {dispute.accused} has ended or does not answer, so this raises no error."
-        return Report("unconfirmed", f"{text}\n{doubt}", dispute.members)
-    alike = defaultdict(list)
+    suspects, cause = _blame(dispute, calls, statements, index_of, field)
+    for rank, (call, site) in calls.items():
+        name = answered[rank].whole_name if rank in answered else None
+        calls[rank] = Call(as_users_see_it(call, members)._replace(name=name or call.name), site)
+    text = _text(dispute, members, calls, evidence, suspects, cause)
+    if doubt := _doubt(dispute, evidence, bool(fields.keys() & sure.keys())):
+        return Report("unconfirmed", f"{text}\n{doubt}, so this raises no error.", dispute.members)
+    alike = collections.defaultdict(list)
     for rank in sorted(calls):
         alike[calls[rank]].append(rank)
     by_ranks = tuple((to_ranges(ranks), call) for call, ranks in alike.items())
-    return Report("mismatch", text, dispute.members, by_ranks, dispute.number)
+    keys = (EVERY_GROUP if field == "members" else dispute.key,)
+    number = None if dispute.route else dispute.number
+    found = dispute.members, tuple(suspects), keys, cause.text, by_ranks, number
+    return Report("mismatch", text, *found)
+
+
+def has_a_majority(statements: Mapping[int, Statement]) -> bool:
+    """Whether the ranks that have yet to arrive are not needed to tell which side is odd."""
+    made = collections.Counter(said.call for said in statements.values() if said.call)
+    return 2 * max(made.values(), default=0) > len(statements)
+
+
+def _doubt(dispute: Dispute, evidence: Evidence, is_confirmed: bool) -> str | None:
+    pair = dispute.calls if dispute.route else ()
+    if any(f"{dispute.key}/" in evidence.of(rank).counts.doubtful for rank in pair):
+        return "Not every transfer on this group was counted"
+    if not (dispute.is_certain or is_confirmed):
+        return f"Rank {dispute.accused} has ended or does not answer"
+    return None
+
+
+def _blame(
+    dispute: Dispute,
+    calls: Mapping[int, Call],
+    statements: Mapping[int, Statement],
+    index_of: Mapping[int, int],
+    field: str,
+) -> tuple[list[int], Cause]:
+    def differ(rank: int, other: int) -> bool:
+        ours, theirs = calls[rank].fingerprint, calls[other].fingerprint
+        if field == "members":
+            return ours.name != theirs.name
+        return bool(difference(ours, index_of[rank], theirs, index_of[other]))
+
+    if dispute.route:
+        return sorted(calls), _PAIR
+    if field == "sends":  # Splits pair up, so the odd rank is the one in the most bad pairs.
+        some = {*itertools.islice(calls, MAX_WITNESSES), *dispute.calls} & calls.keys()
+        bad = collections.Counter(
+            r for r, other in itertools.permutations(some, 2) if differ(r, other)
+        )
+        odd = sorted(rank for rank in bad if bad[rank] == max(bad.values())) or sorted(some)
+        sides = [odd, [rank for rank in calls if rank not in odd]]
+        return odd, causes.find(sides, calls, statements, field)[1] if sides[1] else causes.of_data(
+            field
+        )
+    sides = []
+    # The most particular calls lead, since an unnamed barrier or an unknown op agrees with any.
+    for rank in sorted(calls, key=lambda rank: (calls[rank].fingerprint.count(None), rank)):
+        side = next((side for side in sides if not differ(rank, side[0])), None)
+        if side is None and len(sides) < _MAX_SIDES:
+            sides.append([rank])
+        else:
+            (side or sides[-1]).append(rank)
+    if len(sides) == 1:
+        return sorted(dispute.calls), Cause()
+    suspects, cause = causes.find(sorted(sides, key=len), calls, statements, field)
+    return suspects, _NEW_GROUP if field == "members" else cause
 
 
 def _text(
-    dispute: Dispute, size: int, calls: Mapping[int, Call], absent: Mapping[int, str], field: str
+    dispute: Dispute,
+    members: Sequence[int],
+    calls: Mapping[int, Call],
+    evidence: Evidence,
+    suspects: Sequence[int],
+    cause: Cause,
 ) -> str:
-    cells = {rank: (str(call), site) for rank, (call, site) in calls.items()}
-    odd, number, agreed = grouped(cells)[0][1], dispute.number, dispute.last_agreed
-    at_barrier = [rank for rank, (call, _) in calls.items() if call.call == "barrier"]
-    if field == "call" and at_barrier:
-        field, odd = "barrier", at_barrier
-    cause, remedy = _CAUSES[field]
+    rows = table({rank: shown(*call) for rank, call in calls.items()}, suspects)
+    advice = [f"Likely cause: {cause.text}"] * bool(cause.text)
+    advice += [f"Try: {cause.remedy}"] * bool(cause.remedy)
+    if dispute.route:
+        what = f"a send and its receive, #{dispute.number} between them on {dispute.title}"
+        return "\n".join([f"ranks disagree on {what}", *rows, *advice])
+    what = f"collective #{dispute.number} of {dispute.title}"
+    if calls[dispute.accuser].fingerprint.call == "new_group":
+        what = f"call #{dispute.number} of new_group"
+    agreed = dispute.last_agreed
+    absent = {rank: (evidence.state_of(rank),) for rank in members if rank not in calls}
     return "\n".join(
         [
-            f"ranks disagree on collective #{number} of {dispute.title} ({size} ranks)",
-            *table(cells),
-            *(["Not there yet:", *table({r: (w,) for r, w in absent.items()})] if absent else []),
-            f"Last agreed: #{number - 1} {agreed}" if agreed else "Last agreed: none",
-            f"Likely cause: {cause.format(odd=name_ranks(odd))}",
-            f"Try: {remedy}",
+            f"ranks disagree on {what} ({len(members)} ranks)",
+            *rows,
+            *section("Not there yet:", absent),
+            f"Last agreed: #{dispute.number - 1} {agreed}" if agreed else "Last agreed: none",
+            *advice,
         ]
     )

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from safecoll._checks.detectors.evidence import to_ranges
-from safecoll._checks.detectors.report import Report, table
+from safecoll._checks.detectors.evidence import Evidence, Silence, Witness
+from safecoll._checks.detectors.report import Kind, Report, new_id, section, table
+from safecoll._checks.record.events import to_ranges
 
 
 class Unfinished(NamedTuple):
@@ -21,7 +22,11 @@ class Unfinished(NamedTuple):
 
 
 def report(
-    unfinished: Unfinished, peers: Mapping[int, str], timeout: float, error: str | None
+    unfinished: Unfinished,
+    own: Witness,
+    peers: Mapping[int, str],
+    timeout: float,
+    error: str | None,
 ) -> Report:
     """`peers` says what is known of the other ranks."""
     title, members, rank, call, site, number = unfinished
@@ -30,9 +35,11 @@ def report(
     lines = [
         f"{what} of {title} ({len(members)} ranks) {fault}",
         *table({rank: (call, site)}),
-        *(["Other ranks:", *table({r: (state,) for r, state in peers.items()})] if peers else []),
+        *section("Other ranks:", {peer: (state,) for peer, state in peers.items()}),
         "It went direct to libnccl. With SAFECOLL_NCCL=torch it is in torch's flight recorder.",
     ]
-    return Report(
-        "failure" if error else "timeout", "\n".join(lines), to_ranges(members), (), number
-    )
+    suspects = tuple(peer for peer, state in peers.items() if state != "has made the call")
+    kind: Kind = "failure" if error else "timeout"
+    found = Report(kind, "\n".join(lines), to_ranges(members), suspects, number=number, id=new_id())
+    known = {peer: Silence(state) for peer, state in peers.items()}
+    return found.with_witnesses(Evidence({}, known | {rank: Silence(f"is in {call}", own)}))

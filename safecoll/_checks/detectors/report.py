@@ -2,40 +2,116 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+import itertools
+import secrets
+import time
+from collections import Counter, defaultdict
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 from torch.distributed import DistBackendError
 
-from safecoll._checks.detectors.evidence import Call, Ranges, from_ranges, to_ranges
+from safecoll._checks.detectors.evidence import Call, Departure, Evidence, Witness
+from safecoll._checks.record.events import Ranges, from_ranges, to_ranges
 from safecoll._checks.record.fingerprint import Fingerprint
-from safecoll._errors import MismatchError
+from safecoll._errors import LostRankError, MismatchError, StallError
 
-FAULTS = {"mismatch": "safecoll.MismatchError", "timeout": "safecoll", "failure": "safecoll"}
+FORMAT = 1
+MAX_WITNESSES = 64
+_ERRORS: dict[str, type[RuntimeError]] = {
+    "mismatch": MismatchError,
+    "deadlock": MismatchError,
+    "lost_rank": LostRankError,
+    "stall": StallError,
+}
 _MAX_ROWS = 8
 _MAX_RANGES = 6
+_MAX_PROCESSES = 3
 _PUBLIC_FIELDS = ("call", "dtype", "shape", "op", "root", "name")
+_TO_USERS = ("_object", "_object_list")
+
+Kind = Literal[
+    "mismatch", "deadlock", "lost_rank", "stall", "timeout", "failure", "unconfirmed", "uncounted"
+]
 
 
 class Report(NamedTuple):
-    """Exceptions and log lines are views of this. The kinds in `FAULTS` stop a group."""
+    """Exceptions, log lines and files are views of this."""
 
-    kind: Literal["mismatch", "timeout", "failure", "unconfirmed", "uncounted", "stall"]
+    kind: Kind
     text: str
     ranks: Ranges
+    suspects: tuple[int, ...] = ()
+    # The groups that cannot go on. A report that is only a warning has none.
+    keys: tuple[str, ...] = ()
+    cause: str | None = None
     calls: tuple[tuple[Ranges, Call], ...] = ()
     number: int | None = None
+    gone: tuple[Departure, ...] = ()
+    # Under `fail_after`, the ranks that cannot end themselves.
+    frozen: tuple[int, ...] = ()
+    witnesses: tuple[tuple[int, str, Witness], ...] = ()
+    id: str = ""
+
+    @property
+    def is_fatal(self) -> bool:
+        return bool(self.keys) or not (self.kind == "stall" or self.is_about_the_checks)
+
+    @property
+    def is_about_the_checks(self) -> bool:
+        return self.kind in ("unconfirmed", "uncounted")
+
+    @property
+    def label(self) -> str:
+        kind = _ERRORS.get(self.kind) if self.is_fatal else None
+        return f"safecoll.{kind.__name__}" if kind else "safecoll"
+
+    def with_witnesses(self, evidence: Evidence) -> Report:
+        """The suspects come first, and the text says where they run."""
+        ranks = dict.fromkeys([*self.suspects, *sorted([*evidence.statements, *evidence.silent])])
+        chosen = list(itertools.islice(ranks, MAX_WITNESSES))
+        found = tuple((r, evidence.state_of(r), evidence.of(r).witness) for r in chosen)
+        places = [
+            f"rank {rank} is pid {witness.pid} on {witness.host}"
+            for rank, _, witness in found[: min(len(self.suspects), _MAX_PROCESSES)]
+            if witness.pid
+        ]
+        last = f"\nR{', '.join(places)[1:]}." if places else ""
+        return self._replace(text=self.text + last, witnesses=found)
+
+    def as_dict(self) -> dict[str, Any]:
+        """The stored format, which docs/debugging.md describes. Later ones may only add to it."""
+        ranks = [
+            {"rank": rank, "host": host or None, "pid": pid or None, "state": state}
+            | {"last_calls": list(last_calls), "stack": list(stack)}
+            for rank, state, (host, pid, last_calls, stack) in sorted(self.witnesses)
+        ]
+        return {
+            "format": FORMAT,
+            "id": self.id,
+            "kind": self.kind,
+            "is_fatal": self.is_fatal,
+            "suspects": list(self.suspects),
+            "cause": self.cause,
+            "text": self.text,
+            "ranks": ranks,
+        }
 
     def error(self) -> RuntimeError:
-        if self.kind != "mismatch":
-            return DistBackendError(self.text)
-        calls: dict[int, dict[str, Any]] = {}
-        for ranges, (call, site) in self.calls:
-            known = {name: getattr(call, name) for name in _PUBLIC_FIELDS} | {"site": site}
-            calls |= dict.fromkeys(from_ranges(ranges), known)
-        ranks = tuple(from_ranges(self.ranks))
-        return MismatchError(self.text, dict(sorted(calls.items())), self.number, ranks)
+        error = _ERRORS.get(self.kind, DistBackendError)(self.text)
+        if isinstance(error, MismatchError):
+            calls: dict[int, dict[str, Any]] = {}
+            for ranges, (call, site) in self.calls:
+                known = {name: getattr(call, name) for name in _PUBLIC_FIELDS} | {"site": site}
+                calls |= dict.fromkeys(from_ranges(ranges), known)
+            error.calls, error.number = dict(sorted(calls.items())), self.number
+            error.ranks = tuple(from_ranges(self.ranks))
+        vars(error)["report"] = self.as_dict()
+        return error
+
+
+def new_id() -> str:
+    return time.strftime("%Y%m%dT%H%M%SZ-", time.gmtime()) + secrets.token_hex(4)
 
 
 def as_users_see_it(call: Fingerprint, members: Sequence[int]) -> Fingerprint:
@@ -43,26 +119,38 @@ def as_users_see_it(call: Fingerprint, members: Sequence[int]) -> Fingerprint:
     return call._replace(root=members[call.root or 0]) if has_root else call
 
 
-def name_ranks(ranks: Sequence[int]) -> str:
-    ranges = [f"{a}" if a == b else f"{a}-{b}" for a, b in to_ranges(sorted(ranks))]
-    more = f",... ({len(ranks)} ranks)" if len(ranges) > _MAX_RANGES else ""
-    return f"rank{'s' * (len(ranks) > 1)} {','.join(ranges[:_MAX_RANGES])}{more}"
+def shown(call: object, site: str) -> tuple[str, str]:
+    """A call on objects goes by its own name, and not by those of the calls that it makes."""
+    line, _, inside = site.rpartition(", inside ")
+    return (inside, line) if line and inside.endswith(_TO_USERS) else (str(call), site)
 
 
-def grouped(cells: Mapping[int, tuple[str, ...]]) -> list[tuple[tuple[str, ...], list[int]]]:
-    """Ranks that said the same, the minority first."""
-    groups = defaultdict(list)
+def name_ranks(ranks: Iterable[int]) -> str:
+    ordered = sorted(ranks)
+    ranges = [f"{a}" if a == b else f"{a}-{b}" for a, b in to_ranges(ordered)]
+    more = f",... ({len(ordered)} ranks)" if len(ranges) > _MAX_RANGES else ""
+    return f"rank{'s' * (len(ordered) > 1)} {','.join(ranges[:_MAX_RANGES])}{more}"
+
+
+def minority_of(values: Mapping[int, Hashable]) -> tuple[int, ...]:
+    """The ranks without the commonest value, or all of them if no one value is that."""
+    (usual, count), *others = Counter(values.values()).most_common(2)
+    is_clear = bool(others) and others[0][1] < count
+    return tuple(sorted(rank for rank, value in values.items() if value != usual or not is_clear))
+
+
+def table(cells: Mapping[int, tuple[str, ...]], first: Collection[int] = ()) -> list[str]:
+    """Ranks that said the same share a row. Those in `first` lead, and then the minority."""
+    alike, leading = defaultdict(list), set(first)
     for rank in sorted(cells):
-        groups[cells[rank]].append(rank)
-    return sorted(groups.items(), key=lambda group: (len(group[1]), group[1][0]))
-
-
-def table(cells: Mapping[int, tuple[str, ...]]) -> list[str]:
-    groups, hidden = grouped(cells), []
-    if len(groups) > _MAX_ROWS:
-        hidden = [rank for _, ranks in groups[_MAX_ROWS - 1 : -1] for rank in ranks]
-        groups = [*groups[: _MAX_ROWS - 1], groups[-1]]
-    rows = [(name_ranks(ranks), *said) for said, ranks in groups]
+        alike[cells[rank]].append(rank)
+    groups = sorted(alike.items(), key=lambda g: (g[1][0] not in leading, len(g[1]), g[1][0]))
+    hidden = [rank for _, ranks in groups[_MAX_ROWS - 1 : -1] for rank in ranks]
+    rows = [(name_ranks(r), *said) for said, r in groups[:-1][: _MAX_ROWS - 1] + groups[-1:]]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
     return [*lines, f"  and others on {name_ranks(hidden)}"] if hidden else lines
+
+
+def section(heading: str, cells: Mapping[int, tuple[str, ...]]) -> list[str]:
+    return [heading, *table(cells)] if cells else []

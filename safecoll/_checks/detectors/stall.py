@@ -1,59 +1,107 @@
-"""Ranks that have waited long for others. That proves nothing, so it is only a warning."""
+"""Ranks that have waited long for others. That proves nothing, so it is a warning by default."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-
-from safecoll._checks.detectors.evidence import (
-    ENDED,
-    UNCHECKED,
-    Silence,
-    Statement,
-    from_ranges,
-    to_ranges,
-)
-from safecoll._checks.detectors.report import Report, name_ranks, table
+from safecoll._checks.detectors.deadlock import cycle_in
+from safecoll._checks.detectors.evidence import EVERY_GROUP, Need, Wait
+from safecoll._checks.detectors.graph import Edge, Graph, Lack, Node, rows_of
+from safecoll._checks.detectors.report import Report, section, shown, table
+from safecoll._checks.record.events import from_ranges, includes, to_ranges
 
 
-def detect(
-    seconds: float, statements: Mapping[int, Statement], silent: Mapping[int, Silence]
-) -> Report | None:
-    """None if the ranks' statements show that nobody is waiting after all."""
-    waits: dict[int, tuple[str, ...]] = {}
-    awaited: set[int] = set()
-    reasons = {rank: silence.reason for rank, silence in silent.items()}
-    collectives = {(w.key, w.number): w for said in statements.values() for w in said.waits}
-    for (key, number), wait in sorted(collectives.items()):
-        members = from_ranges(wait.members)
-        counts = {r: statements[r].counts.get(key, 0) for r in members if r in statements}
-        missing = [rank for rank in members if counts.get(rank, 0) < number]
-        # Nothing is known of where a rank without checks is, and one that ended was not behind.
-        behind = [r for r in missing if wait.is_ahead or reasons.get(r) not in (UNCHECKED, ENDED)]
-        if not (behind or (missing and wait.is_blocked)):
-            continue
-        awaited.update(missing)
-        for rank in (rank for rank, reached in counts.items() if reached == number):
-            own = next((w for w in statements[rank].waits if w.key == key), wait)
-            waits[rank] = (
-                f"{own.call}, #{number} of {wait.title}, for {name_ranks(missing)}",
-                own.site,
-            )
-    for rank, said in statements.items():
-        if said.is_blocked and (said.transfer or rank not in waits):
-            what, peers = said.transfer or ("a call that no rank is known to miss", [])
-            waits[rank] = what, said.where
-            awaited.update(from_ranges(peers))
-    if not waits:
+def detect(graph: Graph, patience: float, fail_after: float) -> Report | None:
+    """None if nobody has been waiting for `patience` seconds after all."""
+    evidence = graph.evidence
+    edges = [edge for edge in graph.edges if edge.need]
+    leads = [*graph.leads, *_ahead_of_late_gpus(graph)]
+    unexplained = _unexplained(graph, {edge.node.rank for edge in edges})
+    seconds = max((edge.wait.seconds for edge in (*edges, *leads, *unexplained)), default=-1)
+    if seconds < patience:
         return None
-    states = {
-        r: reasons.get(r) or statements[r].state() for r in awaited or silent if r not in waits
+
+    awaited = {
+        node for lack in {e.lack for e in (*edges, *leads, *unexplained)} for node in lack.nodes
     }
+    waiting = rows_of([*edges, *unexplained])
+    late = {node.rank: node for node in sorted(awaited) if node.rank not in waiting}
+    # One that has only run ahead on another group is late, unless others are later still.
+    leaders = {edge.node.rank for edge in leads}
+    late = {rank: node for rank, node in late.items() if rank not in leaders} or late
+    rows = rows_of([*leads, *_beside(graph, [*edges, *leads])]) | waiting
+    rows = {rank: row for rank, row in rows.items() if rank not in late}
+    suspects, ending = tuple(late), "A rank that is slow on purpose is correct."
+    if core := graph.core_of(graph.knot(lambda node: True)):
+        suspects = suspects or graph.suspects_in(core)
+        ending = f"They seem to wait for each other: {cycle_in(graph, core)}."
+    is_fatal = seconds >= fail_after
     lines = [
-        f"ranks have been waiting for over {seconds:g} s. Waiting:",
-        *table(waits),
-        *(["Not arrived:", *table({r: (s,) for r, s in states.items()})] if states else []),
-        "This is only a warning: a rank that is slow on purpose is correct."
-        if states or not awaited
-        else "The waiting ranks wait for each other: put their calls in one order.",
+        f"ranks have been waiting for over {_rounded(seconds, patience)} s. Waiting:",
+        *table(rows),
+        *section("Not arrived:", {rank: (_state_of(graph, node),) for rank, node in late.items()}),
+        f"That is longer than fail_after ({fail_after:g} s), so every rank stops."
+        if is_fatal
+        else f"This is only a warning. {ending}",
     ]
-    return Report("stall", "\n".join(lines), to_ranges(sorted(waits)))
+    ranks = to_ranges(sorted(evidence.statements if is_fatal else rows))
+    report = Report("stall", "\n".join(lines), ranks, suspects)
+    frozen = tuple(rank for rank, each in evidence.silent.items() if not each.departure)
+    return report._replace(keys=(EVERY_GROUP,), frozen=frozen) if is_fatal else report
+
+
+def _rounded(seconds: float, patience: float) -> str:
+    return f"{patience:g}" if seconds < patience + 2 else str(int(seconds))
+
+
+def _unexplained(graph: Graph, explained: set[int]) -> list[Edge]:
+    """Calls that no rank is known to miss. A rank that has made one may be frozen since."""
+    found, silent = [], graph.evidence.silent
+    frozen = [r for r, each in silent.items() if not each.departure or each.departure.how == "died"]
+    lacks: dict[str, Lack] = {}
+    for rank, said in graph.evidence.statements.items():
+        for wait in said.waits if rank not in explained else ():
+            if wait.kind == "call" or (wait.kind == "unseen" and wait.is_certain):
+                need = wait.needs[0] if wait.needs else _any_call(wait)
+                if need.counter not in lacks:
+                    nodes = [Node(r, False) for r in frozen if includes(need.ranks, r)]
+                    lacks[need.counter] = Lack(nodes, False)
+                if lacks[need.counter].nodes or (wait.kind == "call" and not need.is_on_device):
+                    found.append(Edge(Node(rank, False), wait, need, lacks[need.counter]))
+    return found
+
+
+def _any_call(wait: Wait) -> Need:
+    return Need("", "a group", [(0, 2**31)], "?", 0, "a call that is not counted", wait.where)
+
+
+def _ahead_of_late_gpus(graph: Graph) -> list[Edge]:
+    """Nothing shows that a stream waits for an async call, but the late GPU's rank knows of it."""
+    waits = [wait for said in graph.evidence.statements.values() for wait in said.waits]
+    found = []
+    for wait in {w.unreached[3:5]: w for w in waits if w.unreached}.values():
+        if (need := wait.unreached) and need.is_collective:
+            lack, ranks = graph.lack_of(need), from_ranges(need.ranks)
+            ahead = [rank for rank in ranks if graph.evidence.of(rank).counts.has_met(need)]
+            found += [Edge(Node(rank, True), wait, need, lack) for rank in ahead]
+    return found
+
+
+def _beside(graph: Graph, edges: list[Edge]) -> list[Edge]:
+    """The other ranks whose latest call is an awaited one, though they did not say so."""
+    statements = graph.evidence.statements
+    return [
+        edge._replace(node=Node(rank, False), need=need._replace(site=statements[rank].where))
+        for edge in {edge.lack: edge for edge in edges}.values()
+        if (need := edge.need) and need.is_collective
+        for rank in set(from_ranges(need.ranks)) - {edge.node.rank, *edge.lack.ranks}
+        if rank in statements and statements[rank].counts.made.get(need.key) == need.number
+        if not any(own.counter == need.counter for w in statements[rank].waits for own in w.needs)
+    ]
+
+
+def _state_of(graph: Graph, node: Node) -> str:
+    said = graph.evidence.statements.get(node.rank)
+    unreached = next(filter(None, (wait.unreached for wait in said.waits)), None) if said else None
+    if not (node.is_gpu and unreached):
+        return graph.evidence.state_of(node.rank)
+    call, site = shown(unreached.call, unreached.site)
+    return f"its GPU is still busy with the work before {call}, {site}"

@@ -79,7 +79,7 @@ def _link_unless_taken(source: str, target: str) -> None:
 
 class Channel:
     def __init__(self, size: int, board: Board, store: JobStore, warnings: Warnings) -> None:
-        self.size, self.board, self.store, self._warnings = size, board, store, warnings
+        self.size, self.board, self.store, self.warnings = size, board, store, warnings
         self._folder = _JobFolder(board, warnings)
 
     @property
@@ -89,11 +89,11 @@ class Channel:
 
     def warn_of_the_store(self) -> None:
         message = "the job's store cannot be reached; until it can, other hosts are not checked."
-        self._warnings.once("store", message, self.store.failure)
+        self.warnings.once("store", message, self.store.failure)
 
-    def put(self, key: str, message: object) -> bool:
-        value = _pack(message)
-        return all([medium.put(key, value) for medium in self._media()])  # noqa: C419
+    def put(self, key: str, message: object, *, to_store: bool = True) -> bool:
+        value, media = _pack(message), self._media() if to_store else [self._folder]
+        return all([medium.put(key, value) for medium in media])  # noqa: C419
 
     def get(self, kind: type[_M], key: str, *, from_store: bool = True) -> _M | None:
         value = self._folder.get(key)

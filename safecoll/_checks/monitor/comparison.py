@@ -1,8 +1,8 @@
 """Compares a ledger's calls with those of ranks that the board cannot see.
 
-Each second, a rank publishes a window of its recent calls and reads its two neighbours'. The ranks
-form a ring, and any disagreement in a ring shows between some two neighbours, so a rank's
-traffic does not depend on the size of the job. Under "strict", each call is also compared in time.
+A rank publishes a window of its recent calls and reads its neighbours', each second unless the job
+is large. The ranks form a ring, and any disagreement in a ring shows between some two neighbours.
+Under "strict", each call is also compared in time.
 """
 
 from __future__ import annotations
@@ -12,13 +12,16 @@ import contextlib
 import functools
 import time
 
-from safecoll._checks.detectors.evidence import Call
+from safecoll._checks.detectors.evidence import Call, Dispute
+from safecoll._checks.detectors.report import as_users_see_it, shown
 from safecoll._checks.monitor import messages
 from safecoll._checks.monitor.channel import Channel
 from safecoll._checks.monitor.messages import Arrival, Window
+from safecoll._checks.monitor.pairing import Pairing
 from safecoll._checks.record import fingerprint
+from safecoll._checks.record.events import Conflict, Event
 from safecoll._checks.record.fingerprint import Fingerprint
-from safecoll._checks.record.ledger import Conflict, Event, Ledger
+from safecoll._checks.record.ledger import Ledger
 
 # A window reaches this many publications back, so that a slow reader misses nothing.
 _OVERLAP = 5
@@ -31,8 +34,10 @@ _FIRST_DISTRUST_SECONDS = 5.0
 class Comparison:
     def __init__(self, ledger: Ledger, channel: Channel) -> None:
         self.ledger, self._channel = ledger, channel
+        self.pairing = Pairing(ledger, channel)
         self._published = collections.deque([0], maxlen=_OVERLAP)
         self._retractions = 0
+        self._directions: tuple[int, ...] = (1, -1)
         self._their_counts: dict[int, int] = {}
         self._compared: dict[int, int] = {}
         self._arrivals: dict[int, bytes] = {}
@@ -53,6 +58,7 @@ class Comparison:
     def erase(self) -> None:
         """Remove what this rank has published."""
         ledger, store = self.ledger, self._channel.store
+        self.pairing.erase()
         if self._published[-1]:
             self._channel.delete(f"{ledger.key}/window/{ledger.index}")
         for slot in self._arrivals:
@@ -62,6 +68,7 @@ class Comparison:
     # Windows
 
     def publish(self) -> None:
+        self.pairing.publish()
         ledger, retractions = self.ledger, self.ledger.retractions
         if (ledger.count, retractions) == (self._published[-1], self._retractions):
             return
@@ -70,35 +77,34 @@ class Comparison:
         positions = {key: position for position, key in enumerate(distinct)}
         calls = [Call(fingerprint.fitted(e.fingerprint), str(e.site)) for e in distinct.values()]
         window = Window(count, calls, [positions[id(event)] for event in events])
-        if self._channel.put(f"{ledger.key}/window/{ledger.index}", window):
+        key = f"{ledger.key}/window/{ledger.index}"
+        if self._channel.put(key, window, to_store=not ledger.is_on_one_host):
             self._published.append(count)
             self._retractions = retractions
 
-    def find_conflict(self) -> Conflict | None:
+    def find_conflict(self, both_ways: bool) -> Conflict | None:
         ledger, size = self.ledger, len(self.ledger.members)
         seen = {ledger.index}
-        for direction in (1, -1):
+        self._directions = (1, -1) if both_ways else (-1,)
+        for direction in self._directions:
             for distance in range(1, _REACH + 1):
                 index = (ledger.index + direction * distance) % size
                 if index in seen or self._compared.get(index, 0) >= ledger.count:
                     break
                 seen.add(index)
-                if window := self._channel.get(Window, f"{ledger.key}/window/{index}"):
+                key, is_remote = f"{ledger.key}/window/{index}", not ledger.is_on_one_host
+                if window := self._channel.get(Window, key, from_store=is_remote):
                     if conflict := self._conflict_with(index, window):
                         return conflict
                     break
-        return None
+        return self.pairing.find_conflict()
 
     def is_ahead(self) -> bool:
         """Whether a neighbour had not caught up when last read."""
         ledger = self.ledger
-        neighbours = {(ledger.index + step) % len(ledger.members) for step in (1, -1)}
+        neighbours = {(ledger.index + step) % len(ledger.members) for step in self._directions}
         is_ahead = any(self._their_counts.get(index, 0) < ledger.count for index in neighbours)
         return is_ahead and ledger.is_compared and not (ledger.error or self._channel.store.failure)
-
-    def knows_of_a_laggard(self) -> bool:
-        """Stronger than `is_ahead`, which is also true beside ranks that publish nothing."""
-        return any(count < self.ledger.count for count in self._their_counts.values())
 
     def _conflict_with(self, index: int, window: Window) -> Conflict | None:
         ledger, peer = self.ledger, self.ledger.members[index]
@@ -151,6 +157,22 @@ class Comparison:
             call = theirs.fingerprint, "line unknown"
             self.ledger.compare(number, event, theirs.group_rank, call)
         return theirs.number >= number
+
+
+def dispute_of(ledger: Ledger, conflict: Conflict) -> Dispute | None:
+    """None if this rank's call has been taken back or forgotten, or the group has failed."""
+    number, peer, theirs, their_site, is_certain, transfer = conflict
+    ours = transfer.event if transfer else ledger.event_at(number)
+    if not ours or ledger.error or not (transfer or ledger.is_compared):
+        return None
+    own = Call(transfer.call if transfer else ours.fingerprint, str(ours.site))
+    rank, agreed = ledger.members[ledger.index], None
+    if not transfer and (before := ledger.event_at(number - 1)):
+        call = as_users_see_it(fingerprint.spelled_out(before.fingerprint), ledger.members)
+        agreed = ", ".join(shown(call, str(before.site)))
+    about = ledger.key, ledger.title, ledger.ranges, number, rank, peer
+    calls = {rank: own, peer: Call(theirs, their_site)}
+    return Dispute(*about, calls, is_certain, agreed, transfer.route if transfer else None)
 
 
 # The same few come at every step.

@@ -9,33 +9,35 @@ from __future__ import annotations
 import time
 from collections.abc import Iterable
 
-from safecoll._checks.detectors import mismatch, stall
-from safecoll._checks.detectors.evidence import (
-    ENDED,
-    UNCHECKED,
-    Call,
-    Silence,
-    Statement,
-    from_ranges,
-)
+from safecoll._checks.detectors import deadlock, lost, mismatch, stall
+from safecoll._checks.detectors.evidence import Call, Evidence, Statement
+from safecoll._checks.detectors.graph import Graph
+from safecoll._checks.detectors.report import Report, new_id
 from safecoll._checks.monitor.channel import Channel
-from safecoll._checks.monitor.messages import Farewell, Inquiry, Verdict
+from safecoll._checks.monitor.departures import Departures
+from safecoll._checks.monitor.messages import Inquiry, Verdict
+from safecoll._checks.monitor.pace import Pace
+from safecoll._checks.record.events import from_ranges, includes
 from safecoll._checks.record.ledger import Ledger
 from safecoll._config import settings
 
-# The opener waits this long for ranks to reach the disputed call, and this long for any answer.
-_ARRIVAL_SECONDS = 1.0
-_ANSWER_SECONDS = 2.5
-# If the opener has died, the others conclude.
-_TAKEOVER_SECONDS = 3.5
-_MAX_GAP = 8
+# The opener waits this long for ranks to reach the disputed call, and longer without a majority.
+_ARRIVAL_SECONDS, _MAJORITY_SECONDS = 1.0, 3.0
+# It waits this long for answers, after the time that news takes; less if a rank is surely lost.
+_ANSWER_SECONDS, _LOST_SECONDS = 1.5, 0.6
+# If the opener has died, the others conclude this much later.
+_TAKEOVER_SECONDS = 1.5
+# No warning is given of a deadlock that is this close to being an error.
+_SOON_SECONDS = 2.0
+_MAX_GAP, _MAX_LOOKUPS = 8, 16
 
 
 class Inquiries:
-    def __init__(self, channel: Channel, number: int) -> None:
+    def __init__(self, channel: Channel, pace: Pace, departures: Departures, number: int) -> None:
         self.current: Inquiry | None = None
-        self._channel, self._rank, self._number = channel, channel.board.rank, number
-        self._opened = 0.0
+        self._channel, self._pace, self._departures = channel, pace, departures
+        self._rank, self._number = channel.board.rank, number
+        self._opened = self._next_look = 0.0
         self._stated: Statement | None = None
 
     def join_next(self, now: float, own: Inquiry | None, from_store: bool) -> None:
@@ -49,32 +51,47 @@ class Inquiries:
             if found is None:
                 self._number -= 1
                 return
+            for departure in found.gone:
+                self._departures.note(departure)
             if found.opener == self._rank:
                 self._close_gaps()
-            if any(first <= self._rank <= last for first, last in found.members):
-                self.current, self._opened, self._stated = found, now, None
+                own = None
+            if includes(found.members, self._rank):
+                self.current, self._stated = found, None
+                self._opened = self._next_look = now
 
-    def take_part(self, now: float, statement: Statement, ledger: Ledger | None) -> Verdict | None:
-        """None while the inquiry goes on. `ledger` is that of its dispute."""
+    @property
+    def wants_a_statement(self) -> bool:
+        """In a dispute, a rank speaks again when it gets to the call."""
         assert self.current
-        channel, inquiry, prefix = self._channel, self.current, f"inquiry/{self._number - 1}"
+        dispute = self.current.dispute
+        return not self._stated or bool(
+            dispute and (not self._stated.call or self._rank in dispute.calls)
+        )
+
+    def state(self, statement: Statement) -> None:
         if not self._stated or statement.call != self._stated.call:
             self._stated = statement
-            channel.append(f"{prefix}/statements", statement)
-        waited = now - self._opened
-        may_conclude = inquiry.opener == self._rank
-        may_conclude |= waited > _TAKEOVER_SECONDS + self._rank / channel.size
-        if (verdict := channel.get(Verdict, f"{prefix}/verdict")) or not may_conclude:
+            self._channel.append(f"inquiry/{self._number - 1}/statements", statement)
+
+    def take_part(self, now: float, ledger: Ledger | None) -> Verdict | None:
+        """None while the inquiry goes on. `ledger` is that of its dispute."""
+        assert self.current and self._stated
+        channel, inquiry, prefix = self._channel, self.current, f"inquiry/{self._number - 1}"
+        if now < self._next_look:
+            return None
+        waited, news = now - self._opened, self._pace.news_seconds
+        is_opener, patience = inquiry.opener == self._rank, news + _ANSWER_SECONDS
+        self._next_look = now + min((news - 1) / 2, 1 if is_opener else news)
+        takes_over = waited > patience + _TAKEOVER_SECONDS + self._rank / channel.size * news
+        if (verdict := channel.get(Verdict, f"{prefix}/verdict")) or not (is_opener or takes_over):
             return verdict
 
         said = [*channel.appended(Statement, f"{prefix}/statements"), self._stated]
         statements = {each.rank: each for each in said}
         unheard = [rank for rank in from_ranges(inquiry.members) if rank not in statements]
-        have_answered = all(channel.board.state_of(rank) in ("left", "dead") for rank in unheard)
-        have_arrived = not inquiry.dispute or all(each.call for each in statements.values())
-        if waited < _ANSWER_SECONDS and not (
-            have_answered and (have_arrived or waited > _ARRIVAL_SECONDS)
-        ):
+        self._departures.ask_about(unheard if len(unheard) <= _MAX_LOOKUPS else [])
+        if not self._is_ripe(inquiry, statements, unheard, waited, patience):
             return None
         verdict = channel.claim(
             f"{prefix}/verdict", self.judge(inquiry, statements, unheard, ledger)
@@ -82,6 +99,27 @@ class Inquiries:
         if verdict.author == self._rank:
             channel.delete(f"{prefix}/statements")
         return verdict
+
+    def _is_ripe(
+        self,
+        inquiry: Inquiry,
+        statements: dict[int, Statement],
+        unheard: list[int],
+        waited: float,
+        patience: float,
+    ) -> bool:
+        gone, dispute = self._departures.known, inquiry.dispute
+        have_answered = all(rank in gone for rank in unheard) or waited > patience
+        if not dispute:
+            is_lost = inquiry.is_into_a_loss and gone and not self._channel.spans_hosts
+            return bool(have_answered or (is_lost and waited > _LOST_SECONDS))
+        parties = [statements.get(rank) for rank in dispute.calls]
+        is_confirmed = all(each and each.call for each in parties)
+        if is_confirmed and (dispute.route or waited > _MAJORITY_SECONDS):
+            return True
+        have_arrived = all(each.call for each in statements.values())
+        is_clear = mismatch.has_a_majority(statements) or not is_confirmed
+        return have_answered and (have_arrived or (is_clear and waited > _ARRIVAL_SECONDS))
 
     def judge(
         self,
@@ -93,25 +131,31 @@ class Inquiries:
         silent, dispute, deadline = {}, inquiry.dispute, time.monotonic() + 0.5
         for rank in unheard:
             # This asks the store about each rank, so it gives up rather than delay a report.
-            reason = self._why_silent(rank) if time.monotonic() < deadline else "does not answer"
-            call = ledger.call_on_the_board(rank, dispute.number) if ledger and dispute else None
-            silent[rank] = Silence(reason, Call(*call) if call else None)
+            silent[rank] = self._departures.silence_of(rank, may_ask=time.monotonic() < deadline)
+            is_collective = ledger and dispute and not dispute.route
+            if is_collective and (call := ledger.call_on_the_board(rank, dispute.number)):  # type: ignore[union-attr]
+                silent[rank] = silent[rank]._replace(call=Call(*call))
+        evidence = Evidence(statements, silent)
         if dispute:
-            return Verdict(self._rank, mismatch.detect(dispute, statements, silent))
-        return Verdict(self._rank, stall.detect(settings.stall_after, statements, silent))
+            report, again_in = mismatch.detect(dispute, evidence), None
+        else:
+            report, again_in = self._judge_waits(inquiry, Graph(evidence))
+        report = report and report._replace(id=new_id()).with_witnesses(evidence)
+        return Verdict(self._rank, report, again_in)
 
-    def _why_silent(self, rank: int) -> str:
-        channel, state = self._channel, self._channel.board.state_of(rank)
-        farewell = channel.get(Farewell, f"left/{rank}")
-        if farewell and farewell.refusal:
-            return f"refused its arguments and ended: {farewell.refusal}"
-        if farewell or state == "left":
-            return ENDED
-        if state:
-            return "does not answer (stopped, or holds the GIL)" if state == "alive" else "has died"
-        if channel.store.get(f"joined/{rank}") or channel.store.failure:
-            return "does not answer: it has died, or cannot be reached"
-        return UNCHECKED
+    def _judge_waits(self, inquiry: Inquiry, graph: Graph) -> tuple[Report | None, float | None]:
+        store = self._channel.store
+        has_ended = store.is_served_by_rank_0 and store.failure is not None
+        if (report := lost.detect(graph, inquiry.broken, has_ended)) or inquiry.is_into_a_loss:
+            return report, None
+        patience, remaining = min(settings.stall_after, settings.fail_after), None
+        if found := deadlock.detect(graph):
+            if (remaining := patience - found[1]) <= 0:
+                return found[0], None
+            if remaining < _SOON_SECONDS:
+                return None, remaining
+        report = stall.detect(graph, patience, settings.fail_after)
+        return report if report and (inquiry.may_warn or report.is_fatal) else None, remaining
 
     def _close_gaps(self) -> None:
         """A deleted folder or a failed store may have lost an inquiry that a peer still awaits."""

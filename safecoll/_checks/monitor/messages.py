@@ -8,8 +8,9 @@ import types
 import typing
 from typing import Any, Literal, NamedTuple, TypeVar
 
-from safecoll._checks.detectors.evidence import Call, Dispute, Ranges
+from safecoll._checks.detectors.evidence import Call, Departure, Dispute, Need
 from safecoll._checks.detectors.report import Report
+from safecoll._checks.record.events import Ranges, Route
 from safecoll._checks.record.fingerprint import Fingerprint
 
 _M = TypeVar("_M")
@@ -31,21 +32,41 @@ class Arrival(NamedTuple):
     fingerprint: Fingerprint
 
 
+class Halves(NamedTuple):
+    """A ledger's latest transfers: the route, the number, the tag, and an index into `calls`."""
+
+    calls: list[Call]
+    halves: list[tuple[Route, int, int, int]]
+
+
+class Half(NamedTuple):
+    """Under "strict", a send or a receive before it is posted."""
+
+    tag_of_route: int
+    number: int
+    tag: int
+    call: Call
+
+
 class Inquiry(NamedTuple):
-    """Without a dispute, it is into a stall."""
+    """Into a dispute, a lost rank or a stall. One without members only tells who is `gone`."""
 
     opener: int
     members: Ranges
     dispute: Dispute | None = None
+    is_into_a_loss: bool = False
+    # A rank, and its call that lost a connection.
+    broken: tuple[int, Need] | None = None
+    gone: tuple[Departure, ...] = ()
+    # Without this, a stall is reported only if it is fatal.
+    may_warn: bool = False
 
 
 class Verdict(NamedTuple):
     author: int
     report: Report | None
-
-
-class Farewell(NamedTuple):
-    refusal: str | None
+    # The seconds until a deadlock will have lasted long enough.
+    again_in: float | None = None
 
 
 def encode(message: object) -> bytes:
@@ -64,7 +85,7 @@ def _fields(kind: type) -> list[Any]:
 
 
 def _convert(kind: Any, data: Any) -> Any:
-    if type(data) is kind:
+    if type(data) is kind or (kind, type(data)) == (float, int):
         return data
     origin, parts = typing.get_origin(kind), typing.get_args(kind)
     if origin in (types.UnionType, typing.Union):

@@ -9,20 +9,23 @@ import functools
 import math
 import multiprocessing.util
 import os
+import sys
 import threading
 import time
 import weakref
+from collections.abc import Sequence
 from typing import Any
 
-from safecoll._checks.monitor import rounds
+from safecoll._checks.monitor import delivery, farewell, rounds
 from safecoll._checks.monitor.channel import Channel
-from safecoll._checks.monitor.messages import Farewell
+from safecoll._checks.monitor.farewell import How
 from safecoll._checks.monitor.store import REQUEST_SECONDS, JobStore, within
-from safecoll._checks.monitor.watchdog import STORE_SECONDS, Watchdog
-from safecoll._checks.record import kernel
-from safecoll._checks.record.board import Board, Lane
+from safecoll._checks.monitor.watchdog import Watchdog
+from safecoll._checks.record import fingerprint, kernel, threads
+from safecoll._checks.record.board import Board
 from safecoll._checks.record.ledger import Ledger
-from safecoll._config import settings
+from safecoll._checks.record.progress import Progress
+from safecoll._config import STRICT_LEVELS, settings
 from safecoll._errors import Warnings, is_interruption
 from safecoll._torch import c10d, devices, groups, hooks, stores
 
@@ -37,7 +40,8 @@ _inherited: list[Session] = []
 
 
 class Session:
-    def __init__(self, group: Any) -> None:
+    def __init__(self, group: Any, is_new: bool) -> None:
+        """`is_new` says that no call can have been made yet."""
         self.group, self._warnings = weakref.ref(group), Warnings()
         board, store = Board(group.rank()), stores.default_store()
         self._seat, first_inquiry = within(_STARTING_SECONDS, rounds.join, store, board.rank)
@@ -45,7 +49,8 @@ class Session:
             board.share(settings.shm_dir, self._seat.job)
         except (OSError, ValueError) as error:
             self._warn_of_shared_memory(error)
-        job_store = JobStore(stores.connector(store, REQUEST_SECONDS), self._seat.prefix)
+        connect = stores.connector(store, REQUEST_SECONDS)
+        job_store = JobStore(connect, self._seat.prefix, stores.is_served_by_rank_0(store))
         self.channel = Channel(group.size(), board, job_store, self._warnings)
         self.watchdog = Watchdog(self.channel, first_inquiry, self._follow_restart)
         self._by_group: dict[tuple[int, str], Ledger | None] = {}
@@ -53,10 +58,13 @@ class Session:
         self._uses: collections.Counter[str] = collections.Counter()
         self._ledger_lock, self._seat_lock = threading.RLock(), threading.RLock()
         self._follows_until, self._deadline = math.inf, math.inf
+        self._used = weakref.WeakSet([] if is_new else groups.that_may_have_been_used())
+        self._new_groups: Ledger | None = None
+        self._ending: tuple[How, BaseException | None] = "unchecked", None
         self._thread = threading.Thread(target=self._run, name="safecoll-watchdog", daemon=True)
         self._thread.start()
         kernel.install(ledger_of)
-        self._stop_following = hooks.follow()
+        self._undos = [hooks.follow(), groups.follow_new_groups(self._note_new_group)]
         self._finalizer = weakref.finalize(group, _stop_if_current, weakref.ref(self))
         self._finalizer.atexit = False
         # multiprocessing ends its children without running atexit handlers.
@@ -87,6 +95,11 @@ class Session:
     def _new_ledger(self, group: Any, device_type: str, backend: str, members: list[int]) -> Ledger:
         identity = f"{group.group_name}/{backend}/{members}"
         self._uses[identity] += 1  # A destroyed group's name can be used again.
+        device = None if backend == "gloo" else devices.accelerator(device_type)
+        waits = self.watchdog.waits
+        is_marked = device and "nccl" in backend and device_type == "cuda" and len(members) > 1
+        if device and is_marked and not waits.progress:
+            waits.progress = Progress(device)
         ledger = self._by_backend[id(group), backend] = Ledger(
             f"{identity}/{self._uses[identity]}",
             groups.group_title(group),
@@ -94,15 +107,33 @@ class Session:
             self.channel.board,
             self.watchdog,
             functools.partial(_abort, weakref.ref(group), device_type),
-            None if backend == "gloo" else devices.accelerator(device_type),
+            device,
+            waits.progress if is_marked else None,
         )
+        ledger.was_used_unchecked = group in self._used
+        self.note_nccl_setting()
+        return self._adopted(ledger)
+
+    def _adopted(self, ledger: Ledger) -> Ledger:
         try:
-            ledger.write_to(self.channel.board.open_lane(ledger.lane_key))
+            ledger.share()
         except OSError as error:
             self._warn_of_shared_memory(error)
-        self.note_nccl_setting()
         self.watchdog.adopt(ledger)
         return ledger
+
+    def _note_new_group(self, ranks: Sequence[int]) -> None:
+        """Torch names groups by their order, so the calls of `new_group` have a ledger too."""
+        if current is not self or (world := self.group()) is None:
+            return
+        with self._ledger_lock:
+            if not self._new_groups:
+                members, board = range(self.channel.size), self.channel.board
+                ledger = Ledger("new_group", "the job", members, board, self.watchdog, bool)
+                ledger.has_optional_calls = True
+                self._new_groups = self._adopted(ledger)
+        found = fingerprint.of_new_group(ranks, groups.backend_name(world, "cpu"))
+        self._new_groups.record(found, None, [0])
 
     def _warn_of_shared_memory(self, error: Exception) -> None:
         message = (
@@ -123,8 +154,10 @@ class Session:
             if ledger := self._by_backend.pop(key, None):
                 self.watchdog.retire(ledger)
 
-    def close(self) -> None:
-        self._stop_following()
+    def close(self, how: How, error: BaseException | None) -> None:
+        self._ending = how, error
+        while self._undos:
+            self._undos.pop()()
         self._finalizer.detach()
         self._exit_handler.cancel()
         self._deadline = time.monotonic() + _CLOSING_SECONDS
@@ -134,8 +167,10 @@ class Session:
         self.watchdog.stop()
         self.channel.store.close()
         self.channel.board.close()
-        for group in self.watchdog.groups:
-            group.ledger.write_to(Lane())
+        for ledger in self.watchdog.ledgers:
+            ledger.withdraw()
+        self._ending = how, None  # The error keeps its frames alive.
+        delivery.finish()
 
     def _follow_restart(self) -> None:
         """Only while the job starts: later, a new round is another job's."""
@@ -143,8 +178,8 @@ class Session:
         channel.board.refresh()
         if now > self._follows_until or not channel.spans_hosts:
             return
-        if any(group.ledger.count >= 2 for group in self.watchdog.groups):
-            self._follows_until = min(self._follows_until, now + 3 * STORE_SECONDS)
+        if any(each.count >= 2 and each is not self._new_groups for each in self.watchdog.ledgers):
+            self._follows_until = min(self._follows_until, now + 3)
         with self._seat_lock:
             add = functools.partial(channel.store.request, "add")
             if seat := rounds.later_seat(self._seat, channel.board.rank, add):
@@ -163,20 +198,7 @@ class Session:
                 _stop_if_current(weakref.ref(self))
 
         with contextlib.suppress(Exception):  # The job is over, and has no use for a warning.
-            self._take_leave()
-
-    def _take_leave(self) -> None:
-        """Compare the last calls, and see through any inquiry that a peer is waiting on."""
-        watchdog = self.watchdog
-        watchdog.step(time.monotonic(), at_once=True)
-        while watchdog.is_busy and time.monotonic() < self._deadline:
-            time.sleep(_BUSY_TICK_SECONDS)
-            watchdog.step(time.monotonic())
-        self.channel.put(f"left/{watchdog.rank}", Farewell(watchdog.waits.refusal(watchdog.groups)))
-        if watchdog.concluded_at is not None:
-            # When this rank ends, the store may go and the launcher ends the others. Let them read.
-            linger = STORE_SECONDS if self.channel.spans_hosts else _TICK_SECONDS
-            time.sleep(max(watchdog.concluded_at + linger - time.monotonic(), 0))
+            farewell.take_leave(watchdog, *self._ending, self._deadline)
 
     def _step(self) -> None:
         try:
@@ -203,7 +225,7 @@ def ledger_of(group: Any, device_type: str) -> Ledger | None:
 
 def note_refusal(error: BaseException) -> None:
     if session := current:
-        session.watchdog.waits.note_refusal(error, session.watchdog.groups)
+        session.watchdog.testimony.note_refusal(error)
 
 
 def watch() -> None:
@@ -213,34 +235,41 @@ def watch() -> None:
     the checks are already running, or are configured "off". If they cannot start, it warns, or
     under "strict" raises `RuntimeError`.
     """
+    start(is_new=False)
+
+
+def start(*, is_new: bool) -> None:
     group = groups.default_group()
     with _lock:
         if settings.checks == "off" or (current and current.group() is group):
             return
-        stop()
+        stop("destroyed")
         if groups.is_resizable(group) or groups.backend_name(group, "cpu") == "fake":
             return  # Its ranks are not fixed processes.
         try:
-            _set_current(Session(group))
+            _set_current(Session(group, is_new))
         except Exception as error:
             if is_interruption(error) and not isinstance(error, RuntimeError):
                 raise
-            if settings.checks == "strict":
+            if settings.checks in STRICT_LEVELS:
                 raise RuntimeError(
-                    f'safecoll: the checks could not start ({error}), and checks is "strict". '
-                    'Repair the job\'s store, or set checks to "on" to run without them.'
+                    f"safecoll: the checks could not start ({error}), and checks is "
+                    f'"{settings.checks}". Repair the job\'s store, or set checks to "on" to run '
+                    "without them."
                 ) from error
             Warnings().once("start", "the checks could not start, and are off.", error)
 
 
-def stop(*, is_exiting: bool = False) -> None:
+def stop(how: How = "unchecked") -> None:
+    """`how` says what becomes of this rank."""
     with _lock:
         if session := current:
             _set_current(None)
             kernel.uninstall()
-            session.close()
-            for stopping in session.watchdog.stops:
-                stopping.settle(is_exiting=is_exiting)
+            uncaught = getattr(sys, "last_value", None) if how == "exited" else None
+            session.close(how, sys.exc_info()[1] or uncaught or threads.handled_by(None))
+            for stopping in session.watchdog.verdicts.stops:
+                stopping.settle(is_exiting=how == "exited")
 
 
 def apply_settings() -> None:
@@ -252,7 +281,7 @@ def apply_settings() -> None:
 
 
 def _stop_at_exit() -> None:
-    stop(is_exiting=True)
+    stop("exited")
 
 
 def _stop_if_current(reference: weakref.ref[Session]) -> None:
@@ -260,7 +289,7 @@ def _stop_if_current(reference: weakref.ref[Session]) -> None:
     if _lock.acquire(blocking=False):
         try:
             if current is reference():
-                stop()
+                stop("destroyed")
         finally:
             _lock.release()
 

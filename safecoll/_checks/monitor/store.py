@@ -36,8 +36,10 @@ def within(seconds: float, function: Callable[..., Any], *args: Any) -> Any:
 class JobStore:
     """It connects on first use. After a failure, requests give None until it answers again."""
 
-    def __init__(self, connect: Callable[[], Any], prefix: str) -> None:
-        self.prefix = prefix
+    def __init__(
+        self, connect: Callable[[], Any], prefix: str, is_served_by_rank_0: bool = False
+    ) -> None:
+        self.prefix, self.is_served_by_rank_0 = prefix, is_served_by_rank_0
         self.failure: str | None = None
         self._connect: Callable[[], Any] | None = connect
         self._client: Any = None

@@ -1,116 +1,188 @@
-"""Notices that this rank has been waiting for long, from outside: a call pays nothing for it."""
+"""What this rank's threads and streams wait for, and since when. A call pays nothing for it."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
-from safecoll._checks.detectors.evidence import Ranges, Statement, Wait, to_ranges
+from safecoll._checks.detectors.evidence import TURN, Need, Wait
 from safecoll._checks.detectors.report import as_users_see_it
-from safecoll._checks.monitor.comparison import Comparison
-from safecoll._checks.record import site
+from safecoll._checks.record import fingerprint, site, threads
+from safecoll._checks.record.events import Issued, Ranges, Route, to_ranges
 from safecoll._checks.record.ledger import Ledger
-from safecoll._checks.record.site import Place, Site
-from safecoll._config import settings
+from safecoll._checks.record.progress import Position, Progress
+from safecoll._checks.record.site import Site, line_number
+from safecoll._checks.record.threads import Blocked
 
-# A neighbour's count takes up to this long to be published and read.
-_WINDOW_LAG_SECONDS = 2.5
-# A wait shorter than this is ordinary, and is left out of another rank's report.
-_BRIEF_SECONDS = 0.5
+_TAKING_ALL = ("all_reduce", "all_gather", "reduce_scatter", "barrier", "recv")
+_MAX_GUESSES = 16
+
+
+class _Seen(NamedTuple):
+    """A wait as it is observed at every tick, which is cheaper than saying what it is."""
+
+    subject: Blocked | Position | Ledger
+    calls: Sequence[Issued]
+    is_certain: bool = False
+    thread: int | None = None
+
+
+def counter_of(key: str, route: Route) -> str:
+    return f"{key}/{'send' if route[0] else 'recv'}/{route[1]}/{route[2]}"
+
+
+def latest_on(ledger: Ledger) -> Issued | None:
+    event = ledger.event_at(count := ledger.count)
+    return event and Issued(ledger.key, event, count, None, 0)
+
+
+def text_of(issued: Issued, ledger: Ledger) -> str:
+    return str(as_users_see_it(fingerprint.spelled_out(issued.call), ledger.members))
+
+
+def need_of(issued: Issued, ledger: Ledger) -> Need:
+    call, ranks, counter = issued.call, ledger.ranges, ledger.key
+    if issued.route:
+        peers = (
+            set(range(len(ledger.members))) - {ledger.index} if call.root is None else [call.root]
+        )
+        ranks = to_ranges(ledger.members[peer] for peer in sorted(peers))
+        counter = counter_of(ledger.key, (not issued.route[0], ledger.index, issued.route[2]))
+    elif call.members:
+        ranks = to_ranges(rank for run in fingerprint.runs_of(call) for rank in run)
+    takes_all = call.call in _TAKING_ALL and call.numel != 0
+    about = ledger.key, ledger.title, ranks, counter, issued.number, text_of(issued, ledger)
+    return Need(*about, str(issued.event.site), takes_all, ledger.device is not None)
+
+
+def broken_call(ledger: Ledger, peers: Ranges) -> Need:
+    """The latest that can have lost a connection to one of `peers`."""
+    calls = sorted(_latest_calls(ledger, _MAX_GUESSES), key=Issued.position)
+    needs = [need_of(call, ledger) for call in reversed(calls)]
+    unknown = Need(ledger.key, ledger.title, peers, "?", 0, "a call", str(site.of_caller()))
+    return next((need for need in needs if need.ranks == peers), unknown)
 
 
 class Waits:
     def __init__(self) -> None:
-        self._progress = -1
-        self._counts: dict[str, tuple[int, float]] = {}
-        self._blocked: dict[int, tuple[Place, Site, float]] = {}
-        self._reported: set[object] = set()
-        self._refused: tuple[str, int] | None = None
+        self.progress: Progress | None = None
+        self.positions: list[Position] = []
+        self._ledgers: dict[str, Ledger] = {}
+        self._seen: dict[object, tuple[_Seen, float]] = {}
 
-    def note_refusal(self, error: BaseException, groups: Sequence[Comparison]) -> None:
-        text = f"{error} ({site.of_caller()})".replace("\n", " ")
-        self._refused = text[:300], _progress(groups)
+    def observe(self, now: float, ledgers: Sequence[Ledger], last: Ledger | None) -> None:
+        self._ledgers = {ledger.key: ledger for ledger in ledgers}
+        self.positions = self.progress.positions() if self.progress else []
+        self._seen = {
+            identity: (seen, self._seen.get(identity, (seen, now))[1])
+            for identity, seen in self._look(last)
+        }
 
-    def refusal(self, groups: Sequence[Comparison]) -> str | None:
-        """The error of this rank's latest call, if it was refused."""
-        text, progress = self._refused or (None, 0)
-        return text if progress == _progress(groups) else None
+    def is_in_a_call(self) -> bool:
+        waiting = self.thread()
+        return bool(waiting and waiting[1].kind in ("call", "turn", "wait"))
 
-    def observe(self, now: float, groups: Sequence[Comparison]) -> bool:
-        """Whether this rank has a long wait that no report has covered yet."""
-        before, self._counts = self._counts, {}
-        for ledger in [group.ledger for group in groups]:
-            count, since = before.get(ledger.key, (-1, now))
-            if count != ledger.count:
-                count, since = ledger.count, now
-                self._reported.discard(ledger.key)
-            self._counts[ledger.key] = count, since
-        if (progress := _progress(groups)) != self._progress:
-            self._progress, threads = progress, {}
-        else:
-            threads = site.blocked_threads()
-        still = {t: b for t, b in self._blocked.items() if t in threads and threads[t][0] == b[0]}
-        self._reported -= self._blocked.keys() - still.keys()
-        self._blocked = {thread: (*found, now) for thread, found in threads.items()} | still
+    def lasting(self, now: float, seconds: float) -> dict[object, Wait]:
+        """Each stays under one key for as long as it lasts. Some may be for nobody."""
+        return {
+            identity: self._described(seen, now - since)
+            for identity, (seen, since) in self._seen.items()
+            if now - since >= seconds
+        }
 
-        patience = settings.stall_after
-        ahead = self._ahead(now, groups, max(patience, _WINDOW_LAG_SECONDS))
-        long_waits = {*self._blocked_for(now, patience), *(group.ledger.key for group in ahead)}
-        return bool(long_waits - self._reported)
-
-    def statement(
-        self, rank: int, now: float, groups: Sequence[Comparison], last: Ledger | None
-    ) -> Statement:
-        brief = min(_BRIEF_SECONDS, settings.stall_after)
-        blocked, ahead = self._blocked_for(now, brief), self._ahead(now, groups, brief)
-        transfer = _transfer(last) if blocked and last else None
-        waiting_in = last if blocked and not transfer and last and last.is_compared else None
-        waits = []
-        for group in groups:
-            ledger, number = group.ledger, group.ledger.count
-            if (group in ahead or ledger is waiting_in) and (event := ledger.event_at(number)):
-                call = str(as_users_see_it(event.fingerprint, ledger.members))
-                about = ledger.key, ledger.title, to_ranges(ledger.members), number
-                is_ahead = group in ahead and group.knows_of_a_laggard()
-                waits.append(Wait(*about, call, str(event.site), is_ahead, ledger is waiting_in))
-        self._reported.update(blocked, (wait.key for wait in waits))
-        return Statement(
-            rank,
-            str(self._blocked[blocked[0]][1] if blocked else site.of_main_thread()),
-            self.refusal(groups),
-            {group.ledger.key: group.ledger.count for group in groups},
-            is_blocked=bool(transfer) or any(map(self._is_in_a_call, blocked)),
-            waits=tuple(waits),
-            transfer=transfer,
+    def thread(self) -> tuple[int, Blocked] | None:
+        """The one that waits, and the main one if several do."""
+        found = {s.thread: s.subject for s, _ in self._seen.values() if s.thread}
+        chosen = threading.main_thread().ident
+        chosen = chosen if chosen in found else next(iter(found), None)
+        return (
+            (chosen, blocked) if chosen and isinstance(blocked := found[chosen], Blocked) else None
         )
 
-    def _is_in_a_call(self, thread: int) -> bool:
-        """False for a bare `wait()`, which need have nothing to do with other ranks."""
-        (code, _), *_ = self._blocked[thread]
-        return site.owner_of(code.co_filename) in ("safecoll", "torch")
+    def has_other_threads(self, now: float, seconds: float) -> bool:
+        waiting = [seen.thread for seen, since in self._seen.values() if now - since >= seconds]
+        return threads.has_others_than(set(filter(None, waiting)))
 
-    def _blocked_for(self, now: float, seconds: float) -> list[int]:
-        return [thread for thread, (*_, since) in self._blocked.items() if now - since >= seconds]
+    def _look(self, last: Ledger | None) -> Iterator[tuple[object, _Seen]]:
+        ledgers = [each for each in self._ledgers.values() if len(each.members) > 1]
+        marks = tuple(position.mark for position in self.positions)
+        for thread, blocked in threads.blocked().items():
+            calls, is_certain = _awaited_by(thread, blocked, ledgers, last)
+            # Without a number of its own, a wait is told from the next by everything else.
+            names = tuple(call[2:4] + call[:1] for call in calls if call.number)
+            rest = None if names and len(names) == len(calls) else (progress_of(ledgers), marks)
+            turn = threads.turns.get(thread)
+            yield (
+                (thread, blocked, (turn and turn.name) or (names, rest)),
+                _Seen(blocked, calls, is_certain, thread),
+            )
+        for position in self.positions:
+            if position.awaited or position.unreached:
+                identity = position.mark, len(position.awaited), bool(position.unreached)
+                yield identity, _Seen(position, position.awaited)
+        for ledger in ledgers:
+            is_comparable = ledger.is_compared and not (ledger.error or ledger.has_optional_calls)
+            if is_comparable and (latest := latest_on(ledger)):
+                yield (ledger.key, latest.number), _Seen(ledger, [latest])
 
-    def _ahead(self, now: float, groups: Sequence[Comparison], seconds: float) -> list[Comparison]:
-        return [
-            group
-            for group in groups
-            if now - self._counts.get(group.ledger.key, (0, now))[1] >= seconds
-            and len(group.ledger.members) > 1
-            and group.is_ahead()
-        ]
+    def _needs(self, calls: Sequence[Issued]) -> tuple[Need, ...]:
+        known = [(call, self._ledgers.get(call.key)) for call in calls]
+        return tuple(need_of(call, ledger) for call, ledger in known if ledger)
+
+    def _described(self, seen: _Seen, seconds: float) -> Wait:
+        subject, needs = seen.subject, self._needs(seen.calls)
+        where = needs[0].site if needs else ""
+        if isinstance(subject, Ledger):
+            return Wait("ahead", needs, where, seconds)
+        if isinstance(subject, Position):
+            # A send or a broadcast may have ended without its peers, and no later mark shows that.
+            is_certain = all(need.takes_all for need in needs)
+            unreached = next(iter(self._needs(subject.unreached[:1])), None)
+            return Wait("stream", needs, where, seconds, is_certain, unreached)
+        where = str(subject.site)
+        if subject.kind == "turn" and (turn := threads.turns.get(seen.thread or 0)):
+            need = Need(TURN, "", to_ranges(turn.ranks), turn.name, 1, turn.helper, where, True)
+            return Wait("call", (need,), where, seconds, True)
+        if subject.kind == "device":
+            return Wait("device", (), where, seconds, True)
+        is_call = subject.kind == "call" or (subject.kind == "wait" and seen.is_certain)
+        return Wait("call" if is_call else "unseen", needs, where, seconds, seen.is_certain)
 
 
-def _progress(groups: Sequence[Comparison]) -> int:
-    return sum(group.ledger.count + group.ledger.transfers for group in groups)
+def progress_of(ledgers: Sequence[Ledger]) -> int:
+    return sum(each.count + (each.transfers.total if each.transfers else 0) for each in ledgers)
 
 
-def _transfer(ledger: Ledger) -> tuple[str, Ranges] | None:
-    """The ledger's latest call if it was a send or a receive, and the ranks that could end it."""
-    if ledger.last_transfer is None or ledger.last_transfer[0] != ledger.count:
-        return None
-    _, is_send, index = ledger.last_transfer
-    if index is None or not 0 <= index < len(ledger.members):
-        return f"recv from any rank of {ledger.title}", to_ranges(ledger.members)
-    peer = ledger.members[index]
-    return f"{'send to' if is_send else 'recv from'} rank {peer}", [(peer, peer)]
+def _awaited_by(
+    thread: int, blocked: Blocked, ledgers: Sequence[Ledger], last: Ledger | None
+) -> tuple[list[Issued], bool]:
+    """The calls that the thread may be waiting for, and whether it surely waits for that one."""
+    if blocked.kind in ("turn", "device"):
+        return [], False
+    issued, has_timeout = threads.awaited_by(thread) if blocked.kind == "call" else (None, False)
+    if issued:
+        return [issued], not has_timeout
+    latest = {ledger: _latest_calls(ledger, 1) for ledger in ledgers}
+    line = _line_of(blocked.site)
+    own = [call for calls in latest.values() for call in calls if _line_of(call.event.site) == line]
+    if last and len(threads.callers) == 1:
+        own = sorted((c for c in own if c.key == last.key), key=Issued.position)[-1:] or own
+    if own or blocked.kind != "wait":
+        # Other work of torch's may be computing, but a backward pass ends by waiting for its calls.
+        is_waiting = blocked.kind != "torch" or str(blocked.site).endswith("backward")
+        return own, len(own) == 1 and is_waiting and line is not None and not has_timeout
+    guesses = [call for ledger in ledgers for call in _latest_calls(ledger, _MAX_GUESSES)]
+    return [call for call in guesses if call.event.fingerprint.call != "new_group"][
+        :_MAX_GUESSES
+    ], False
+
+
+def _latest_calls(ledger: Ledger, transfers: int) -> list[Issued]:
+    recent = ledger.transfers.last(transfers) if ledger.transfers else []
+    return [*recent, *filter(None, [latest_on(ledger)])]
+
+
+def _line_of(where: Site) -> tuple[int, int] | None:
+    place = where.user or where.package
+    return (id(place[0]), line_number(place)) if place else None

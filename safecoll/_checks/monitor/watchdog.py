@@ -1,32 +1,37 @@
 """One rank's part in the checks that need talking.
 
-A healthy rank only publishes its windows, reads two neighbours', and asks for the next inquiry.
+A healthy rank only publishes its windows, reads its neighbours', and asks for the next inquiry.
 `step()` never waits for a peer, and does not know of torch: a thread calls it, or a simulation.
 """
 
 from __future__ import annotations
 
 import threading
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
-from safecoll._checks.detectors.evidence import Call, Dispute, Statement, to_ranges
+from safecoll._checks.detectors.evidence import Departure, Need, Statement, Wait
 from safecoll._checks.detectors.report import Report, as_users_see_it
-from safecoll._checks.monitor import policy
+from safecoll._checks.monitor import delivery
 from safecoll._checks.monitor.channel import Channel
-from safecoll._checks.monitor.comparison import Comparison
+from safecoll._checks.monitor.comparison import Comparison, dispute_of
+from safecoll._checks.monitor.departures import Departures
 from safecoll._checks.monitor.inquiries import Inquiries
 from safecoll._checks.monitor.messages import Inquiry, Verdict
-from safecoll._checks.monitor.waits import Waits
-from safecoll._checks.record import site
-from safecoll._checks.record.board import Lane
-from safecoll._checks.record.fingerprint import difference
-from safecoll._checks.record.ledger import Conflict, Event, Ledger
+from safecoll._checks.monitor.pace import Pace
+from safecoll._checks.monitor.stalls import Stalls
+from safecoll._checks.monitor.testimony import Testimony
+from safecoll._checks.monitor.verdicts import Verdicts, end_frozen_ranks
+from safecoll._checks.monitor.waits import Waits, broken_call
+from safecoll._checks.record import snapshot
+from safecoll._checks.record.events import Conflict, Event, Issued, Ranges, from_ranges
+from safecoll._checks.record.fingerprint import Fingerprint
+from safecoll._checks.record.ledger import Ledger
+from safecoll._config import settings
 
-STORE_SECONDS = 1.0
 _GIVE_UP_SECONDS = 8.0
-# A destroyed group's window stays this long, for peers that have yet to read it.
-_RETIREMENT_SECONDS = 2.0
+# A wait shorter than this is ordinary, and is left out of reports.
+_BRIEF_SECONDS = 0.15
+_MAX_GONE = 8
 
 
 class Watchdog:
@@ -34,51 +39,61 @@ class Watchdog:
         self, channel: Channel, first_inquiry: int = 0, find_restart: Callable[[], object] = object
     ) -> None:
         self.channel, self.rank = channel, channel.board.rank
-        self.inquiries, self.waits = Inquiries(channel, first_inquiry), Waits()
+        self.pace, self.departures = Pace(channel.size, self.rank), Departures(channel)
+        self.inquiries = Inquiries(channel, self.pace, self.departures, first_inquiry)
+        self.waits, self.verdicts, self._stalls = Waits(), Verdicts(), Stalls()
+        self.testimony = Testimony(self.rank, channel.size, self.waits, lambda: self.ledgers)
         self.last: Ledger | None = None
-        self.stops: list[policy.Stop] = []
         self.wake = threading.Event()
         self.has_stopped = False
-        self.concluded_at: float | None = None
-        self._find_restart = find_restart
+        self._find_restart, self._everyone = find_restart, [(0, channel.size - 1)]
         self._groups: dict[str, Comparison] = {}
         self._retired: dict[str, float | None] = {}
+        self._uncounted: set[str] = set()
         self._conflicts: dict[Ledger, Conflict] = {}
-        # By key: what ended the comparing of a group, which this rank may not have used yet.
-        self._final_reports: dict[str, Report] = {}
-        self._next_exchange: float | None = None
+        # For each ledger, a call that lost a connection and has yet to be inquired into.
+        self.broken: dict[Ledger, Need] = {}
+        self._started: float | None = None
+        self._next_loss_inquiry = 0.0
         self._calls_when_cut_off: int | None = None
         self._settled = threading.Condition()
         self._askers: list[Ledger] = []
         self._steps = 0
+        self._stated_waits: tuple[dict[object, Wait], dict[object, Wait]] = {}, {}
 
     @property
     def is_busy(self) -> bool:
-        return bool(self.inquiries.current or self._conflicts)
+        return bool(self.inquiries.current or self._conflicts or self.broken)
 
     @property
     def groups(self) -> list[Comparison]:
         return list(self._groups.values())
 
+    @property
+    def ledgers(self) -> list[Ledger]:
+        return [group.ledger for group in self.groups]
+
     def adopt(self, ledger: Ledger) -> None:
         with self._settled:
             self._groups[ledger.key] = Comparison(ledger, self.channel)
-            report = self._final_reports.get(ledger.key)
-        if report and (stop := self._enforce(report, ledger)):
+            ledger.is_compared = ledger.key not in self._uncounted
+            held = self.verdicts.final_for(ledger.key)
+            stop = held and self.verdicts.stop(held, [ledger], [ledger])
+        if stop:
             stop.start()
 
     def retire(self, ledger: Ledger) -> None:
         """Drop a destroyed group's ledger, after its last calls have been published."""
-        ledger.write_to(Lane())
-        self.channel.board.close_lane(ledger.lane_key)
+        ledger.withdraw()
         self._retired[ledger.key] = None
 
     def start_afresh(self) -> None:
         """The channel now leads to other peers."""
-        self.inquiries = Inquiries(self.channel, 0)
-        for group in self.groups:
-            self._groups[group.ledger.key] = Comparison(group.ledger, self.channel)
-            group.ledger.is_disputed = group.ledger in self._conflicts
+        self.departures = Departures(self.channel)
+        self.inquiries = Inquiries(self.channel, self.pace, self.departures, 0)
+        for ledger in self.ledgers:
+            self._groups[ledger.key] = Comparison(ledger, self.channel)
+            ledger.is_disputed = ledger in self._conflicts
 
     # On a program's thread
 
@@ -89,8 +104,34 @@ class Watchdog:
         if ledger.is_compared and (group := self._groups.get(ledger.key)):
             group.compare_before_sending(number, event)
 
+    def pair_across_hosts(self, ledger: Ledger, transfer: Issued) -> None:
+        if group := self._groups.get(ledger.key):
+            group.pairing.pair_before_sending(transfer)
+
+    def warn_of_tags(self, ledger: Ledger, ours: Issued, theirs: tuple[Fingerprint, str]) -> None:
+        halves = (ours.call, ours.event.site), theirs
+        pair = " meets ".join(f"{as_users_see_it(c, ledger.members)} ({at})" for c, at in halves)
+        message = f"on rank {self.rank}, {pair}. NCCL ignores tags, and pairs transfers by order."
+        self.channel.warnings.once(f"tags {ledger.key} {ours.event.site}", message)
+
+    def suspect_a_loss(self, ledger: Ledger, peers: Ranges) -> None:
+        self.broken[ledger] = broken_call(ledger, peers)
+        self.wake.set()
+
+    def ask_who_is_lost(self, ledger: Ledger, peers: Ranges) -> None:
+        if not self.verdicts.loss_of(peers, self.departures.known):
+            self.suspect_a_loss(ledger, peers)
+            self.dispute(ledger, None)
+        if not ledger.error and (held := self.verdicts.loss_of(peers, self.departures.known)):
+            held.raise_error()
+
     def dispute(self, ledger: Ledger, conflict: Conflict | None) -> None:
         """Without a conflict, it asks whether a peer has one."""
+
+        def is_settled() -> bool:
+            is_open = self._steps < fresh or ledger.is_disputed or ledger in self.broken
+            return bool(ledger.error) or self.has_stopped or not is_open
+
         with self._settled:
             if conflict:
                 self._conflicts.setdefault(ledger, conflict)
@@ -99,18 +140,13 @@ class Watchdog:
             self._askers.append(ledger)
             try:
                 self.wake.set()
-                is_settled = self._settled.wait_for(
-                    lambda: (
-                        ledger.error
-                        or self.has_stopped
-                        or (self._steps >= fresh and not ledger.is_disputed)
-                    ),
-                    _GIVE_UP_SECONDS,
-                )
-                if conflict and not is_settled:  # The watchdog is stuck, in a log handler perhaps.
-                    inquiry = self._inquiry_into(ledger, conflict)
-                    if conflict.is_certain and inquiry:
-                        self._conclude(inquiry, self.inquiries.judge(inquiry, {}, (), ledger))
+                patience = _GIVE_UP_SECONDS + 2 * (self.pace.news_seconds - 1)
+                if self._settled.wait_for(is_settled, patience) or not conflict:
+                    return
+                # The watchdog is stuck, in a log handler perhaps.
+                if conflict.is_certain and (found := dispute_of(ledger, conflict)):
+                    inquiry = Inquiry(self.rank, found.members, found)
+                    self._conclude(0, inquiry, self.inquiries.judge(inquiry, {}, (), ledger))
             finally:
                 self._askers.remove(ledger)
 
@@ -122,15 +158,24 @@ class Watchdog:
     # On the watchdog's
 
     def step(self, now: float, *, at_once: bool = False) -> None:
-        self.channel.board.refresh()
-        if self._next_exchange is None:  # Give this host's ranks time to appear on the board.
-            self._next_exchange = now + STORE_SECONDS
-        is_due = at_once or now >= self._next_exchange
+        ledgers, board = self.ledgers, self.channel.board
+        self._started = now if self._started is None else self._started
+        self.pace.advance(now, sum(not ledger.is_on_one_host for ledger in ledgers))
+        # At first, give this host's ranks time to appear on the board.
+        may_use_the_store = at_once or now - self._started >= 1
+        is_due = at_once or (may_use_the_store and self.pace.is_time_for_news())
         try:
+            board.refresh()
+            self.waits.observe(now, ledgers, self.last)
+            if board.folder:
+                where, is_waiting = self.testimony.where(), self.waits.is_in_a_call()
+                board.write_note(snapshot.new_note(self.channel.size, where, is_waiting))
+            self.departures.look(now, ledgers)
             if is_due:
-                self._next_exchange = now + STORE_SECONDS
                 self._find_restart()
-                self._exchange_windows(now)
+                self._ask_about_the_awaited(now)
+            if may_use_the_store:
+                self._exchange_windows(now, at_once)
         finally:  # A window that cannot be read must not hold up an inquiry.
             try:
                 self._follow_inquiries(now, from_store=is_due or bool(self._askers))
@@ -138,19 +183,25 @@ class Watchdog:
                 with self._settled:
                     self._steps += 1
                     self._settled.notify_all()
-                    if any(not ledger.is_disputed for ledger in self._askers):
+                    if any(not each.is_disputed for each in self._askers) and not self.is_busy:
                         self.wake.set()
 
-    def _exchange_windows(self, now: float) -> None:
+    def _exchange_windows(self, now: float, at_once: bool) -> None:
         shared = [g for g in self.groups if len(g.ledger.members) > 1 and g.ledger.is_compared]
         for group in shared:
-            group.publish()
-            if not group.ledger.is_disputed and (conflict := group.find_conflict()):
-                self._conflicts.setdefault(group.ledger, conflict)
-                group.ledger.is_disputed = True
+            ledger = group.ledger
+            publishes, reads = self.pace.turns(ledger.key, ledger.index, len(ledger.members))
+            if publishes or at_once:
+                group.publish()
+            may_read = (reads or at_once) and not ledger.is_disputed
+            if may_read and (conflict := group.find_conflict(both_ways=not self.pace.is_slowed)):
+                self._conflicts.setdefault(ledger, conflict)
+                ledger.is_disputed = True
         for key, since in list(self._retired.items()):
             self._retired[key] = since = now if since is None else since
-            if now - since >= _RETIREMENT_SECONDS and not self.is_busy:
+            # It stays this long for peers that have yet to read it.
+            if now - since >= 2 * self.pace.window_seconds + 1 and not self.is_busy:
+                self.testimony.remember(self._groups[key].ledger)
                 self._groups.pop(key).erase()
                 del self._retired[key]
 
@@ -163,90 +214,144 @@ class Watchdog:
         elif calls > self._calls_when_cut_off:
             self.channel.warn_of_the_store()
 
+    def _real_waits(self, now: float, seconds: float) -> Iterator[tuple[object, Wait]]:
+        """Without those that are known to be for nobody."""
+        lag = self.pace.window_seconds + 1.5  # A neighbour's count takes this long to be read.
+        for identity, wait in self.waits.lasting(now, seconds).items():
+            group = self._groups.get(wait.needs[0].key) if wait.needs else None
+            is_ahead = group and group.is_ahead() and wait.seconds >= lag
+            is_on_gpu = wait.unreached or (wait.kind == "device" and self.waits.positions)
+            if (
+                is_ahead
+                or is_on_gpu
+                or wait.kind == "call"
+                or (wait.kind == "unseen" and wait.needs)
+            ):
+                yield identity, wait
+
+    def _ask_about_the_awaited(self, now: float) -> None:
+        if self.channel.spans_hosts:
+            for _, wait in self._real_waits(now, self.pace.window_seconds):
+                for need in wait.needs[:1]:
+                    self.departures.ask_about(_around(from_ranges(need.ranks), self.rank))
+
     def _follow_inquiries(self, now: float, from_store: bool) -> None:
-        inquiries, own = self.inquiries, None
-        if self.waits.observe(now, self.groups):
-            own = Inquiry(self.rank, [(0, self.channel.size - 1)])
-        for ledger, conflict in list(self._conflicts.items()):
-            if about_it := self._inquiry_into(ledger, conflict):
-                own = about_it
-            else:  # Taken back or forgotten since.
-                del self._conflicts[ledger]
-                ledger.is_disputed = False
-        inquiries.join_next(now, own, from_store)
+        inquiries = self.inquiries
+        inquiries.join_next(now, self._own_inquiry(now), from_store)
         if not (inquiry := inquiries.current):
             return
         verdict: Verdict | None = Verdict(self.rank, None)  # If it fails, the inquiry ends.
         try:
             disputed = self._ledger_of(inquiry)
-            verdict = inquiries.take_part(now, self._statement(inquiry, disputed, now), disputed)
+            if inquiries.wants_a_statement:
+                inquiries.state(self._statement(inquiry, disputed, now))
+            verdict = inquiries.take_part(now, disputed)
         finally:
             if verdict:
                 inquiries.current = None
-                self._conclude(inquiry, verdict)
+                self._conclude(now, inquiry, verdict)
+                self.wake.set()
+
+    def _own_inquiry(self, now: float) -> Inquiry | None:
+        """The most urgent."""
+        gone, ledgers = self.departures.known, {each.key: each for each in self.ledgers}
+        waits = self.waits.lasting(now, 0).values() if gone else ()
+        is_lost = self.verdicts.follow_losses(now, waits, gone, ledgers, self._askers)
+        may_warn = self._stalls.due(now, self._long_waits(now))
+        for ledger, conflict in list(self._conflicts.items()):
+            if dispute := dispute_of(ledger, conflict):
+                return Inquiry(self.rank, dispute.members, dispute)
+            del self._conflicts[ledger]  # Taken back or forgotten since.
+            ledger.is_disputed = False
+        known = tuple(sorted(gone.values(), key=_is_blameless)[:_MAX_GONE])
+        for ledger, need in list(self.broken.items()):
+            if not (ledger.error or self.verdicts.loss_of(need.ranks, gone)):
+                return Inquiry(self.rank, self._everyone, None, True, (self.rank, need), known)
+            del self.broken[ledger]
+        if is_lost and now >= self._next_loss_inquiry:
+            return Inquiry(self.rank, self._everyone, None, True, None, known)
+        return None if may_warn is None else Inquiry(self.rank, self._everyone, may_warn=may_warn)
+
+    def _long_waits(self, now: float) -> dict[object, Wait]:
+        return dict(self._real_waits(now, min(settings.stall_after, settings.fail_after)))
 
     def _ledger_of(self, inquiry: Inquiry) -> Ledger | None:
         group = self._groups.get(inquiry.dispute.key) if inquiry.dispute else None
         return group.ledger if group else None
 
-    def _inquiry_into(self, ledger: Ledger, conflict: Conflict) -> Inquiry | None:
-        number, peer, theirs, their_site, is_certain = conflict
-        ours, before = ledger.event_at(number), ledger.event_at(number - 1)
-        if not ours or ledger.error or not ledger.is_compared:
-            return None
-        calls = {self.rank: Call(ours.fingerprint, str(ours.site)), peer: Call(theirs, their_site)}
-        agreed = before and f"{as_users_see_it(before.fingerprint, ledger.members)}, {before.site}"
-        members = to_ranges(ledger.members)
-        about = ledger.key, ledger.title, members, number
-        dispute = Dispute(*about, self.rank, peer, calls, is_certain, agreed or None)
-        return Inquiry(self.rank, members, dispute)
-
     def _statement(self, inquiry: Inquiry, ledger: Ledger | None, now: float) -> Statement:
-        if not (dispute := inquiry.dispute):
-            return self.waits.statement(self.rank, now, self.groups, self.last)
-        refusal = self.waits.refusal(self.groups)
-        if not ledger:
-            return Statement(self.rank, str(site.of_main_thread()), refusal, {})
-        ledger.is_disputed = True
-        event = ledger.event_at(dispute.number)
-        may_have_replayed = any(
-            not difference(own, ledger.index, call.fingerprint, ledger.members.index(rank))
-            for rank, call in dispute.calls.items()
-            if rank != self.rank
-            for own in list(ledger.replayable)
-        )
-        where, counts = (
-            str(event.site if event else site.of_main_thread()),
-            {ledger.key: ledger.count},
-        )
-        call = event.fingerprint if event else None
-        return Statement(self.rank, where, refusal, counts, call, may_have_replayed)
+        if inquiry.dispute:
+            if ledger and (not inquiry.dispute.route or self.rank in inquiry.dispute.calls):
+                ledger.is_disputed = True
+            return self.testimony.of_dispute(inquiry.dispute, ledger)
+        brief = 0 if inquiry.is_into_a_loss else min(_BRIEF_SECONDS, settings.stall_after)
+        waits = self.waits.lasting(now, brief)
+        real = dict(self._real_waits(now, brief))
+        self._stated_waits = waits, self._long_waits(now)
+        # A group's latest call is no news, unless a rank may be gone.
+        is_any_gone = inquiry.is_into_a_loss or self.departures.known
+        told = [w for key, w in waits.items() if w.kind != "ahead" or key in real or is_any_gone]
+        return self.testimony.of_waits(told, self.waits.has_other_threads(now, brief), self.last)
 
-    def _conclude(self, inquiry: Inquiry, verdict: Verdict) -> None:
-        dispute, (author, report) = inquiry.dispute, verdict
-        is_news, stop = author == self.rank, None
+    def _conclude(self, now: float, inquiry: Inquiry, verdict: Verdict) -> None:
+        dispute, report, stop = inquiry.dispute, verdict.report, None
+        is_news = is_author = verdict.author == self.rank
+        if report and not report.is_about_the_checks:
+            delivery.hand_over(report)
         with self._settled:
             ledger = self._ledger_of(inquiry)
-            if dispute and report and report.kind == "unconfirmed":
-                is_news &= bool(ledger) and self._groups[dispute.key].distrust(dispute.accused)
-            elif dispute and report:
-                is_first = self._final_reports.setdefault(dispute.key, report) is report
-                stop = self._enforce(report, ledger) if is_first and ledger else None
-                is_news = is_first and (is_news if report.kind == "uncounted" else not ledger)
+            if dispute and report and report.is_about_the_checks:
+                is_news &= self._stop_comparing(
+                    dispute.key, dispute.accused, report, dispute.route is not None
+                )
+            elif report and report.is_fatal:
+                for departure in report.gone:
+                    self.departures.confirm(departure)
+                held = self.verdicts.hold(report, now)
+                is_lost = report.kind == "lost_rank"
+                stop = held and not is_lost and self.verdicts.stop(held, self.ledgers, self._askers)
+                # A member that has yet to use the group hears of it, and no other rank.
+                is_news = bool(held and dispute and not stop)
             if ledger:
                 self._conflicts.pop(ledger, None)
                 ledger.is_disputed = False
+            if inquiry.is_into_a_loss:
+                self._next_loss_inquiry = now + (0 if report else 4 * self.pace.news_seconds)
+                asked = inquiry.broken and inquiry.broken[1]
+                for each, need in list(self.broken.items()):
+                    if asked and (need.key, need.ranks) == (asked.key, asked.ranks):
+                        del self.broken[each]
             self._settled.notify_all()
+        if not (dispute or inquiry.is_into_a_loss):
+            self._stalls.note_verdict(
+                now, *self._stated_waits, verdict, inquiry.may_warn, is_author
+            )
         if stop:
             stop.start()
         if report and is_news:
-            policy.announce(report)
+            delivery.announce(report)
+        if report:
+            end_frozen_ranks(report, self.channel.board)
 
-    def _enforce(self, report: Report, ledger: Ledger) -> policy.Stop | None:
-        ledger.is_compared = False
-        if report.kind != "mismatch":
-            return None
-        ledger.error, self.concluded_at = report.error(), time.monotonic()
-        # Read after the error is set: a caller looks for that after it has cleared the flag.
-        self.stops.append(policy.Stop(ledger, report, ledger.is_attended or ledger in self._askers))
-        return self.stops[-1]
+    def _stop_comparing(self, key: str, accused: int, report: Report, is_pair: bool) -> bool:
+        """Returns whether that is news."""
+        group = self._groups.get(key)
+        if report.kind == "uncounted":
+            is_news = key not in self._uncounted
+            self._uncounted.add(key)
+            if group:
+                group.ledger.is_compared = False
+            return is_news
+        if is_pair and group and group.ledger.transfers:
+            group.ledger.transfers.stop_pairing()
+        return bool(group) and (is_pair or self._groups[key].distrust(accused))
+
+
+def _is_blameless(departure: Departure) -> bool:
+    return departure.is_consequence or not (departure.exception or departure.how == "died")
+
+
+def _around(ranks: list[int], own: int) -> set[int]:
+    """A rank's two neighbours among them, so that each is asked about by some rank."""
+    at = ranks.index(own) if own in ranks else 0
+    return {ranks[(at + step) % len(ranks)] for step in (-1, 0, 1)} - {own}

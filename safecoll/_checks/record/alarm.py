@@ -7,6 +7,7 @@ import copy
 import threading
 from collections.abc import Callable, Iterator
 
+from safecoll._errors import raise_report
 from safecoll._torch.devices import Accelerator
 
 
@@ -25,7 +26,7 @@ class Alarm:
     def raise_error(self) -> None:
         if self.error:
             self.was_raised.set()
-            raise copy.copy(self.error) from None
+            raise_report(copy.copy(self.error))
 
     @contextlib.contextmanager
     def attended(self) -> Iterator[None]:

@@ -10,6 +10,7 @@ from __future__ import annotations
 import contextlib
 import mmap
 import os
+import platform
 import secrets
 import threading
 import weakref
@@ -24,12 +25,19 @@ from safecoll._checks.record.fingerprint import Fingerprint
 WORDS, ENTRIES = 4096, 256
 TAG_SHIFT, TAG_MASK, SLOT_BITS = 32, 2**28 - 1, 8
 _ENTRY_BYTES = 384
-_LANE_BYTES = 8 * WORDS + _ENTRY_BYTES * ENTRIES
+_LABEL_BYTES = 512
+_LANE_BYTES = 8 * WORDS + _LABEL_BYTES + _ENTRY_BYTES * ENTRIES
+# Added to a group's key for the lane of its sends and receives.
+OF_TRANSFERS = 2**57
 # The header's words: one that peers change when there is more to see, one that the owner sets when
-# it leaves, and then the key of each lane.
-NEWS, _HAS_LEFT, _FIRST_KEY = range(3)
-_HEADER_BYTES, _LANES = 4096, 500
-_FILE_BYTES = _HEADER_BYTES + _LANES * _LANE_BYTES
+# it leaves, the key of the lane that it wrote last, and then the key of each lane. A note follows.
+NEWS, _HAS_LEFT, LATEST, _FIRST_KEY = range(4)
+_NOTE_START, _HEADER_BYTES, _LANES = 4096, 8192, 500
+FILE_BYTES = _HEADER_BYTES + _LANES * _LANE_BYTES
+
+# Taking these locks keeps a rank from reading its peers' lanes before it has written its own. On
+# x86 any atomic operation does that. ARM needs a release and then an acquire.
+FENCE = [threading.RLock()] * (1 if platform.machine() in ("x86_64", "AMD64") else 2)
 
 
 def digest_of(text: bytes) -> int:
@@ -44,8 +52,13 @@ class Lane:
     """One rank's latest calls on one group. Without `memory` it is private."""
 
     def __init__(self, memory: memoryview | None = None) -> None:
-        memory = memoryview(mmap.mmap(-1, _LANE_BYTES)) if memory is None else memory
-        self.words, self._entries = memory[: 8 * WORDS].cast("Q"), memory[8 * WORDS :]
+        memory = (
+            memoryview(mmap.mmap(-1, _LANE_BYTES, access=mmap.ACCESS_COPY))
+            if memory is None
+            else memory
+        )
+        self.words, rest = memory[: 8 * WORDS].cast("Q"), memory[8 * WORDS :]
+        self.label, self._entries = rest[:_LABEL_BYTES], rest[_LABEL_BYTES:]
 
     def write_entry(self, slot: int, entry: bytes) -> None:
         self._entries[slot * _ENTRY_BYTES : (slot + 1) * _ENTRY_BYTES] = entry
@@ -53,26 +66,38 @@ class Lane:
     def call_at(self, tag: int) -> tuple[Fingerprint, str] | None:
         """None if it is overwritten, or is still being written and so its owner has yet to read."""
         word = self.words[tag % WORDS]
+        return self.call_of(word) if word >> TAG_SHIFT == tag else None
+
+    def call_of(self, word: int) -> tuple[Fingerprint, str] | None:
         start = word % ENTRIES * _ENTRY_BYTES
         text, _, site = bytes(self._entries[start : start + _ENTRY_BYTES]).partition(b"\n")
-        if word >> SLOT_BITS != tag << TAG_SHIFT - SLOT_BITS | digest_of(text):
+        if not word or word % 2**TAG_SHIFT >> SLOT_BITS != digest_of(text):
             return None
         return fingerprint.decode(text), site.decode(errors="replace").rstrip()
 
 
-class _File:
+class File:
     """A rank's file. Mapped and kept open, it goes on working if its folder is deleted."""
 
-    def __init__(self, descriptor: int) -> None:
+    def __init__(self, descriptor: int, access: int = mmap.ACCESS_WRITE) -> None:
         self.descriptor = descriptor
         self.close = weakref.finalize(self, os.close, descriptor)
         self.close.atexit = False
-        self._memory = memoryview(mmap.mmap(descriptor, _FILE_BYTES))
+        self._memory = memoryview(mmap.mmap(descriptor, FILE_BYTES, access=access))
         self.header = self._memory[:_HEADER_BYTES].cast("Q")
+        self.note = self._memory[_NOTE_START:_HEADER_BYTES]
+
+    @property
+    def lane_keys(self) -> list[int]:
+        return self.header[_FIRST_KEY : _FIRST_KEY + _LANES].tolist()
+
+    @property
+    def state(self) -> Literal["alive", "left", "dead"]:
+        is_alive = folder.is_locked(self.descriptor)
+        return "left" if self.header[_HAS_LEFT] else "alive" if is_alive else "dead"
 
     def index_of(self, key: int) -> int | None:
-        keys = self.header[_FIRST_KEY : _FIRST_KEY + _LANES].tolist()
-        return keys.index(key) if key in keys else None
+        return keys.index(key) if key in (keys := self.lane_keys) else None
 
     def lane(self, index: int) -> Lane:
         return Lane(self._memory[_HEADER_BYTES + index * _LANE_BYTES :][:_LANE_BYTES])
@@ -84,9 +109,9 @@ class Board:
     def __init__(self, rank: int) -> None:
         self.rank = rank
         self.header = memoryview(bytearray(_HEADER_BYTES)).cast("Q")
-        self.peers: dict[int, _File] = {}
+        self.peers: dict[int, File] = {}
         self.folder: str | None = None
-        self._own: _File | None = None
+        self._own: File | None = None
         self._news = 0
         self._lock = threading.RLock()
 
@@ -99,8 +124,8 @@ class Board:
                 draft = self._path_in(path) + ".new"
                 descriptor = os.open(draft, os.O_RDWR | os.O_CREAT | os.O_TRUNC, 0o600)
                 with open(descriptor, "wb", buffering=0) as file:
-                    file.truncate(_FILE_BYTES)
-                    own = _File(os.dup(descriptor))
+                    file.truncate(FILE_BYTES)
+                    own = File(os.dup(descriptor))
                 folder.lock(own.descriptor)
                 _allocate(own, 0, _HEADER_BYTES)
                 os.rename(draft, self._path_in(path))
@@ -118,7 +143,7 @@ class Board:
                 os.rename(self._path_in(old), self._path_in(self.folder))
             self._announce()
 
-    def open_lane(self, key: int) -> Lane:
+    def open_lane(self, key: int, label: bytes = b"") -> Lane:
         """Raises OSError if there is no room."""
         with self._lock:
             if (own := self._own) is None:
@@ -126,6 +151,7 @@ class Board:
             if (index := own.index_of(0)) is None:
                 raise OSError(f"more than {_LANES} groups are in use")
             _allocate(own, _HEADER_BYTES + index * _LANE_BYTES, _LANE_BYTES)
+            _write(own.lane(index).label, label)
             own.header[_FIRST_KEY + index] = key
         self._announce()
         return own.lane(index)
@@ -133,6 +159,10 @@ class Board:
     def close_lane(self, key: int) -> None:
         if (own := self._own) and (index := own.index_of(key)) is not None:
             own.header[_FIRST_KEY + index] = 0
+
+    def write_note(self, note: bytes) -> None:
+        if own := self._own:
+            _write(own.note, note)
 
     def lane_of(self, rank: int, key: int) -> Lane | None:
         peer = self.peers.get(rank)
@@ -146,10 +176,7 @@ class Board:
 
     def state_of(self, rank: int) -> Literal["alive", "left", "dead"] | None:
         """None for a rank on another host."""
-        if (peer := self.peers.get(rank)) is None:
-            return None
-        is_alive = folder.is_locked(peer.descriptor)
-        return "left" if peer.header[_HAS_LEFT] else "alive" if is_alive else "dead"
+        return peer.state if (peer := self.peers.get(rank)) else None
 
     def close(self) -> None:
         """Leave. The last rank to do so removes the folder."""
@@ -179,11 +206,15 @@ class Board:
                 rank = name.removesuffix(folder.SUFFIX)
                 if rank.isdigit() and int(rank) not in (self.rank, *self.peers):
                     with contextlib.suppress(OSError, ValueError):
-                        peer = _File(os.open(os.path.join(path, name), os.O_RDWR))
+                        peer = File(os.open(os.path.join(path, name), os.O_RDWR))
                         self.peers = {**self.peers, int(rank): peer}
 
 
-def _allocate(file: _File, offset: int, size: int) -> None:
+def _write(room: memoryview, text: bytes) -> None:
+    room[:] = text.ljust(len(room))[: len(room)]
+
+
+def _allocate(file: File, offset: int, size: int) -> None:
     """Real writes, so that a full disk is an error here and not a SIGBUS later."""
     if os.pwrite(file.descriptor, bytes(size), offset) < size:
         raise OSError("the folder is full")

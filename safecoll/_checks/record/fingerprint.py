@@ -1,4 +1,4 @@
-"""What all ranks must agree on in one collective.
+"""What ranks must agree on in one call.
 
 A fingerprint describes the call as it is sent, whichever entry point made it. What a correct
 program may vary (the call site, the thread, `async_op`, list against flat forms) is left out.
@@ -18,6 +18,8 @@ from torch import Tensor
 
 _MAX_BYTES = 256
 _MAX_TEXT = 48
+_MAX_SPELLINGS = 4096
+_spellings: dict[str, str] = {}
 
 Sizes = tuple[int, ...]
 
@@ -39,33 +41,85 @@ class Fingerprint(NamedTuple):
     receives: Sizes | None = None
     # What stands in for `op` on the wire. None where a call is seen only as it is sent.
     sent_op: str | None = None
+    # The elements in a row of an all_to_all, in which its caller gave the splits.
+    row: int = 1
+    # A transfer's, whose peer is its `root`. It is left out where one event serves every tag.
+    tag: int = 0
+    # A new group's: the first and last rank and the step of each run.
+    members: Sizes | None = None
+
+    @property
+    def is_transfer(self) -> bool:
+        return self.call in ("send", "recv")
 
     def __str__(self) -> str:
         words = [self.call]
+        if self.is_transfer:
+            peer = "any rank" if self.root is None else f"rank {self.root}"
+            words.append(f"{'to' if self.call == 'send' else 'from'} {peer}")
+        if self.call == "new_group":
+            return f"new_group of {self.name}"
         if self.dtype:
             sizes = (self.numel,) if self.shape is None else self.shape
             listed = self.uneven or ",".join(str(size) for size in sizes if size is not None)
             words.append(f"{self.dtype}[{listed}]" if listed or self.shape == () else self.dtype)
         if self.op:
             words.append(self.op)
-        if self.root is not None:
+        if self.root is not None and not self.is_transfer:
             words.append(f"root {self.root}")
+        if self.tag:
+            words.append(f"tag {self.tag}")
         if self.name is not None:
             words.append(repr(self.name))
         if self.sends and self.receives and self.numel is None:
-            words.append(f"sends [{_brief(self.sends)}] receives [{_brief(self.receives)}]")
-        if self.nccl_is_direct:
+            sent, received = (_brief(each, self.row) for each in (self.sends, self.receives))
+            words.append(f"sends [{sent}] receives [{received}]")
+            words += [f"rows of {self.row}"] * (self.row > 1)
+        if self.nccl_is_direct and not self.is_transfer:
             words.append("(nccl=direct)")
         return " ".join(words)
 
 
 def difference(ours: Fingerprint, rank: int, theirs: Fingerprint, peer: int) -> str | None:
     """The field in which two group ranks disagree, if they do."""
+    if ours.is_transfer:
+        return _transfer_difference(ours, theirs)
+    if ours.call == "new_group":
+        return "members" if _groups_collide(ours, rank, theirs, peer) else None
     field = _difference(ours, rank, theirs, peer)
     # A compiled graph shows only what it sends, such as a sum in float32 for a mean of float16.
     if field in ("dtype", "op") and (ours.sent_op is None) != (theirs.sent_op is None):
         return _difference(_on_the_wire(ours), rank, _on_the_wire(theirs), peer) and field
     return field
+
+
+def _transfer_difference(ours: Fingerprint, theirs: Fingerprint) -> str | None:
+    """Only elements travel, so shapes may differ. One side may be the same bytes as uint8."""
+    sizes = [(e.numel or 0) * getattr(torch, e.dtype or "uint8").itemsize for e in (ours, theirs)]
+    if ours.dtype != theirs.dtype and "uint8" not in (ours.dtype, theirs.dtype) and any(sizes):
+        return "dtype"
+    return None if sizes[0] == sizes[1] else "numel"
+
+
+def _groups_collide(ours: Fingerprint, rank: int, theirs: Fingerprint, peer: int) -> bool:
+    """Torch does not care what a rank passes that no member of the group waits for."""
+    if ours.name == theirs.name:
+        return False
+    is_in = _is_member(rank, ours), _is_member(peer, theirs)
+    if (is_in[0] and _is_member(peer, ours)) or (is_in[1] and _is_member(rank, theirs)):
+        return True
+    # Gloo's two groups would meet under the same keys of the store.
+    return all(is_in) and ours.op == "gloo" and 1 not in (ours.numel, theirs.numel)
+
+
+def _is_member(rank: int, call: Fingerprint) -> bool:
+    return any(rank in run for run in runs_of(call))
+
+
+def runs_of(call: Fingerprint) -> list[range]:
+    """A new group's ranks."""
+    flat = call.members or ()
+    return [range(flat[at], flat[at + 1] + 1, flat[at + 2]) for at in range(0, len(flat), 3)]
 
 
 def _on_the_wire(call: Fingerprint) -> Fingerprint:
@@ -159,8 +213,21 @@ def of_all_to_all_single(
         return [_real_numel(tensor) * count // max(sum(rows), 1) for count in rows]
 
     found = _of_splits(input.dtype, counts(input, sent), counts(output, received))
+    found = found._replace(row=max(_real_numel(input) // max(len(input), 1), 1))
     # The split sizes of a large group do not fit on the board; an even call has this instead.
     return found if received or sent else found._replace(numel=_real_numel(input))
+
+
+def of_new_group(ranks: Sequence[int], backend: str) -> Fingerprint:
+    runs: list[list[int]] = []
+    for rank in (ordered := sorted(ranks)):
+        if runs and (runs[-1][0] == runs[-1][1] or rank - runs[-1][1] == runs[-1][2]):
+            runs[-1][1:] = rank, rank - runs[-1][1]
+        else:
+            runs.append([rank, rank, 1])
+    name, members = shortened(str(ordered)), tuple(number for run in runs for number in run)
+    found = Fingerprint("new_group", numel=len(ordered), op=backend, name=name)
+    return found._replace(members=members) if len(runs) <= 6 else found
 
 
 def _real_numel(tensor: Tensor) -> int:
@@ -176,8 +243,8 @@ def _comparable(op: str | None) -> str | None:
     return None if op == "PREMUL_SUM" else op  # Each rank scales its own input as it likes.
 
 
-def _brief(sizes: Sizes) -> str:
-    return ",".join(map(str, sizes[:8])) + (",..." if len(sizes) > 8 else "")
+def _brief(sizes: Sizes, row: int) -> str:
+    return ",".join(str(size // row) for size in sizes[:8]) + (",..." if len(sizes) > 8 else "")
 
 
 def shortened(text: str) -> str:
@@ -186,7 +253,15 @@ def shortened(text: str) -> str:
         return text
     start = "".join(letter if letter.isalnum() or letter in ",_-" else " " for letter in text[:28])
     digest = hashlib.sha256(text.encode(errors="replace")).hexdigest()[:12]
-    return f"{start.encode('ascii', 'replace').decode()}...{digest}"
+    short = f"{start.encode('ascii', 'replace').decode()}...{digest}"
+    if len(_spellings) < _MAX_SPELLINGS:
+        _spellings[short] = text[:200] + "..." * (len(text) > 200)
+    return short
+
+
+def spelled_out(call: Fingerprint) -> Fingerprint:
+    """With its whole name, if this process gave it."""
+    return call._replace(name=_spellings.get(call.name or "", call.name))
 
 
 # Plain data

@@ -57,10 +57,16 @@ def sweep(shm_dir: str) -> None:
     The caller must hold no board: closing any descriptor of a file drops the lock on it.
     """
     with contextlib.suppress(OSError), exclusively(shm_dir):
-        for name in os.listdir(shm_dir):
+        for folder in jobs_in(shm_dir).values():
             with contextlib.suppress(OSError):
-                if name.startswith(_prefix()) and not _is_in_use(os.path.join(shm_dir, name)):
-                    shutil.rmtree(os.path.join(shm_dir, name))
+                if not _is_in_use(folder):
+                    shutil.rmtree(folder)
+
+
+def jobs_in(shm_dir: str) -> dict[str, str]:
+    """The folders of this user's jobs, by their names."""
+    names = sorted(name for name in os.listdir(shm_dir) if name.startswith(_prefix()))
+    return {name.removeprefix(_prefix()): os.path.join(shm_dir, name) for name in names}
 
 
 def _is_in_use(folder: str) -> bool:

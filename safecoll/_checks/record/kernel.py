@@ -17,7 +17,7 @@ from safecoll._buffers import layout, pending
 from safecoll._checks.record import fingerprint, site
 from safecoll._checks.record.fingerprint import Fingerprint, of_list, of_tensor, of_tensors
 from safecoll._checks.record.ledger import Ledger
-from safecoll._torch import dispatcher, nccl
+from safecoll._torch import dispatcher, frames, nccl
 from safecoll._torch.devices import Accelerator
 
 LedgerOf = Callable[[Any, str], Ledger | None]
@@ -126,6 +126,8 @@ def _kernel(name: str, operator: dispatcher.Operator, ledger_of: LedgerOf) -> Ca
     group_at, has_op = operator.arguments.index("process_group"), "reduce_op" in operator.arguments
     seen_ops = dispatcher.seen_boxed_ops if has_op else None
 
+    is_transfer, async_at = name in _TRANSFERS, [*operator.arguments, "async_op"].index("async_op")
+
     def work_in(result: Any) -> Any:
         return dispatcher.unbox_work(result[1] if operator.returns_tensors else result)
 
@@ -138,27 +140,29 @@ def _kernel(name: str, operator: dispatcher.Operator, ledger_of: LedgerOf) -> Ca
         if (not announced or announced.fingerprint) and (tensors := _flat(args[:group_at])):
             device_type = "cpu" if tensors[0].is_cpu else tensors[0].device.type
             ledger = ledger_of(dispatcher.unbox_group(args[group_at]), device_type)
-        if ledger and name in _TRANSFERS:
-            ledger.note_transfer(name == "send", None if name == "recv_any_source_" else args[2])
+        if ledger and is_transfer:
+            found, is_sound = _inspect_transfer(name, args, tensors[0], ledger)
         elif ledger and announced:
             found, announced.fingerprint = announced.fingerprint, None
         elif ledger:
             found, is_sound = _inspect(name, args, op, tensors, ledger)
 
-        receipt, results = [0], list[Any]()
+        receipt, results, tag = [0], list[Any](), args[-1] if is_transfer else 0
+        # The dispatcher leaves out arguments that have their defaults.
+        is_async = not (ledger and ledger.progress) or _is_async(name, args[async_at:])
         try:
             if ledger and found and is_sound:
-                ledger.record(found, None, receipt)
+                ledger.record(found, None, receipt, is_async, tag)
             results.extend(starmap(redispatch, ((keys & below, *args),)))
             if ledger and found and not is_sound:
-                ledger.record(found, None, receipt)
+                ledger.record(found, None, receipt, True, tag)
         except BaseException:
             if ledger and not results:
                 ledger.retract(receipt)
             elif announced and results:
                 announced.works.append(work_in(results[0]))
             raise
-        if ledger and ledger.device and name in _TRANSFERS and not announced:
+        if ledger and ledger.device and is_transfer and not announced:
             _thread.batch_device = ledger.device
             if work := work_in(results[0]):
                 pending.note_transfer(ledger.device, work.is_completed)
@@ -171,6 +175,23 @@ def _note_batch(work: Any) -> None:
     device, _thread.batch_device = _thread.batch_device, None
     if device and work:
         pending.note_transfer(device, work.is_completed)
+
+
+def _is_async(name: str, from_async_op: tuple[Any, ...]) -> bool:
+    """True in doubt."""
+    if name not in _TRANSFERS:
+        return not from_async_op or bool(from_async_op[0])
+    return not frames.is_in_a_blocking_transfer()
+
+
+def _inspect_transfer(
+    name: str, args: Any, tensor: Tensor, ledger: Ledger
+) -> tuple[Fingerprint | None, bool]:
+    peer = None if name == "recv_any_source_" else args[2]
+    if tensor.layout is not torch.strided or not 0 <= (peer or 0) < len(ledger.members):
+        return None, False
+    found = of_tensor("send" if name == "send" else "recv", tensor, None, peer)
+    return found, tensor.is_contiguous() and args[-1] >= 0
 
 
 def _inspect(

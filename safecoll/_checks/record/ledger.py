@@ -1,14 +1,16 @@
-"""One rank's count of the collectives on one group, checked as each is issued."""
+"""One rank's count of the calls on one group, checked as each is issued."""
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import itertools
-import platform
+import json
 import sys
-import threading
+import zlib
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
+from threading import get_ident
+from typing import Any, Protocol
 
 from torch import Tensor
 
@@ -16,7 +18,10 @@ from safecoll._checks.record import fingerprint, site
 from safecoll._checks.record.alarm import Alarm
 from safecoll._checks.record.board import (
     ENTRIES,
+    FENCE,
+    LATEST,
     NEWS,
+    OF_TRANSFERS,
     SLOT_BITS,
     TAG_MASK,
     TAG_SHIFT,
@@ -26,39 +31,20 @@ from safecoll._checks.record.board import (
     digest_of,
     entry_of,
 )
+from safecoll._checks.record.events import Conflict, Event, Issued, Ranges, to_ranges
 from safecoll._checks.record.fingerprint import Fingerprint
-from safecoll._checks.record.site import Site, Stacks
-from safecoll._config import settings
-from safecoll._torch import nccl
+from safecoll._checks.record.progress import Progress
+from safecoll._checks.record.site import Stacks
+from safecoll._checks.record.threads import callers
+from safecoll._checks.record.transfers import Transfers
+from safecoll._config import STRICT_LEVELS, settings
+from safecoll._torch import groups, nccl
 from safecoll._torch.devices import Accelerator
 from safecoll._torch.operations import SEND, TRANSFERS, Step
 
 _REMEMBERED, _HISTORY = 32768, 65536
 _MAX_KNOWN_EVENTS = 2048
 _TAG_UNIT = 1 << TAG_SHIFT
-# Taking these locks keeps a rank from reading its peers' lanes before it has written its own. On
-# x86 any atomic operation does that. ARM needs a release and then an acquire.
-_FENCE = [threading.RLock()] * (1 if platform.machine() in ("x86_64", "AMD64") else 2)
-
-
-class Event(NamedTuple):
-    """A call from one line. Its `code` is the low part of its word on the board."""
-
-    fingerprint: Fingerprint
-    site: Site
-    entry: bytes
-    code: int
-
-
-class Conflict(NamedTuple):
-    """A peer's call that cannot be the same collective as this rank's."""
-
-    number: int
-    peer: int
-    fingerprint: Fingerprint
-    site: str
-    # What is read from the store could be left from an attempt before a restart.
-    is_certain: bool
 
 
 class Referee(Protocol):
@@ -69,9 +55,18 @@ class Referee(Protocol):
     def dispute(self, ledger: Ledger, conflict: Conflict | None) -> None:
         """Wait until the ledger's dispute is settled, which sets its `error` if it was real."""
 
+    def ask_who_is_lost(self, ledger: Ledger, peers: Ranges) -> None:
+        """A connection to one of `peers` has closed. Raises if it is found why."""
+
+    def warn_of_tags(
+        self, ledger: Ledger, ours: Issued, theirs: tuple[Fingerprint, str]
+    ) -> None: ...
+
     def look_for_a_restart(self) -> None: ...
 
     def compare_across_hosts(self, ledger: Ledger, number: int, event: Event) -> None: ...
+
+    def pair_across_hosts(self, ledger: Ledger, transfer: Issued) -> None: ...
 
 
 class Ledger(Alarm):
@@ -84,24 +79,48 @@ class Ledger(Alarm):
         referee: Referee,
         abort: Callable[[], object],
         device: Accelerator | None = None,
+        progress: Progress | None = None,
     ) -> None:
         super().__init__(abort, device)
         self.title, self.members = title, members
         self.lane_key = int.from_bytes(hashlib.sha256(identity.encode()).digest()[:7], "little") + 1
         self.key, self.index = f"{self.lane_key:x}", members.index(board.rank)
-        self.count = self.retractions = self.transfers = 0
-        self.last_transfer: tuple[int, bool, int | None] | None = None
+        self.count = self.retractions = 0
+        self.transfers: Transfers | None = None
+        self.progress = progress
+        # Whether a rank may leave calls out, as it may those that make groups which it is not in.
+        self.has_optional_calls = False
+        # Whether a transfer may have been posted before the checks began, and paired since.
+        self.was_used_unchecked = False
         # Calls that a CUDA graph may send again without being counted.
         self.replayable: set[Fingerprint] = set()
         self.is_compared, self.is_disputed, self.is_on_one_host = True, False, False
         self._board, self._referee = board, referee
-        self._fence = _FENCE if len(members) > 1 else []
+        self._fence = FENCE if len(members) > 1 else []
         self._history: list[Any] = [None] * 64  # A ring, once it has grown.
         # An event; or for a call from a library, the events of the stacks that lead to it.
         self._events: dict[tuple[Any, ...], Any] = {}
         self._slots = itertools.cycle(range(ENTRIES))
         self._nccl_is_direct: bool | None = None
         self.write_to(Lane())
+
+    @functools.cached_property
+    def ranges(self) -> Ranges:
+        return to_ranges(self.members)
+
+    def share(self) -> None:
+        """Raises OSError if the board has no room."""
+        self.write_to(self._board.open_lane(self.lane_key, self._label()))
+
+    def withdraw(self) -> None:
+        self.write_to(Lane())
+        if self.transfers:
+            self.transfers.write_to(Lane())
+        for key in (self.lane_key, self.lane_key + OF_TRANSFERS):
+            self._board.close_lane(key)
+
+    def _label(self) -> bytes:
+        return json.dumps([self.title[:64], self.ranges if len(self.ranges) <= 12 else []]).encode()
 
     def write_to(self, lane: Lane) -> None:
         self._lane, self._news = lane, -1
@@ -114,10 +133,17 @@ class Ledger(Alarm):
         if is_direct != self._nccl_is_direct:
             self._nccl_is_direct, self._events = is_direct, {}
 
-    def record(self, subject: Tensor | Fingerprint, step: Step | None, receipt: list[int]) -> None:
+    def record(
+        self,
+        subject: Tensor | Fingerprint,
+        step: Step | None,
+        receipt: list[Any],
+        async_op: bool = True,
+        tag: int = 0,
+    ) -> None:
         """Count a call that is about to be sent. Raises if a peer's is known to differ.
 
-        A tensor stands for its fingerprint in `step`. The call's number goes into `receipt`.
+        A tensor stands for its fingerprint in `step`. What `retract` needs goes into `receipt`.
         """
         if self.error:
             self.raise_error()
@@ -131,17 +157,18 @@ class Ledger(Alarm):
             key = id(frame.f_code), frame.f_lasti, step[0], step[2], step[3], form
         event: Any = self._events.get(key)
         if type(event) is not Event and not (event := event and event.find()):
-            if step and step[0] in TRANSFERS:
-                return self.note_transfer(step[0] is SEND, step[3])
             event = self._learn(key, subject, step)
             if event.site.may_be_replayed:
                 return self._note_replayable(event)
+        callers.add(get_ident())
         if self.device:
             if nccl.estimate.is_running:
                 return
             if self.device.is_in_use() and self.device.is_capturing():
                 return self._note_replayable(event)
 
+        if event.size_code:
+            return self._record_transfer(event, step[1][-1] if step else tag, receipt, async_op)
         code = event.code
         if self._entries[code % ENTRIES] is not event:
             self._lane.write_entry(code % ENTRIES, event.entry)
@@ -157,10 +184,13 @@ class Ledger(Alarm):
         for lock in self._fence:
             with lock:
                 pass
-        self._referee.last = self
+        self._referee.last, header = self, self._board.header
+        header[LATEST] = self.lane_key
+        if self.progress:
+            self.progress.note((self.key, event, number, None, 0), not async_op)
         if number <= 2:  # Once a call has finished, every rank has started its checks.
             self._referee.look_for_a_restart()
-        if self._board.header[NEWS] != self._news:
+        if header[NEWS] != self._news:
             self._find_neighbours()
         # Equal splits still have to pair up.
         at, least = tag % WORDS, 0 if event.fingerprint.sends else ENTRIES
@@ -168,23 +198,63 @@ class Ledger(Alarm):
             if words[at] ^ word < _TAG_UNIT and words[at] ^ word >= least:
                 self._compare_neighbours(number, event, tag)
                 break
-        if settings.checks == "strict" and (not self.is_on_one_host or event.fingerprint.sends):
+        if settings.checks in STRICT_LEVELS and (
+            not self.is_on_one_host or event.fingerprint.sends
+        ):
             self._referee.compare_across_hosts(self, number, event)
         if self.is_disputed or self.error:
             self.explain()
 
-    def retract(self, receipt: list[int]) -> None:
+    def retract(self, receipt: list[Any]) -> None:
         """The call was not sent after all, perhaps on this rank alone."""
-        if receipt[0] and receipt[0] == self.count and not self.error:
+        if self.transfers and isinstance(receipt[0], Issued):
+            self.transfers.retract(receipt[0])
+        elif receipt[0] and receipt[0] == self.count and not self.error:
             self._lane.words[(self.lane_key + self.count) % WORDS] = 0
             self.count, self.retractions = self.count - 1, self.retractions + 1
 
-    def note_transfer(self, is_send: bool, peer: int | None) -> None:
-        """Sends and receives are not counted: each involves only two of the ranks."""
-        self.raise_error()
-        self.transfers += 1
-        self.last_transfer = self.count, is_send, peer
+    def latest(self, step: Step) -> Issued | None:
+        """The call that was recorded for a step which has just been sent."""
+        if step[0] not in TRANSFERS:
+            event = self.event_at(self.count)
+            return event and Issued(self.key, event, self.count, None, 0)
+        transfers = self.transfers
+        return transfers.latest(step[0] is SEND, step[3], step[1][-1]) if transfers else None
+
+    def _record_transfer(self, event: Event, tag: int, receipt: list[Any], async_op: bool) -> None:
+        theirs = (self.transfers or self._open_transfers()).post(event, tag, self.count, receipt)
         self._referee.last = self
+        if self.progress:
+            self.progress.note(receipt[0], not async_op)
+        if theirs:
+            self.pair(receipt[0], theirs, is_certain=True)
+        if settings.checks in STRICT_LEVELS:
+            self._referee.pair_across_hosts(self, receipt[0])
+        if self.is_disputed or self.error:
+            self.explain()
+
+    def _open_transfers(self) -> Transfers:
+        if self.transfers is None:
+            about = self.key, self.lane_key + OF_TRANSFERS, self._label(), self.members
+            self.transfers = Transfers(*about, self._board, pairs_by_tag=self.device is None)
+        return self.transfers
+
+    def conflict_in(
+        self, ours: Issued, theirs: tuple[Fingerprint, str], is_certain: bool
+    ) -> Conflict | None:
+        """Of a send and its receive."""
+        call = ours.event.fingerprint
+        if fingerprint.difference(call, 0, theirs[0], 0):
+            return Conflict(ours.number, self.members[call.root or 0], *theirs, is_certain, ours)
+        if ours.tag != theirs[0].tag:
+            self._referee.warn_of_tags(self, ours, theirs)
+        return None
+
+    def pair(self, ours: Issued, theirs: tuple[Fingerprint, str], is_certain: bool) -> None:
+        """Raise if the other half of a transfer proves to differ."""
+        if conflict := self.conflict_in(ours, theirs, is_certain):
+            self._referee.dispute(self, conflict)
+            self.raise_error()
 
     def compare(
         self,
@@ -201,9 +271,12 @@ class Ledger(Alarm):
             self._referee.dispute(self, Conflict(number, self.members[index], *theirs, is_certain))
             self.raise_error()
 
-    def explain(self) -> None:
-        """A wait failed. Raise the mismatch behind that, if there is one."""
-        if not self.error:
+    def explain(self, failure: BaseException | None = None, peer: int | None = None) -> None:
+        """A wait failed, perhaps for the group rank `peer`. Raise the fault behind that, if any."""
+        if not self.error and failure and groups.is_connection_loss(failure):
+            peers = self.ranges if peer is None else to_ranges([self.members[peer]])
+            self._referee.ask_who_is_lost(self, peers)
+        elif not self.error:
             self._referee.dispute(self, None)
         self.raise_error()
 
@@ -220,7 +293,7 @@ class Ledger(Alarm):
         user = event.site.user
         if event.site.may_be_replayed:
             return event
-        if step and user and key[:2] == (id(user[0]), user[1]) and event.site == Site(user):
+        if step and user and key[:2] == (id(user[0]), user[1]) and not event.site.package:
             self._events[key] = event  # The event keeps the code, and so its id, alive.
         elif type(stacks := self._events.setdefault(key, Stacks())) is Stacks:
             stacks.keep(event, event.site, sys._getframe(1))
@@ -236,11 +309,15 @@ class Ledger(Alarm):
             found = found._replace(nccl_is_direct=self._nccl_is_direct)
             text = fingerprint.encode(found)
             code = digest_of(text) << SLOT_BITS | next(self._slots)
-            event = self._events[key] = Event(found, where, entry_of(text, str(where)), code)
+            size = found.is_transfer and zlib.crc32(f"{found.dtype}{found.numel}".encode()) | 1
+            entry, path = entry_of(text, str(where)), site.path_of_caller()
+            event = self._events[key] = Event(found, where, entry, code, size, path)
         return event
 
     def _note_replayable(self, event: Event) -> None:
-        if len(self.replayable) < _MAX_KNOWN_EVENTS:
+        if event.size_code:
+            self._open_transfers().stop_pairing()
+        elif len(self.replayable) < _MAX_KNOWN_EVENTS:
             self.replayable.add(event.fingerprint)
 
     def _find_neighbours(self) -> None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import gc
 import itertools
-import linecache
 import operator
 import os
 import sys
@@ -20,15 +19,16 @@ from safecoll._torch import frames
 
 Owner = Literal["safecoll", "torch", "python", "package", "user"]
 
-_F = TypeVar("_F", bound=Callable[..., Any])
 _T = TypeVar("_T")
 
-_CHECKS = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_SAFECOLL = os.path.dirname(os.path.dirname(_CHECKS)) + os.sep
+CHECKS = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_SAFECOLL = os.path.dirname(os.path.dirname(CHECKS)) + os.sep
 _PYTHON = sysconfig.get_path("stdlib") + os.sep
 _PACKAGES = tuple(os.sep + name + os.sep for name in ("site-packages", "dist-packages"))
 _MAX_SHAPES, _MAX_STACKS = 4, 256
-_intended_waits: set[CodeType] = set()
+_MAX_PATH = 12
+# Of safecoll's functions that make calls on the user's behalf, which a site names.
+helpers: set[CodeType] = set()
 
 
 @functools.lru_cache(maxsize=4096)
@@ -80,6 +80,8 @@ def capture(frame: FrameType | None) -> Site:
                 inside = code
         elif owner == "package" and package is None:
             package = code, frame.f_lasti
+        elif owner == "safecoll" and package is None and code in helpers:
+            inside = code
         frame = frame.f_back
     return Site(None, package, inside, may_be_replayed)
 
@@ -91,7 +93,7 @@ def of_caller() -> Site:
         return found
     # Autograd's threads work for the line that called backward(), which waits there.
     task = frames.current_backward_pass()
-    return _of_backward_pass(task) if task >= 0 else _of_backward_pass.__wrapped__(task)
+    return _of_backward_pass(task) if task >= 0 else found
 
 
 @functools.lru_cache(maxsize=1)
@@ -152,56 +154,47 @@ def of_main_thread() -> Site:
 
 
 def current_frames() -> dict[int, FrameType]:
-    """Python 3.11 can deadlock if the collector runs inside `sys._current_frames()`.
+    return of_other_threads(sys._current_frames)
+
+
+def of_other_threads(read: Callable[[], dict[int, _T]]) -> dict[int, _T]:
+    """Python 3.11 can deadlock if the collector runs inside `sys._current_frames()` or its like.
 
     C code makes all four calls, so that no other thread sees or changes the collector's switch.
     """
     results: list[Any] = []
     restore = itertools.compress([gc.enable], results)
-    steps = itertools.chain([gc.isenabled, gc.disable, sys._current_frames], restore)
+    steps = itertools.chain([gc.isenabled, gc.disable, read], restore)
     results.extend(map(operator.methodcaller("__call__"), steps))
-    found: dict[int, FrameType] = results.pop(2)
-    del found[threading.get_ident()]  # This frame would keep its callers' variables in a cycle.
+    found: dict[int, _T] = results.pop(2)
+    found.pop(
+        threading.get_ident(), None
+    )  # Its frame would keep its callers' variables in a cycle.
     return found
 
 
-def waits_on_purpose(function: _F) -> _F:
-    """Time spent in this function of ours is the program's own wish, and no stall."""
-    _intended_waits.add(function.__code__)
-    return function
+def path_of_caller() -> tuple[Place, ...]:
+    """The program's lines that led to this call, the innermost first."""
+    for top in (sys._getframe(1), None):
+        top = top or current_frames().get(threading.main_thread().ident or 0)
+        stack = (
+            [(frame.f_code, frame.f_lasti) for frame, _ in traceback.walk_stack(top)] if top else []
+        )
+        path = [each for each in stack if owner_of(each[0].co_filename) in ("user", "package")]
+        if path or frames.current_backward_pass() < 0:
+            break
+    return tuple(path[:_MAX_PATH])
 
 
-def blocked_threads() -> dict[int, tuple[Place, Site]]:
-    """The program's threads that seem to be waiting for a peer at this moment."""
-    found = {}
-    for thread, top in current_frames().items():
-        frame: FrameType | None = top
-        while frame and owner_of(frame.f_code.co_filename) == "python":
-            frame = frame.f_back
-        if frame and _waits_for_peers(frame, is_top=frame is top):
-            where = capture(frame)
-            if where.user or where.package:
-                found[thread] = (frame.f_code, frame.f_lasti), where
-    return found
-
-
-def _waits_for_peers(frame: FrameType, is_top: bool) -> bool:
-    file = frame.f_code.co_filename
-    if owner_of(file) == "safecoll":
-        return not (file.startswith(_CHECKS) or frame.f_code in _intended_waits)
-    if not is_top:
-        return False
-    if owner_of(file) == "torch" and file.endswith(frames.WAITS_FOR_PEERS):
-        return True
-    # A wait() with no Python frame above it is C++: a Work or a future.
-    return ".wait(" in linecache.getline(file, frame.f_lineno or 0)
+def line_number(place: Place) -> int:
+    code, offset = place
+    return next((n for start, end, n in code.co_lines() if start <= offset < end and n), 0)
 
 
 @functools.lru_cache(maxsize=1024)
 def _line(place: Place) -> str:
-    code, offset = place
-    line = next((n for start, end, n in code.co_lines() if start <= offset < end and n), "?")
-    return f"{os.path.basename(code.co_filename)}:{line} in {code.co_name}"
+    file = os.path.basename(place[0].co_filename)
+    return f"{file}:{line_number(place) or '?'} in {place[0].co_name}"
 
 
 @functools.lru_cache(maxsize=256)

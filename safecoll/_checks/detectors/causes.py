@@ -1,0 +1,183 @@
+"""Which side of a mismatch is the odd one, and why, as far as the ranks' last calls show it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from safecoll._checks.detectors.evidence import Call, Statement, Step
+from safecoll._checks.detectors.report import name_ranks
+from safecoll._checks.record.blocks import Block
+
+_CONDITION = "look for a collective under a condition that differs by rank, such as `if rank == 0`."
+_LOCKSTEP = "safecoll.in_lockstep(loader), or safecoll.any_rank(should_stop)."
+_TOGETHER = "decide on all ranks together, with safecoll.any_rank(should_skip)."
+# By the field that differs when ranks are on the same line.
+_OF_DATA = {
+    "dtype": (
+        "the tensor's dtype depends on the rank's data, as with torch.tensor(0) and "
+        "torch.tensor(0.5).",
+        "give the dtype explicitly where the tensor is made.",
+    ),
+    "shape": (
+        "the tensor's shape depends on the rank's data, or ranks visit tensors in another order.",
+        "safecoll.functional.all_gather_cat for uneven lengths; sort keys before a loop.",
+    ),
+    "op": ("ranks pass different reduce ops.", "pass the same op on every rank."),
+    "root": (
+        "ranks name different roots.",
+        "pass the same global rank as src or dst on every rank, not the caller's own.",
+    ),
+    "name": (
+        "ranks give the barrier different names.",
+        "look for a barrier under a condition that differs by rank.",
+    ),
+    "nccl_is_direct": (
+        'the setting nccl is "direct" on only some ranks.',
+        "give every rank the same SAFECOLL_NCCL, or call configure(nccl=) on all at one point.",
+    ),
+    "sends": (
+        "what one rank sends to a peer is not what that peer expects from it.",
+        "exchange the split sizes first, with an even all_to_all_single.",
+    ),
+}
+_OF_DATA["numel"] = _OF_DATA["uneven"] = _OF_DATA["shape"]
+
+
+class Cause(NamedTuple):
+    """`{}` in the text stands for the odd ranks. Between equal sides, more weight decides."""
+
+    text: str | None = None
+    remedy: str | None = None
+    weight: int = 0
+
+
+_FLOW = Cause("control flow differs by rank, since the ranks are on different lines.", _CONDITION)
+_EXTRA = Cause("{} made an extra call, which the other ranks did not.", _CONDITION)
+
+
+def find(
+    sides: Sequence[Sequence[int]],
+    calls: Mapping[int, Call],
+    statements: Mapping[int, Statement],
+    field: str,
+) -> tuple[list[int], Cause]:
+    """The suspects, and why. `sides` are the ranks that agree, the most numerous last."""
+    raised = {rank: said.exception for rank, said in statements.items() if said.exception}
+    failed = [rank for side in sides if raised.keys() >= set(side) for rank in side]
+    if 0 < len(failed) < len(calls):
+        text = f"{name_ranks(failed)} raised {raised[failed[0]]}, and made this call handling it."
+        return failed, Cause(text, "fix that error, and keep collectives out of `finally`.")
+
+    def cause_of(odd: Sequence[int], usual: Sequence[int]) -> Cause:
+        ours, theirs = (_history_of(side, statements) for side in (odd, usual))
+        if len(sides) == 2 and ours and theirs:
+            return _from_histories(ours, theirs, field)
+        return of_data(field) if len({site for _, site in calls.values()}) == 1 else Cause()
+
+    odd = sorted(rank for side in sides[:-1] for rank in side)
+    cause = cause_of(odd, sides[-1])
+    if len(sides[-1]) == len(sides[-2]):
+        reverse = cause_of(sides[-1], odd)
+        if cause.weight == reverse.weight:
+            return sorted(calls), _FLOW if "{}" in f"{cause.text}{reverse.text}" else cause
+        if cause.weight < reverse.weight:
+            odd, cause = list(sides[-1]), reverse
+    return odd, cause._replace(text=cause.text and cause.text.replace("{}", name_ranks(odd), 1))
+
+
+def of_data(field: str) -> Cause:
+    return Cause(*_OF_DATA.get(field, ()))
+
+
+def _history_of(side: Sequence[int], statements: Mapping[int, Statement]) -> list[Step]:
+    told = (statements[rank].history for rank in side if rank in statements)
+    history = next(filter(None, told), None)
+    return [history.steps[index] for index in history.order] if history else []
+
+
+def _from_histories(odd: list[Step], usual: list[Step], field: str) -> Cause:
+    length = min(len(odd), len(usual))
+    odd, usual = odd[-length:], usual[-length:]
+    ours, theirs = odd[-1], usual[-1]
+    is_known = [any(_is_alike(step, each) for each in odd[:-1]) for step in (ours, theirs)]
+    is_one_line = ours.site == theirs.site and not (ours.path != theirs.path and all(is_known))
+    if is_one_line and ours.path != theirs.path and any(is_known):
+        return Cause()  # A helper's call is known only by the first line that led to it.
+    if field == "nccl_is_direct" or (is_one_line and ours.path == theirs.path):
+        made = {step.call for step in odd[:-1] if step.site == ours.site}
+        return of_data(field)._replace(weight=theirs.call in made and ours.call not in made)
+    if _are_branches(ours, theirs) and field != "call":
+        return of_data(field)
+
+    # Calls that happen to be alike may have met since the lines parted.
+    at, pairs = length - 1, [(a.site, b.site) for a, b in zip(odd, usual, strict=True)]
+    while at and len(set(pairs[at - 1])) > 1 and pairs[at - 1] not in pairs[: at - 1]:
+        if _are_branches(odd[at - 1], usual[at - 1]):
+            break
+        at -= 1
+    return _of_control_flow(odd[:at], odd[at], usual[at])
+
+
+def _of_control_flow(past: list[Step], ours: Step, theirs: Step) -> Cause:
+    """From the odd rank's past calls, its call where the lines part, and the others'."""
+    if _are_branches(ours, theirs):
+        return Cause("{} took another branch.", _CONDITION)
+    own_loops, their_loops = _loops(ours), _loops(theirs)
+    earlier = _loops(past[-1]) if past else set()
+    own_last, their_last = (
+        max((i for i, step in enumerate(past) if _is_alike(step, each)), default=-1)
+        for each in (ours, theirs)
+    )
+    has_a_habit = bool(past) and sum(_is_alike(step, past[-1]) for step in past) > 1
+    extra = _EXTRA._replace(weight=3 * (has_a_habit and own_last < 0))
+    is_conditional = bool(set(ours.blocks) - own_loops - set(theirs.blocks))
+    if (their_loops & earlier) - own_loops:
+        if is_conditional and own_loops & their_loops:
+            return _FLOW  # Or the others have begun an inner loop again.
+        if _comes_before(past[-1], theirs):
+            return Cause("{} skipped this call, or left the loop before it.", _TOGETHER, 2)
+        is_inner = own_loops & their_loops and ", inside " not in theirs.site
+        loop = "a loop" if is_inner else "the training loop"
+        text = f"{{}} left {loop} early (fewer batches, or a stop decided on one rank)."
+        return Cause(text, _LOCKSTEP, 2)
+    if (own_loops & earlier) - their_loops and own_last >= 0:
+        return Cause("{} stayed in a loop that the other ranks had left.", _LOCKSTEP)
+    if own_last < 0 and their_last < 0 and not (own_loops & earlier) - their_loops:
+        if _comes_before(ours, theirs):
+            return extra
+        return _skipped(theirs, 0) if _comes_before(theirs, ours) else _FLOW
+    # In a loop, the call that was made longer ago is due first. One side has passed it over.
+    if own_last > their_last:
+        return _skipped(theirs, 2 * (their_last >= 0))
+    return extra if their_loops & earlier <= own_loops else _FLOW
+
+
+def _skipped(step: Step, weight: int) -> Cause:
+    what = "a backward pass" if step.site.endswith("backward") else f"the call at {step.site}"
+    return Cause(f"{{}} skipped {what}.", _TOGETHER, weight)
+
+
+def _is_alike(step: Step, other: Step) -> bool:
+    return (step.site, step.path) == (other.site, other.path)
+
+
+def _loops(step: Step) -> set[Block]:
+    return {block for block in step.blocks if block.kind == "loop"}
+
+
+def _are_branches(step: Step, other: Step) -> bool:
+    """Whether they are on the two sides of one `if`."""
+    return any(
+        block._replace(kind="else" if block.kind == "then" else "then") in other.blocks
+        for block in step.blocks
+        if block.kind != "loop"
+    )
+
+
+def _comes_before(step: Step, other: Step) -> bool:
+    """By the outermost function in which their lines differ."""
+    for line, theirs in zip(reversed(step.path), reversed(other.path), strict=False):
+        if line != theirs:
+            return line[:2] == theirs[:2] and line.number < theirs.number
+    return False

@@ -1,0 +1,45 @@
+"""Ranks that wait for each other, with nothing left that could free one."""
+
+from __future__ import annotations
+
+from safecoll._checks.detectors.graph import Graph, Node, rows_of
+from safecoll._checks.detectors.report import Report, section, table
+from safecoll._checks.record.events import to_ranges
+
+_MAX_CYCLE = 8
+
+
+def detect(graph: Graph) -> tuple[Report, float] | None:
+    """Also returns for how many seconds it has lasted."""
+
+    def is_proven(node: Node) -> bool:
+        edges = graph.edges_of([node])
+        is_alone = node.is_gpu or not graph.evidence.statements[node.rank].has_other_threads
+        return is_alone and all(edge.wait.is_certain and edge.lack.is_certain for edge in edges)
+
+    if not (knot := graph.knot(is_proven)):
+        return None
+    core = graph.core_of(knot)
+    seconds = min(edge.wait.seconds for edge in graph.edges_of(core))
+    suspects, inside = graph.suspects_in(core), rows_of(graph.edges_of(core))
+    behind = {r: row for r, row in rows_of(graph.edges_of(knot - core)).items() if r not in inside}
+    lines = [
+        f"deadlock: ranks have waited for each other for {seconds:.0f} s: {cycle_in(graph, core)}",
+        *table(inside, suspects),
+        *section("Waiting behind them:", behind),
+        "Try: make these calls in one order on all ranks, or swap data with batch_isend_irecv.",
+    ]
+    keys = tuple(sorted({edge.need.key for edge in graph.edges_of(knot) if edge.need}))
+    ranks = to_ranges(sorted({node.rank for node in knot}))
+    return Report("deadlock", "\n".join(lines), ranks, suspects, keys), seconds
+
+
+def cycle_in(graph: Graph, core: set[Node]) -> str:
+    visited, node = dict[Node, int](), min(core)
+    while node not in visited:
+        visited[node] = len(visited)
+        node = next(n for edge in graph.edges_of([node]) for n in edge.lack.nodes if n in core)
+    ranks = [*map(str, dict.fromkeys(each.rank for each in list(visited)[visited[node] :]))]
+    return "rank " + " -> ".join(
+        [*ranks[:_MAX_CYCLE], *["..."][: len(ranks) > _MAX_CYCLE], ranks[0]]
+    )

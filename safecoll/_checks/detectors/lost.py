@@ -1,0 +1,87 @@
+"""A rank that has returned, raised or died, and that others still need."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from safecoll._checks.detectors.evidence import Departure, Evidence, Need, Wait
+from safecoll._checks.detectors.graph import Edge, Graph, Lack, Node, rows_of
+from safecoll._checks.detectors.report import Report, name_ranks, section
+from safecoll._checks.record.events import from_ranges, includes, to_ranges
+
+# A call that a rank made just before it left ends within this time.
+SETTLING_SECONDS = 0.5
+_MAX_GONE = 8
+
+
+def lost_to(wait: Wait, need: Need, gone: Mapping[int, Departure]) -> list[int]:
+    """The ranks that will never meet the need."""
+    is_blocked = wait.kind == "call" and wait.is_certain and wait.seconds >= SETTLING_SECONDS
+    # A receive may be posted for a message that never comes, so long as nobody waits for it.
+    is_fault = wait.is_certain or need.is_collective
+    ranks = [
+        rank
+        for rank, departure in gone.items()
+        if departure.is_final
+        and includes(need.ranks, rank)
+        and not departure.counts.has_made(need)
+        and (is_blocked or (is_fault and departure.counts.knows(need)))
+    ]
+    is_from_any = not need.number and ranks and len(ranks) < len(from_ranges(need.ranks))
+    return [] if is_from_any else ranks
+
+
+def detect(graph: Graph, broken: tuple[int, Need] | None, store_has_ended: bool) -> Report | None:
+    """`broken` is a rank, and its call that lost a connection."""
+    evidence = graph.evidence
+    gone = {rank: each.departure for rank, each in evidence.silent.items() if each.departure}
+    edges = [e for e in (*graph.edges, *graph.leads) if e.need and lost_to(e.wait, e.need, gone)]
+    needed = {r: gone[r] for e in edges if e.need for r in lost_to(e.wait, e.need, gone)}
+    if broken:
+        rank, need = broken
+        if closed := _closed(evidence, need, gone, store_has_ended):
+            lack = Lack([Node(peer, False) for peer in closed], True)
+            edges.append(Edge(Node(rank, False), Wait("call", (need,), need.site, 0.0), need, lack))
+            needed |= closed
+    if not needed:
+        return None
+
+    causes = {rank: each for rank, each in sorted(needed.items()) if not each.is_consequence}
+    after = None if causes else next(filter(None, (each.after for each in needed.values())), None)
+    causes = causes or needed
+    first = next(iter(causes.values()))
+    state = f"rank {first.rank} {first.state()}"
+    others = {rank: (each.state(),) for rank, each in needed.items() if each is not first}
+    lines = [
+        f"{name_ranks(causes)} ended after this fault: {after[2]}" if after else state,
+        *(f"Its last call: {call}" for call in first.witness.last_calls[-1:]),
+        *section("Still needed by:", rows_of(edges)),
+        *section("Also gone:", others),
+    ]
+    keys = tuple(sorted({e.need.key for e in edges if e.need and e.need.is_collective}))
+    waiting = to_ranges(sorted({edge.node.rank for edge in edges}))
+    listed = [each._replace(is_final=True) for each in (causes | needed).values()][:_MAX_GONE]
+    suspects = after[1] if after else tuple(causes)
+    return Report("lost_rank", "\n".join(lines), waiting, suspects, keys, gone=tuple(listed))
+
+
+def _closed(
+    evidence: Evidence, need: Need, gone: Mapping[int, Departure], store_has_ended: bool
+) -> dict[int, Departure]:
+    """The ranks whose end may have closed one of the call's connections."""
+    left = {r: d for r, d in gone.items() if includes(need.ranks, r) and d.how != "unchecked"}
+    if left:
+        faulty = {
+            rank: each
+            for rank, each in left.items()
+            if each.exception or each.how == "died" or not each.counts.has_made(need)
+        }
+        return faulty or left
+    unheard = {
+        rank: silence
+        for rank, silence in evidence.silent.items()
+        if includes(need.ranks, rank) and not (silence.is_unchecked or silence.is_on_this_host)
+    }
+    if store_has_ended and len(unheard) > 1:  # Then nobody can answer, and rank 0 served it.
+        unheard = {0: unheard[0]} if 0 in unheard else {}
+    return {rank: Departure(rank, "vanished", each.witness) for rank, each in unheard.items()}

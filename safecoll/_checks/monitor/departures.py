@@ -1,0 +1,100 @@
+"""Which ranks are gone, from the board and from the farewells that they leave."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterable, Sequence
+
+from safecoll._checks.detectors.evidence import UNCHECKED, Counts, Departure, Silence, Witness
+from safecoll._checks.monitor.channel import Channel
+from safecoll._checks.record import snapshot
+from safecoll._checks.record.board import TAG_MASK, File
+from safecoll._checks.record.ledger import Ledger
+
+# A living rank can lose its file's lock, but it goes on writing notes.
+_STILL_SECONDS = 0.5
+# A later exit handler may still make calls. This is allowed to one whose process cannot be seen.
+_EXITING_SECONDS = 8.0
+
+
+class Departures:
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+        self.known: dict[int, Departure] = {}
+        self._first_seen: dict[int, float] = {}
+        self._ledgers: Sequence[Ledger] = ()
+
+    def look(self, now: float, ledgers: Sequence[Ledger]) -> None:
+        """At this host's ranks."""
+        self._ledgers, channel = ledgers, self._channel
+        for rank, file in channel.board.peers.items():
+            if (known := self.known.get(rank)) and (known.is_final or known.how != "died"):
+                continue
+            if (state := file.state) == "left":
+                self.note(channel.get(Departure, f"left/{rank}") or Departure(rank, "ended"))
+            elif state == "dead" and not snapshot.is_running(note := snapshot.note_of(file)):
+                is_final = time.time() - note.time > _STILL_SECONDS
+                self.known[rank] = Departure(
+                    rank, "died", *self._on_the_board(file), is_final=is_final
+                )
+                if is_final and channel.spans_hosts:  # It could not say so itself.
+                    channel.put(f"left/{rank}", self.known[rank])
+            else:
+                self.known.pop(rank, None)
+        for rank, departure in self.known.items():
+            if not departure.is_final and self._is_final(departure, now):
+                self.known[rank] = departure._replace(is_final=True)
+
+    def ask_about(self, ranks: Iterable[int]) -> None:
+        """Those on other hosts."""
+        for rank in ranks:
+            is_unknown = rank not in self.known and rank not in self._channel.board.peers
+            if is_unknown and (found := self._channel.get(Departure, f"left/{rank}")):
+                self.note(found)
+
+    def note(self, departure: Departure) -> None:
+        if departure.rank != self._channel.board.rank:
+            self.known.setdefault(departure.rank, departure._replace(is_final=False))
+
+    def confirm(self, departure: Departure) -> None:
+        """A report has found it to be final."""
+        if departure.rank != self._channel.board.rank:
+            self.known[departure.rank] = departure
+
+    def silence_of(self, rank: int, may_ask: bool) -> Silence:
+        channel = self._channel
+        self.ask_about([rank] * may_ask)
+        if departure := self.known.get(rank):
+            return Silence(departure.state(), departure.witness, departure.counts, departure)
+        if file := channel.board.peers.get(rank):
+            where = snapshot.note_of(file).where
+            reason = "does not answer (stopped, or holds the GIL)"
+            reason += f", and was last seen at {where}" if where else ""
+            return Silence(reason, *self._on_the_board(file), is_on_this_host=True)
+        if not may_ask or channel.store.get(f"joined/{rank}") or channel.store.failure:
+            return Silence("does not answer: it has died, or cannot be reached")
+        return Silence(UNCHECKED)
+
+    def _is_final(self, departure: Departure, now: float) -> bool:
+        file = self._channel.board.peers.get(departure.rank)
+        # Until a call has finished, the store may show an attempt from before a restart.
+        if not (file or any(ledger.count > 1 for ledger in self._ledgers)):
+            return False
+        if departure.how != "exited" or departure.exception:
+            return departure.how not in ("unchecked", "ended") and not (
+                file and departure.how == "died"
+            )
+        has_ended = file and snapshot.is_running(snapshot.note_of(file)) is False
+        return (
+            has_ended or now - self._first_seen.setdefault(departure.rank, now) > _EXITING_SECONDS
+        )
+
+    def _on_the_board(self, file: File) -> tuple[Witness, Counts]:
+        seen, made = snapshot.of(file), {}
+        for ledger in self._ledgers:
+            if lane := seen.lanes.get(ledger.lane_key):  # It holds only a count's low bits.
+                lead = (lane.number - ledger.count + TAG_MASK // 2 & TAG_MASK) - TAG_MASK // 2
+                made[ledger.key] = ledger.count + lead
+        calls = (str(seen.latest),) if seen.latest and seen.latest.call else ()
+        stack = (seen.note.where,) if seen.note.where else ()
+        return Witness(snapshot.host(), seen.note.pid, calls, stack), Counts(made, {})

@@ -1,0 +1,46 @@
+"""How often watchdogs use the job's store. Its load stays the same however large the job is."""
+
+from __future__ import annotations
+
+import time
+import zlib
+
+# Requests a second from the whole job. A TCPStore serves about six times their sum.
+_FOR_WINDOWS, _FOR_NEWS = 6400, 2048
+# A window is read this long after its owner's turn to publish it.
+_READING_LAG_SECONDS = 0.5
+# So many neighbours publish at one moment, and a large group takes turns in such blocks.
+_BLOCK = 64
+
+
+class Pace:
+    """Turns are by the wall clock, which hosts share closely enough. A wrong one only delays."""
+
+    def __init__(self, size: int, rank: int) -> None:
+        self._size, self._rank = size, rank
+        self._offset = time.time() - time.monotonic()
+        self._before = self._now = -1.0
+        self.news_seconds = max(1.0, size / _FOR_NEWS)
+        self.window_seconds = 1.0
+
+    @property
+    def is_slowed(self) -> bool:
+        return self.window_seconds > 1
+
+    def advance(self, now: float, groups: int) -> None:
+        """`groups` is the number of this rank's that span hosts."""
+        self._before, self._now = self._now if self._now >= 0 else now, now
+        self.window_seconds = max(1.0, self._size * 2 * groups / _FOR_WINDOWS)
+
+    def is_time_for_news(self) -> bool:
+        return self._has_come(self.news_seconds, self._rank / self._size * self.news_seconds)
+
+    def turns(self, key: str, index: int, size: int) -> tuple[bool, bool]:
+        """Whether to publish a group's window, and whether to read a neighbour's."""
+        period = self.window_seconds
+        phase = (zlib.crc32(key.encode()) / 2**32 + (index - index % _BLOCK) / size) * period
+        return self._has_come(period, phase), self._has_come(period, phase + _READING_LAG_SECONDS)
+
+    def _has_come(self, period: float, phase: float) -> bool:
+        shift = self._offset - phase
+        return (self._now + shift) // period != (self._before + shift) // period

@@ -1,0 +1,60 @@
+"""The loops and branches that a line of the program is in, from its source."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import linecache
+import os
+from collections.abc import Iterable
+from typing import Literal, NamedTuple
+
+from safecoll._checks.record.site import Place, line_number
+
+Kind = Literal["loop", "then", "else"]
+
+
+class Line(NamedTuple):
+    file: str
+    function: str
+    number: int
+
+
+class Block(NamedTuple):
+    kind: Kind
+    start: Line
+
+
+def line_of(place: Place) -> Line:
+    return Line(os.path.basename(place[0].co_filename), place[0].co_name, line_number(place))
+
+
+def around(path: Iterable[Place]) -> tuple[Block, ...]:
+    """None are known in a file whose source is not to be had."""
+    found = []
+    for place in path:
+        line = line_of(place)
+        for kind, start, lines in _blocks_in(place[0].co_filename):
+            if start >= place[0].co_firstlineno and line.number in lines:
+                found.append(Block(kind, line._replace(number=start)))
+    return tuple(found)
+
+
+@functools.lru_cache(maxsize=32)
+def _blocks_in(file: str) -> list[tuple[Kind, int, range]]:
+    try:
+        tree = ast.parse("".join(linecache.getlines(file)))
+    except (SyntaxError, ValueError, RecursionError, SystemError):
+        return []
+    found: list[tuple[Kind, int, range]] = []
+    for node in ast.walk(tree):
+        if isinstance(node, (ast.For, ast.While)):
+            found.append(("loop", node.lineno, range(node.lineno, _span(node.body).stop)))
+        elif isinstance(node, ast.If):
+            found.append(("then", node.lineno, _span(node.body)))
+            found.append(("else", node.lineno, _span(node.orelse)))
+    return found
+
+
+def _span(body: list[ast.stmt]) -> range:
+    return range(body[0].lineno, (body[-1].end_lineno or 0) + 1) if body else range(0)

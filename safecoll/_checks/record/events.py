@@ -1,0 +1,78 @@
+"""What a ledger keeps of a call."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from safecoll._checks.record.fingerprint import Fingerprint
+from safecoll._checks.record.site import Place, Site
+
+# Global ranks in their order, as the first and last of each run.
+Ranges = list[tuple[int, int]]
+# Transfers pair up in order along a route: whether they are sends, the peer's group rank, the tag.
+Route = tuple[bool, int, int]
+
+
+def to_ranges(ranks: Iterable[int]) -> Ranges:
+    runs = itertools.groupby(enumerate(ranks), lambda pair: pair[1] - pair[0])
+    return [(run[0][1], run[-1][1]) for run in (list(pairs) for _, pairs in runs)]
+
+
+def from_ranges(ranges: Ranges) -> list[int]:
+    return [rank for first, last in ranges for rank in range(first, last + 1)]
+
+
+def includes(ranges: Ranges, rank: int) -> bool:
+    return any(first <= rank <= last for first, last in ranges)
+
+
+class Event(NamedTuple):
+    """A call from one line. Its `code` is the low part of its word on the board."""
+
+    fingerprint: Fingerprint
+    site: Site
+    entry: bytes
+    code: int
+    # A digest of a transfer's dtype and size, and 0 for a collective.
+    size_code: int
+    # The lines that led to it when it was first made.
+    path: tuple[Place, ...]
+
+
+class Issued(NamedTuple):
+    """One call of a ledger. A transfer's number is along its route, or 0 if it is not paired."""
+
+    key: str
+    event: Event
+    number: int
+    route: Route | None
+    tag: int
+    # For a transfer, the number of the group's latest collective.
+    after: int = 0
+
+    def position(self) -> tuple[int, bool]:
+        """A stable sort by this puts one group's calls in the order in which they were made."""
+        return (self.after, True) if self.route else (self.number, False)
+
+    @property
+    def call(self) -> Fingerprint:
+        return self.event.fingerprint._replace(tag=self.tag)
+
+    @property
+    def peer(self) -> int | None:
+        return self.event.fingerprint.root if self.route else None
+
+
+class Conflict(NamedTuple):
+    """A peer's call that cannot meet this rank's."""
+
+    number: int
+    peer: int
+    fingerprint: Fingerprint
+    site: str
+    # What is read from the store could be left from an attempt before a restart.
+    is_certain: bool
+    # This rank's half, if it is a send or a receive.
+    transfer: Issued | None = None

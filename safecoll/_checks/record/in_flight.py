@@ -1,0 +1,147 @@
+"""Under `checks="debug"`: async calls that are never waited for, or whose tensors are written."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+from torch import Tensor
+from typing_extensions import override
+
+from safecoll._buffers.staging import Stage
+from safecoll._buffers.work import CheckedWork, Future
+from safecoll._checks.record import site
+from safecoll._errors import Warnings
+from safecoll._torch.groups import NO_TIMEOUT
+from safecoll._torch.tensors import owns_plain_memory, untracked_alias, version_of
+
+_warnings = Warnings()
+# In the order in which they were made.
+_open: weakref.WeakKeyDictionary[WatchedWork, None] = weakref.WeakKeyDictionary()
+
+
+class WatchedStage(Stage):
+    """Views of one storage share a version, so a part of one is watched by its content.
+
+    The backend then gets copies to write to. On a device that would undo the order of calls, so
+    there parts are not watched.
+    """
+
+    def watch(self, tensors: Sequence[Tensor]) -> None:
+        plain = [t for t in tensors if t.layout is torch.strided and owns_plain_memory(t)]
+        self._versions = [(t, version_of(t)) for t in plain if _has_its_own_version(t)]
+        self._contents = [(t, _bits(t)) for t in plain if t.is_cpu and not _has_its_own_version(t)]
+        self._copies, self.was_written = bool(self._contents), False
+
+    def look(self, *, is_last: bool = False) -> None:
+        with self._lock:
+            self.was_written |= any(version_of(t) != before for t, before in self._versions)
+            self.was_written |= any(not _bits(t).equal(before) for t, before in self._contents)
+            if is_last:
+                self._versions, self._contents = [], []
+
+    @override
+    def copy_back(self) -> None:
+        with self._lock:
+            if self.must_copy_back:
+                self.look()
+                super().copy_back()
+                self._contents = [(tensor, _bits(tensor)) for tensor, _ in self._contents]
+
+    @override
+    def absorb(self, other: Stage) -> None:
+        super().absorb(other)
+        self._versions += other._versions if isinstance(other, WatchedStage) else []
+
+    @override
+    def _destination(
+        self, tensor: Tensor, name: str, source: Tensor | None, copy: bool = False
+    ) -> Tensor:
+        return super()._destination(tensor, name, source, copy or self._copies)
+
+    @override
+    def _alias(self, tensor: Tensor) -> Tensor:
+        """A backend's own writes must not count."""
+        buffer = super()._alias(tensor)
+        return untracked_alias(buffer) if any(t is buffer for t, _ in self._versions) else buffer
+
+
+def _has_its_own_version(tensor: Tensor) -> bool:
+    return tensor.nbytes == tensor.untyped_storage().nbytes() and not tensor.is_inference()
+
+
+def _bits(tensor: Tensor) -> Tensor:
+    copy = untracked_alias(tensor).clone(memory_format=torch.contiguous_format)
+    return copy.view(-1).view(torch.uint8)
+
+
+class WatchedWork(CheckedWork):
+    def __init__(self, work: Any, stage: Stage | None, name: str, queue: object) -> None:
+        """Calls with one `queue`, if that is not None, end in order."""
+        super().__init__([work])
+        self._watched = stage if isinstance(stage, WatchedStage) else None
+        self._call, self.queue = f"{name} at {site.of_caller()}", queue
+        message = f"the handle of the async {self._call} was never waited for."
+        self._unwaited = weakref.finalize(self, _warnings.once, self._call, message)
+        _open[self] = None
+
+    def land(self, *, is_waited_for: bool) -> None:
+        """From here on the program may use the call's tensors."""
+        _open.pop(self, None)
+        if is_waited_for:
+            self._unwaited.detach()
+        if self._watched:
+            self._watched.look(is_last=True)
+
+    @override
+    def wait(self, timeout: timedelta = NO_TIMEOUT) -> bool:
+        self._unwaited.detach()
+        if not super().wait(timeout):
+            return False
+        if self in _open:
+            land_queue(self.queue, until=self)
+        self.land(is_waited_for=True)
+        if self._watched and self._watched.was_written:
+            raise RuntimeError(
+                f"a tensor of the async {self._call} was written while the call was in flight. "
+                "Call wait() first, or give the call a clone."
+            )
+        return True
+
+    @override
+    def is_completed(self) -> bool:
+        if is_done := bool(self._works[0].is_completed()):
+            self.land(is_waited_for=True)
+        return is_done
+
+    @override
+    def get_future(self) -> Future:
+        self.land(is_waited_for=True)
+        return super().get_future()
+
+    @override
+    def result(self) -> list[Tensor]:
+        self.land(is_waited_for=True)
+        return super().result()
+
+    def block_current_stream(self) -> None:
+        self.land(is_waited_for=True)
+        self._works[0].block_current_stream()
+
+
+def land_queue(queue: object, until: WatchedWork | None = None) -> None:
+    """To wait for a call is to wait for those before it."""
+    for work in list(_open) if queue is not None else ():
+        if work is until:
+            break
+        if work.queue is queue:
+            work.land(is_waited_for=True)
+
+
+def land_all() -> None:
+    """A barrier finishes them."""
+    for work in list(_open):
+        work.land(is_waited_for=False)

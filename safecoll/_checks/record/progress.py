@@ -1,0 +1,78 @@
+"""Which calls this rank's GPU has reached. A mark is queued before each, on the caller's stream."""
+
+from __future__ import annotations
+
+import collections
+from typing import Any, NamedTuple
+
+from safecoll._checks.record import marks
+from safecoll._checks.record.events import Issued
+from safecoll._checks.record.marks import MASK
+from safecoll._torch import devices
+from safecoll._torch.devices import Accelerator
+
+_MAX_STREAMS, _REMEMBERED = 256, 4096
+
+
+class Position(NamedTuple):
+    """That of one stream. `mark` changes whenever the stream gets to another call."""
+
+    mark: tuple[int, int]
+    # The calls that it does not pass until they end, which they may have.
+    awaited: list[Issued]
+    unreached: list[Issued]
+
+
+class _Stream:
+    def __init__(self, stream: int) -> None:
+        self.word, self.count = marks.new_word(), 0
+        self.write = marks.writer(stream, self.word)
+        # A count, a call, whether that mark is the call's own, and whether the stream waits for it.
+        self.calls: collections.deque[tuple[int, Any, bool, bool]]
+        self.calls = collections.deque(maxlen=_REMEMBERED)
+
+    def position(self) -> Position:
+        calls, count = self.calls.copy(), self.count
+        # A mark that was queued after `count` was read may have landed already.
+        behind = (count - self.word.value) & MASK
+        landed, awaited, unreached = count - (behind if behind <= MASK // 2 else 0), [], []
+        for number, call, is_own, is_awaited in reversed(calls):
+            if number < landed:
+                break
+            awaited += [Issued(*call)] if number == landed and is_awaited else []
+            unreached += [Issued(*call)] if number > landed and is_own else []
+        return Position((id(self), landed), awaited, unreached[::-1])
+
+
+class Progress:
+    def __init__(self, device: Accelerator) -> None:
+        self._device, self._streams = device, dict[tuple[int, int], _Stream]()
+        self._current_device, self._current_stream, _ = devices.raw_cuda_getters()
+        self._can_mark = True
+
+    def note(self, call: tuple[Any, ...], is_awaited: bool) -> None:
+        """`call` has the fields of an `Issued`."""
+        where = (index := self._current_device()), self._current_stream(index)
+        if stream := self._streams.get(where) or self._adopt(where):
+            count = stream.count + 1
+            if not stream.write(count & MASK, 0):  # A thread without a context cannot.
+                stream.count = count
+                stream.calls.append((count, call, True, is_awaited))
+
+    def note_wait(self, call: Issued) -> None:
+        index = self._current_device()
+        if stream := self._streams.get((index, self._current_stream(index))):
+            stream.calls.append((stream.count, call, False, True))
+
+    def positions(self) -> list[Position]:
+        """It makes no CUDA call."""
+        return [stream.position() for stream in list(self._streams.values())]
+
+    def _adopt(self, where: tuple[int, int]) -> _Stream | None:
+        may_try = self._can_mark and len(self._streams) < _MAX_STREAMS
+        try:
+            if may_try and self._device.has_context(where[0]) and marks.have_worked(*where):
+                return self._streams.setdefault(where, _Stream(where[1]))
+        except (OSError, RuntimeError):  # Reports then know only how far the host is.
+            self._can_mark = False
+        return None

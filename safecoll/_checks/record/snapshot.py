@@ -1,0 +1,110 @@
+"""What a rank's file on the board says of it, whether it is running, frozen or dead."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import json
+import os
+import socket
+import time
+from typing import NamedTuple
+
+from safecoll._checks.record.board import LATEST, OF_TRANSFERS, TAG_MASK, TAG_SHIFT, File, Lane
+from safecoll._checks.record.events import Ranges, from_ranges, includes
+from safecoll._checks.record.fingerprint import Fingerprint
+from safecoll._checks.record.transfers import LAST_WORD, TOTAL
+
+
+class Note(NamedTuple):
+    """What the watchdog adds several times a second, unless the rank is frozen."""
+
+    pid: int = 0
+    pid_namespace: str = ""
+    size: int = 0
+    time: float = 0.0
+    where: str | None = None
+    is_waiting: bool = False
+
+
+class Latest(NamedTuple):
+    """A lane's count and last call, whose root is a global rank if that is known."""
+
+    title: str
+    number: int
+    call: Fingerprint | None
+    site: str
+    # Empty if they are too scattered to be listed.
+    members: Ranges
+
+    def has(self, rank: int) -> bool:
+        return includes(self.members, rank)
+
+    def __str__(self) -> str:
+        return f"{self.call} on {self.title}, {self.site}"
+
+
+class Snapshot(NamedTuple):
+    note: Note
+    # By the key of the lane.
+    lanes: dict[int, Latest]
+    latest: Latest | None
+
+    @property
+    def collectives(self) -> dict[int, Latest]:
+        return {key: lane for key, lane in self.lanes.items() if key < OF_TRANSFERS}
+
+
+@functools.cache
+def host() -> str:
+    return socket.gethostname()
+
+
+@functools.cache
+def pid_namespace() -> str:
+    with contextlib.suppress(OSError):
+        return os.readlink("/proc/self/ns/pid")
+    return ""
+
+
+def new_note(size: int, where: str | None, is_waiting: bool) -> bytes:
+    note = Note(os.getpid(), pid_namespace(), size, time.time(), where and where[:500], is_waiting)
+    return json.dumps(note).encode()
+
+
+def note_of(file: File) -> Note:
+    for _ in range(3):  # Its owner may be in the middle of writing it.
+        with contextlib.suppress(ValueError, TypeError):
+            return Note(*json.loads(bytes(file.note)))
+    return Note()
+
+
+def is_running(note: Note) -> bool | None:
+    """None if its process cannot be seen from here."""
+    if not note.pid_namespace or note.pid_namespace != pid_namespace():
+        return None
+    with contextlib.suppress(OSError), open(f"/proc/{note.pid}/stat", "rb") as file:
+        return file.read().rpartition(b") ")[2][:1] != b"Z"
+    return False
+
+
+def of(file: File) -> Snapshot:
+    note, lanes = note_of(file), dict[int, Latest]()
+    for index, key in enumerate(file.lane_keys):
+        with contextlib.suppress(ValueError):
+            lanes |= {key: _latest(key, file.lane(index))} if key else {}
+    return Snapshot(note, lanes, lanes.get(file.header[LATEST]))
+
+
+def _latest(key: int, lane: Lane) -> Latest:
+    members: Ranges
+    title, members = json.loads(bytes(lane.label))
+    if key >= OF_TRANSFERS:
+        number, word = lane.words[TOTAL], lane.words[LAST_WORD]
+    else:
+        words = filter(None, lane.words.tolist())
+        number, word = max((((w >> TAG_SHIFT) - key & TAG_MASK, w) for w in words), default=(0, 0))
+    call, site = lane.call_of(word) or (None, "")
+    if call and call.root is not None and members:
+        call = call._replace(root=from_ranges(members)[call.root])
+    return Latest(title, number, call, site, members)

@@ -1,0 +1,148 @@
+"""What the program's threads are doing, as seen from the watchdog's. A call pays nothing for it."""
+
+from __future__ import annotations
+
+import contextlib
+import linecache
+import re
+import sys
+import threading
+import traceback
+from collections.abc import Collection, Iterator, Sequence
+from types import FrameType
+from typing import Any, Literal, NamedTuple
+
+from safecoll._checks.record import site
+from safecoll._checks.record.site import Site, owner_of
+from safecoll._errors import LostRankError, MismatchError, StallError, contexts_of
+from safecoll._torch import frames, groups
+
+# "call" is one that communicates. "wait" is a bare `wait()`, and "torch" any other work of torch's.
+Kind = Literal["call", "turn", "wait", "device", "torch"]
+
+_MAX_STACK = 24
+# A wait() with no Python frame above it is C++: that of a Work or a future.
+_BARE_WAIT = re.compile(r"(?<!\bos)\.wait\(\)")
+_DEVICE_WAIT = re.compile(r"\.(item|tolist|cpu|numpy|synchronize)\(|_synchronize\(")
+
+# The threads that have communicated.
+callers: set[int] = set()
+# By thread, while it waits for one.
+turns: dict[int, Turn] = {}
+# The name of the last one in which this rank has done its part, if there is one.
+latest_turn: list[str] = []
+
+
+class Turn(NamedTuple):
+    """Some ranks work alone, in a helper such as `run_on_main`."""
+
+    name: str
+    helper: str
+    ranks: Sequence[int]
+
+
+class Blocked(NamedTuple):
+    """A thread that seems to be waiting. It is the same wait for as long as this stays equal."""
+
+    kind: Kind
+    site: Site
+    offset: int
+
+
+@contextlib.contextmanager
+def waiting_for(turn: Turn) -> Iterator[None]:
+    try:
+        turns[threading.get_ident()], latest_turn[:] = turn, [turn.name]
+        yield
+    finally:
+        turns.pop(threading.get_ident(), None)
+
+
+def blocked() -> dict[int, Blocked]:
+    found = {}
+    for thread, top in site.current_frames().items():
+        frame: FrameType | None = top
+        while frame and owner_of(frame.f_code.co_filename) == "python":
+            frame = frame.f_back
+        if frame and (kind := "turn" if thread in turns else _kind_of(frame, frame is top)):
+            where = site.capture(frame)
+            if where.user or where.package or thread in callers:
+                found[thread] = Blocked(kind, where, 0 if kind == "turn" else frame.f_lasti)
+    return found
+
+
+def _kind_of(frame: FrameType, is_top: bool) -> Kind | None:
+    code, owner = frame.f_code, owner_of(frame.f_code.co_filename)
+    if owner == "safecoll":
+        is_checking = code.co_filename.startswith(site.CHECKS) and code.co_name != "kernel"
+        return None if is_checking or code in site.helpers else "call"
+    if not is_top:
+        return None
+    if owner == "torch" and code.co_filename.endswith(frames.WAITS_FOR_PEERS):
+        return "call"
+    line = linecache.getline(code.co_filename, frame.f_lineno or 0)
+    if _BARE_WAIT.search(line):
+        return "wait"
+    return "device" if _DEVICE_WAIT.search(line) else "torch" if owner == "torch" else None
+
+
+def _frames_of(thread: int | None) -> list[FrameType]:
+    top = site.current_frames().get(thread or threading.main_thread().ident or 0)
+    return [frame for frame, _ in traceback.walk_stack(top)] if top else []
+
+
+def awaited_by(thread: int) -> tuple[Any, bool]:
+    """The record of the call whose handle the thread waits for, and whether it set a timeout."""
+    for frame in _frames_of(thread):
+        if frame.f_code.co_name == "wait" and owner_of(frame.f_code.co_filename) == "safecoll":
+            names = frame.f_locals  # Never those of the user's frames, which this would keep alive.
+            return getattr(names.get("self"), "issued", None), bool(names.get("timeout"))
+    return None, False
+
+
+def is_making_a_group() -> bool:
+    return any(frames.is_making_a_group(frame.f_code) for frame in _frames_of(None))
+
+
+def has_others_than(waiting: Collection[int]) -> bool:
+    """Whether another thread could yet communicate."""
+    lasting = {each.ident for each in threading.enumerate() if not each.daemon}
+    return any(t in callers or t in lasting for t in site.current_frames() if t not in waiting)
+
+
+def stack_of(thread: int | None) -> tuple[str, ...]:
+    """The innermost line comes last. None is the main thread."""
+    shown = [f for f in _frames_of(thread) if owner_of(f.f_code.co_filename) != "safecoll"]
+    lines = [f"{f.f_code.co_filename}:{f.f_lineno} in {f.f_code.co_name}" for f in shown]
+    return tuple(reversed(lines[:_MAX_STACK]))
+
+
+def handled_by(thread: int | None) -> BaseException | None:
+    handled: dict[int, Any] = site.of_other_threads(sys._current_exceptions)
+    found = handled.get(thread or threading.main_thread().ident or 0)
+    return found[1] if isinstance(found, tuple) else found  # A tuple before Python 3.12.
+
+
+def is_due_to_a_peer(error: BaseException) -> bool:
+    return isinstance(error, (LostRankError, MismatchError, StallError)) or (
+        groups.is_connection_loss(error)
+    )
+
+
+def first_of(error: BaseException | None) -> BaseException | None:
+    """The exception that began it, leaving out an exit."""
+    chain = [
+        each for each in contexts_of(error) if not isinstance(each, (SystemExit, GeneratorExit))
+    ]
+    return chain[-1] if chain else None
+
+
+def describe(error: BaseException) -> str:
+    """Its class, the start of its text, and the line that raised it."""
+    text = traceback.format_exception_only(type(error), error)[0].strip().partition("\n")[0]
+    step, last = error.__traceback__, None
+    while step:
+        is_better = owner_of(step.tb_frame.f_code.co_filename) == "user" or not last
+        last = Site((step.tb_frame.f_code, step.tb_lasti)) if is_better else last
+        step = step.tb_next
+    return text[:160] + (f" at {last}" if last else "")

@@ -169,7 +169,7 @@ def _serve_a_store(folder):
 def run(job, source, library="safecoll"):
     """Until every rank has ended, or there is a report that names a suspect, or it hangs."""
     context, is_faulty = multiprocessing.get_context("fork"), source is job.source
-    stall_after = 2 if is_faulty and job.kind in ("sleep", "order") else 60
+    stall_after = 3 if is_faulty else 60
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "train.py").write_text(source)
         (server := context.Process(target=_serve_a_store, args=[folder])).start()
@@ -200,7 +200,7 @@ def score(job, outcome):
     """By the first report that names a suspect."""
     report = next((r for r in outcome.reports if r["suspects"]), {"suspects": [], "cause": None})
     cause = report["cause"]
-    named = re.match(r"ranks? (\S+)", cause or "")
+    named = re.match(r"ranks? (\d\S*)", cause or "")
     is_right = re.search(CAUSES[job.kind], cause or "") and (
         not named or named[1] == str(job.culprit)
     )

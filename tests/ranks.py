@@ -1,5 +1,6 @@
 """Runs the body of a test on real processes, by default joined in a real Gloo group."""
 
+import contextlib
 import functools
 import gc
 import importlib
@@ -70,6 +71,21 @@ def eventually(condition, seconds=20):
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.01)
     return outcome
+
+
+@contextlib.contextmanager
+def in_a_child(condition):
+    """Yields whether to run the block, which a child does if `condition`, so that it may end."""
+    if not condition:
+        yield True
+    elif child := os.fork():
+        yield False
+        os.waitpid(child, 0)
+    else:
+        try:
+            yield True
+        finally:
+            os._exit(0)
 
 
 def record_log(level=logging.WARNING):

@@ -76,7 +76,7 @@ def test_work_may_outlast_the_groups_timeout_and_leaves_no_keys(rank, join, tmp_
     keys = store.num_keys()
     with dist.main_first():
         time.sleep(2)
-    assert store.num_keys() == keys and not lines
+    assert store.num_keys() == keys and all("waiting" in x or "has ended" in x for x in lines)
     dist.barrier()
 
 
@@ -86,7 +86,7 @@ def test_the_death_of_the_main_rank_ends_the_wait(rank, join):
         os.waitpid(child, 0)
         return
     join()
-    with pytest.raises(RuntimeError, match="died"):
+    with pytest.raises(dist.LostRankError, match=r"(?s)rank 0 has died.*rank 1  run_on_main"):
         dist.run_on_main(lambda: (time.sleep(0.2), os.kill(os.getpid(), signal.SIGKILL)))
 
 

@@ -20,7 +20,17 @@ import safecoll as dist
 from tests.programs import python, run
 from tests.ranks import on_ranks
 
-OWN_NAMES = {"configure", "watch", "MismatchError", "patch", "unpatch", "is_patched", "functional"}
+OWN_NAMES = {
+    "configure",
+    "watch",
+    "MismatchError",
+    "LostRankError",
+    "StallError",
+    "patch",
+    "unpatch",
+    "is_patched",
+    "functional",
+}
 OWN_NAMES |= {"run_on_main", "main_first", "any_rank", "all_ranks", "in_lockstep"}
 TORCH_NAMES = {name for name in vars(torch_dist) if not name.startswith("_")}
 REPLACED = sorted(name for name in TORCH_NAMES if getattr(dist, name) is not vars(torch_dist)[name])

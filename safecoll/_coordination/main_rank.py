@@ -23,6 +23,7 @@ import torch
 
 from safecoll._checks.monitor import session
 from safecoll._checks.record import site, threads
+from safecoll._checks.record.alarm import Alarm
 from safecoll._collectives.barrier import barrier
 from safecoll._collectives.own_device import device_index, finish_device_work
 from safecoll._config import settings
@@ -136,7 +137,8 @@ class _Meeting:
                     yield True
                     _finish_own_device()
             except BaseException as error:
-                self._tell(store, error, len(ranks))
+                if not _checks_alarm().error:  # Otherwise the others have that report too.
+                    self._tell(store, error, len(ranks))
                 raise
             finally:
                 _thread.is_in_a_turn = False
@@ -173,8 +175,7 @@ class _Meeting:
                 raise failure
             if (latest := store.add("pulse", 0)) != pulse:
                 pulse, heard = latest, time.monotonic()
-            if checks := session.current:
-                checks.watchdog.verdicts.turn.raise_error()
+            _checks_alarm().raise_error()
             if time.monotonic() - heard > _SILENCE_SECONDS:
                 raise RuntimeError(f"{self._call}: a rank died while the others waited for it.")
             time.sleep(pause)
@@ -205,6 +206,10 @@ def _finish_own_device() -> None:
     accelerator = devices.default_accelerator()
     if accelerator and accelerator.is_in_use() and settings.sync_device:
         finish_device_work(accelerator, [device_index(accelerator, None)])
+
+
+def _checks_alarm() -> Alarm:
+    return checks.watchdog.verdicts.turn if (checks := session.current) else Alarm(bool, None)
 
 
 def _remote_error(call: str, rank: int, module: str, name: str, text: str) -> Exception:

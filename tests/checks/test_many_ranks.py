@@ -2,44 +2,62 @@
 
 import logging
 
+import pytest
+
 from benchmarks.many_ranks import GRADIENTS, Simulation
+from safecoll._checks.monitor.pace import Pace
 from safecoll._checks.record.fingerprint import Fingerprint
 from tests.ranks import on_ranks, record_log
 
 
-@on_ranks(1)
-def test_traffic_is_flat_and_the_report_short_at_1024_ranks(join):
+@pytest.mark.parametrize("size", [4096, 16384, 65536])
+def test_a_large_job_asks_the_store_no_more_often_than_it_can_bear(size):
+    requests, seconds = 0, 400
+    for rank in range(0, size, size // 32):
+        pace = Pace(size, rank)
+        for tick in range(5 * seconds):
+            pace.advance(tick / 5, groups=4)
+            requests += pace.is_time_for_news()
+            requests += sum(sum(pace.turns(key, rank, size)) for key in "abcd")
+    assert 8000 < requests / 32 * size / seconds < 8850  # A fifth of what a TCPStore serves.
+
+
+@pytest.mark.slow
+@on_ranks(1, timeout=200)
+def test_the_report_is_short_at_1024_ranks(join):
     logging.getLogger("safecoll").setLevel(logging.CRITICAL)
-    small, large = Simulation(8), Simulation(1024)
-    (requests, volume), (more_requests, more_volume) = (
-        s.healthy_traffic(2) for s in (small, large)
-    )
-    assert 0 < more_requests <= requests and more_volume < 1.1 * volume
+    simulation = Simulation(1024, sizes=(8, 8, 128))
+    assert 0 < simulation.work(4)[0] < 8850
 
     # The worst case for the report: every other rank disagrees, in twenty different ways.
-    delay = large.mismatch(
+    delay = simulation.mismatch(
         lambda r: GRADIENTS._replace(numel=r % 40, shape=(r % 40,)) if r % 2 else GRADIENTS
     )
     assert delay < 10
-    [report] = {str(ledger.error) for ledger in large.ledgers}
+    [report] = {str(ledger.error) for ledger in simulation.ledgers}
     assert len(report.splitlines()) < 25 and max(map(len, report.splitlines())) < 200
     assert "ranks 0,2,4,6,8,10,... (512 ranks)" in report
-    assert len(large.ledgers[7].error.calls) == 1024
+    error = simulation.ledgers[7].error
+    assert len(error.calls) == 1024 and error.report["suspects"] == list(range(1, 1024, 2))
 
 
 @on_ranks(1)
-def test_a_stall_gets_one_short_warning(join):
-    lines, simulation = record_log(), Simulation(64)
-    simulation.healthy_traffic(1)
+def test_a_stall_is_repeated_at_growing_intervals_until_it_ends(join):
+    lines, simulation = record_log(), Simulation(8)
+    simulation.work(2)
     for ledger in simulation.ledgers[3:]:
         ledger.record(Fingerprint("barrier"), None, [0])
-    while simulation.now < 59:
+    minutes = []
+    while simulation.now < 1000:
         simulation.tick()
-    assert not lines
-    while simulation.now < 130:
+        minutes += [round(simulation.now / 60)] * (len(lines) - len(minutes))
+    assert minutes == [1, 3, 7, 15]
+    assert all("ranks 3-7  barrier, #9 of the default group, for ranks 0-2" in x for x in lines)
+    for ledger in simulation.ledgers[:3]:
+        ledger.record(Fingerprint("barrier"), None, [0])
+    for _ in range(400):
         simulation.tick()
-    [warning] = lines
-    assert "ranks 3-63  barrier, #41 of the default group, for ranks 0-2" in warning
+    assert len(lines) == 5 and "the stall has ended" in lines[-1]
     assert not any(ledger.error for ledger in simulation.ledgers)
 
 
@@ -49,9 +67,10 @@ def test_another_rank_concludes_if_the_opener_dies(join):
     simulation = Simulation(8)
     for rank, ledger in enumerate(simulation.ledgers):
         ledger.record(Fingerprint("barrier") if rank == 0 else GRADIENTS, None, [0])
-    while not simulation.watchdogs[1].is_busy:
+    while not (busy := [each for each in simulation.watchdogs if each.inquiries.current]):
         simulation.tick()
-    assert simulation.watchdogs.pop(1).inquiries.current.opener == 1
+    opener = busy[0].inquiries.current.opener
+    del simulation.watchdogs[opener]
     while simulation.now < 10:
         simulation.tick()
-    assert [bool(ledger.error) for ledger in simulation.ledgers] == [True, False, *[True] * 6]
+    assert [not ledger.error for ledger in simulation.ledgers] == [r == opener for r in range(8)]

@@ -2,8 +2,10 @@
 
 import ctypes
 import inspect
+import os
 import pickle
 import re
+import socket
 import time
 
 import pytest
@@ -24,12 +26,12 @@ FAULTS = {
     "shape": (lambda d, odd, t: d.all_reduce(t(3, 2) if odd else t(2, 3)), "float32[3,2]"),
     "size": (lambda d, odd, t: d.all_reduce(t(8 if odd else 4)), "float32[8]"),
     "larger": (lambda d, odd, t: d.broadcast(t(8 if odd else 4), 0), "float32[8] root 0"),
-    "barrier": (lambda d, odd, t: d.barrier() if odd else d.all_reduce(t(1)), "loop early"),
+    "barrier": (lambda d, odd, t: d.barrier() if odd else d.all_reduce(t(1)), "1  barrier"),
     "object": (
         lambda d, odd, t: (
             d.all_gather_object([0, 0], 1) if odd else d.all_gather([t(2), t(2)], t(2))
         ),
-        "inside all_gather_object",
+        "rank 1  all_gather_object",
     ),
     "max": (lambda d, odd, t: d.all_reduce(t(2), ReduceOp.MAX if odd else ReduceOp.SUM), "MAX"),
     "avg": (lambda d, odd, t: d.all_reduce(t(2), ReduceOp.AVG if odd else ReduceOp.SUM), "AVG"),
@@ -93,7 +95,7 @@ def test_strict_across_hosts(rank, join, fault):
 def test_the_report_names_ranks_calls_and_lines(rank, join, tmp_path):
     join()
     model = DistributedDataParallel(torch.nn.BatchNorm1d(2))
-    lines = record_log()
+    lines, pids = record_log(), dist.functional.all_gather(torch.tensor(os.getpid()))
     first = inspect.currentframe().f_lineno
     dist.all_reduce(ones(74))
     with pytest.raises(RuntimeError):
@@ -115,9 +117,10 @@ def test_the_report_names_ranks_calls_and_lines(rank, join, tmp_path):
         "inside DistributedDataParallel.forward",
         f"Last agreed: #{error.number - 1} all_reduce float32[74] SUM, "
         f"test_mismatch.py:{first + 1} in {here}",
-        "Likely cause: rank 1 left the training loop early (fewer batches, or a stop decided on "
-        "one rank).",
-        "Try: safecoll.in_lockstep(loader), or safecoll.any_rank(should_stop).",
+        "Likely cause: rank 1 made an extra call, which the other ranks did not.",
+        "Try: look for a collective under a condition that differs by rank, such as "
+        "`if rank == 0`.",
+        f"Rank 1 is pid {pids[1]} on {socket.gethostname()}.",
     ]
     assert [call["call"] for call in error.calls.values()] == [
         "broadcast",
@@ -186,7 +189,7 @@ def test_a_silent_mismatch_across_hosts_is_found_in_a_busy_job(rank, join):
 def test_a_hang_across_hosts_is_ended(rank, join):
     join(hosts=2)
     start = time.monotonic()
-    with pytest.raises(dist.MismatchError, match="rank 1 left the training loop"):
+    with pytest.raises(dist.MismatchError, match="rank 1  barrier"):
         dist.barrier() if rank else dist.all_reduce(ones(1))
     assert time.monotonic() - start < 10
     dist.destroy_process_group()

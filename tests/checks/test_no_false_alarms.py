@@ -125,7 +125,7 @@ def threads(rank, size):
         thread.start()
     for thread in running:
         thread.join()
-    assert counts() == [100, 100]
+    assert counts() == [2, 100, 100]  # The first is of the calls of new_group.
 
 
 def forked_data_loader_workers(rank, size):

@@ -285,8 +285,9 @@ def test_destroyed_groups_leave_no_files_or_descriptors(rank, join, tmp_path, de
             )  # Its own function does not wait for the last reference.
         del group
         if attempt == 0:
-            eventually(lambda: list(tmp_path.glob("safecoll-*/*window*")))
-            eventually(lambda: not list(tmp_path.glob("safecoll-*/*window*")))
+            # One for each rank stays: that of the calls of new_group.
+            eventually(lambda: len(list(tmp_path.glob("safecoll-*/*window*"))) > 2)
+            eventually(lambda: len(list(tmp_path.glob("safecoll-*/*window*"))) == 2)
         dist.barrier()
         module.destroy_process_group()
 

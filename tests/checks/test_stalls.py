@@ -1,9 +1,12 @@
-"""A long wait gets one warning that says for whom, and never an error."""
+"""A long wait gets a warning that says for whom, and no error."""
 
+import io
 import logging
+import logging.config
 import os
 import re
 import signal
+import sys
 import threading
 import time
 
@@ -13,7 +16,6 @@ import torch.distributed as torch_dist
 from torch import ones
 
 import safecoll as dist
-from safecoll._checks.monitor import session
 from tests.ranks import eventually, on_ranks
 
 
@@ -28,11 +30,10 @@ def start(join, folder, **options):
 
 @pytest.mark.parametrize("hosts", [1, 3])
 @on_ranks(3)
-def test_a_slow_rank_is_named_once_with_its_line(rank, join, tmp_path, hosts):
+def test_a_slow_rank_is_named_with_its_line(rank, join, tmp_path, hosts):
     warnings = start(join, tmp_path, hosts=hosts)
     if rank == 1:
         eventually(warnings)
-        time.sleep(2.5)
     (dist if rank else torch_dist).all_reduce(value := ones(4))
     assert value.tolist() == [3] * 4
     assert warnings().count("ranks have been waiting") == 1
@@ -96,7 +97,10 @@ def test_a_blocked_transfer(rank, join, tmp_path, words):
         (dist.recv if "send" in words else dist.send)(ones(1), 0)
     else:
         TRANSFERS[words]()
-    assert f"rank 0 {words.strip()} rank 1 test_stalls.py" in warnings()
+    assert (
+        f"rank 0 {words.strip()} rank 1 float32[1] on the default group test_stalls.py"
+        in warnings()
+    )
     assert "rank 1 is at" in warnings()
 
 
@@ -120,16 +124,85 @@ def test_a_rank_that_does_not_run_safecoll(rank, join, tmp_path):
     assert "rank 1 does not run safecoll's checks" in warnings()
 
 
-@pytest.mark.parametrize(("end", "words"), [("killed", "has died"), ("exit", "has ended")])
 @on_ranks(2)
-def test_a_rank_that_is_gone(rank, join, tmp_path, end, words):
-    if rank and (child := os.fork()):  # The test's own process must live to report.
-        os.waitpid(child, 0)
-        return
+def test_it_is_repeated_less_and_less_often_and_its_end_is_told(rank, join, tmp_path):
+    warnings = start(join, tmp_path)
+    time.sleep(5.5 * rank)
+    dist.barrier()
+    eventually(lambda: "the stall has ended, after" in warnings())
+    assert warnings().count("ranks have been waiting") == 3
+    assert warnings().count("has ended") == 1
+
+
+@on_ranks(3)
+def test_the_transfer_that_is_waited_for_is_named(rank, join, tmp_path):
     warnings = start(join, tmp_path)
     if rank:
-        if end == "exit":
-            session.stop()
-        os.kill(os.getpid(), signal.SIGKILL)
-    dist.barrier(async_op=True)  # Gloo would notice the closed connection; NCCL need not.
-    assert f"rank 1 {words}" in eventually(warnings)
+        eventually(warnings)
+        dist.send(ones(rank), 0)
+    else:
+        for handle in [dist.irecv(ones(peer), peer) for peer in (1, 2)]:
+            handle.wait()
+    assert "recv from rank 1 float32[1]" in warnings() and "rank 2" not in warnings()
+
+
+@on_ranks(2)
+def test_a_background_thread_is_shown_at_its_own_line(rank, join, tmp_path):
+    def evaluate():
+        dist.barrier(name="après l'époque %s {0} " + "x" * 60)
+
+    warnings = start(join, tmp_path)
+    if rank:
+        eventually(warnings)
+    (thread := threading.Thread(target=evaluate)).start()
+    thread.join()
+    assert re.search(r"""barrier "après l'époque %s \{0\} x{60}", .* in evaluate\n""", warnings())
+
+
+@on_ranks(2)
+def test_a_rank_that_waits_for_the_main_rank(rank, join, tmp_path):
+    warnings = start(join, tmp_path)
+    dist.run_on_main(eventually, warnings)
+    assert "rank 1 run_on_main, for rank 0 test_stalls.py" in warnings()
+
+
+@on_ranks(2)
+def test_a_rank_that_is_frozen_in_the_call(rank, join, tmp_path):
+    warnings = start(join, tmp_path)
+    pid = int(dist.functional.broadcast(torch.tensor(os.getpid()), 1))
+    if rank:
+        threading.Timer(0.3, os.kill, [pid, signal.SIGSTOP]).start()
+    else:
+        time.sleep(0.6)
+        threading.Thread(
+            target=lambda: (eventually(warnings), os.kill(pid, signal.SIGCONT))
+        ).start()
+    dist.all_reduce(ones(1))
+    assert re.search(r"rank 1 does not answer \(stopped.*last seen at test_stalls.py", warnings())
+
+
+SILENCERS = {
+    "dictConfig": lambda: logging.config.dictConfig({"version": 1}),
+    "disable": lambda: logging.disable(),
+    "root level": lambda: logging.basicConfig(level=logging.CRITICAL, force=True),
+    "null handler": lambda: logging.basicConfig(handlers=[logging.NullHandler()], force=True),
+    "a handler": lambda: logging.basicConfig(force=True),
+    "on purpose": lambda: logging.getLogger("safecoll").setLevel(logging.ERROR),
+}
+
+
+@pytest.mark.parametrize("set_up", SILENCERS)
+@on_ranks(2)
+def test_a_trainers_logging_neither_swallows_nor_doubles_it(rank, join, set_up):
+    sys.stderr, reports = io.StringIO(), []
+    logging.getLogger().handlers.clear()
+    SILENCERS[set_up]()
+    dist.configure(stall_after=0.5, on_report=reports.append)
+    join()
+    dist.barrier()
+    if rank:
+        eventually(lambda: reports)
+    dist.barrier()
+    assert sys.stderr.getvalue().count("have been waiting") == (
+        rank == 0 and set_up != "on purpose"
+    )

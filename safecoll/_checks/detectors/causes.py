@@ -132,15 +132,14 @@ def _of_control_flow(past: list[Step], ours: Step, theirs: Step) -> Cause:
     has_a_habit = bool(past) and sum(_is_alike(step, past[-1]) for step in past) > 1
     extra = _EXTRA._replace(weight=3 * (has_a_habit and own_last < 0))
     is_conditional = bool(set(ours.blocks) - own_loops - set(theirs.blocks))
-    if (their_loops & earlier) - own_loops:
+    if left := (their_loops & earlier) - own_loops:
         if is_conditional and own_loops & their_loops:
             return _FLOW  # Or the others have begun an inner loop again.
         if _comes_before(past[-1], theirs):
             return Cause("{} skipped this call, or left the loop before it.", _TOGETHER, 2)
-        is_inner = own_loops & their_loops and ", inside " not in theirs.site
-        loop = "a loop" if is_inner else "the training loop"
-        text = f"{{}} left {loop} early (fewer batches, or a stop decided on one rank)."
-        return Cause(text, _LOCKSTEP, 2)
+        file, _, number = min(left, key=lambda loop: loop.start.number).start
+        why = "(fewer batches, or a stop decided on one rank)"
+        return Cause(f"{{}} left the loop at {file}:{number} early {why}.", _LOCKSTEP, 2)
     if (own_loops & earlier) - their_loops and own_last >= 0:
         return Cause("{} stayed in a loop that the other ranks had left.", _LOCKSTEP)
     if own_last < 0 and their_last < 0 and not (own_loops & earlier) - their_loops:

@@ -89,7 +89,7 @@ def _beside(graph: Graph, edges: list[Edge]) -> list[Edge]:
     """The other ranks whose latest call is an awaited one, though they did not say so."""
     statements = graph.evidence.statements
     return [
-        edge._replace(node=Node(rank, False), need=need._replace(site=statements[rank].where))
+        edge._replace(node=Node(rank, False))
         for edge in {edge.lack: edge for edge in edges}.values()
         if (need := edge.need) and need.is_collective
         for rank in set(from_ranges(need.ranks)) - {edge.node.rank, *edge.lack.ranks}

@@ -99,6 +99,21 @@ class Comparison:
                     break
         return self.pairing.find_conflict()
 
+    def call_of(self, silent: int, dispute: Dispute, has_left: bool) -> Call | None:
+        """The disputed call of a rank that does not answer, if that is beyond doubt."""
+        ledger, number = self.ledger, dispute.number
+        if not dispute.route and (found := ledger.call_on_the_board(silent, number)):
+            return Call(*found)
+        # Until a call has finished, the store may show an attempt from before a restart.
+        if not has_left or ledger.count <= 2:
+            return None
+        if dispute.route:
+            return dispute.calls.get(silent)
+        window = self._channel.get(Window, f"{ledger.key}/window/{ledger.members.index(silent)}")
+        if window and 0 <= window.last - number < len(window.order):
+            return window.calls[window.order[number - window.last - 1]]
+        return None
+
     def is_ahead(self) -> bool:
         """Whether a neighbour had not caught up when last read."""
         ledger = self.ledger

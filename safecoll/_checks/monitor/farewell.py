@@ -45,7 +45,7 @@ def take_leave(watchdog: Watchdog, how: How, raised: BaseException | None, deadl
         channel.store.is_served_by_rank_0 and not watchdog.rank,
     )
     if departure.exception and takes_the_store and channel.spans_hosts and how != "unchecked":
-        since = time.monotonic()
+        since = time.monotonic() + 1  # A rank that has just started does not ask yet.
         watchdog.inquiries.join_next(since, Inquiry(watchdog.rank, [], gone=(departure,)), True)
     if since is not None:
         linger = watchdog.pace.news_seconds + 0.3 if channel.spans_hosts else 0.2

@@ -10,15 +10,15 @@ import time
 from collections.abc import Iterable
 
 from safecoll._checks.detectors import deadlock, lost, mismatch, stall
-from safecoll._checks.detectors.evidence import Call, Evidence, Statement
+from safecoll._checks.detectors.evidence import Evidence, Statement
 from safecoll._checks.detectors.graph import Graph
 from safecoll._checks.detectors.report import Report, new_id
 from safecoll._checks.monitor.channel import Channel
+from safecoll._checks.monitor.comparison import Comparison
 from safecoll._checks.monitor.departures import Departures
 from safecoll._checks.monitor.messages import Inquiry, Verdict
 from safecoll._checks.monitor.pace import Pace
 from safecoll._checks.record.events import from_ranges, includes
-from safecoll._checks.record.ledger import Ledger
 from safecoll._config import settings
 
 # The opener waits this long for ranks to reach the disputed call, and longer without a majority.
@@ -74,8 +74,8 @@ class Inquiries:
             self._stated = statement
             self._channel.append(f"inquiry/{self._number - 1}/statements", statement)
 
-    def take_part(self, now: float, ledger: Ledger | None) -> Verdict | None:
-        """None while the inquiry goes on. `ledger` is that of its dispute."""
+    def take_part(self, now: float, group: Comparison | None) -> Verdict | None:
+        """None while the inquiry goes on. `group` is that of its dispute."""
         assert self.current and self._stated
         channel, inquiry, prefix = self._channel, self.current, f"inquiry/{self._number - 1}"
         if now < self._next_look:
@@ -94,7 +94,7 @@ class Inquiries:
         if not self._is_ripe(inquiry, statements, unheard, waited, patience):
             return None
         verdict = channel.claim(
-            f"{prefix}/verdict", self.judge(inquiry, statements, unheard, ledger)
+            f"{prefix}/verdict", self.judge(inquiry, statements, unheard, group)
         )
         if verdict.author == self._rank:
             channel.delete(f"{prefix}/statements")
@@ -126,15 +126,16 @@ class Inquiries:
         inquiry: Inquiry,
         statements: dict[int, Statement],
         unheard: Iterable[int],
-        ledger: Ledger | None,
+        group: Comparison | None,
     ) -> Verdict:
         silent, dispute, deadline = {}, inquiry.dispute, time.monotonic() + 0.5
         for rank in unheard:
             # This asks the store about each rank, so it gives up rather than delay a report.
-            silent[rank] = self._departures.silence_of(rank, may_ask=time.monotonic() < deadline)
-            is_collective = ledger and dispute and not dispute.route
-            if is_collective and (call := ledger.call_on_the_board(rank, dispute.number)):  # type: ignore[union-attr]
-                silent[rank] = silent[rank]._replace(call=Call(*call))
+            may_ask = time.monotonic() < deadline
+            silent[rank] = silence = self._departures.silence_of(rank, may_ask)
+            if group and dispute:
+                has_left = may_ask and silence.departure is not None and not silence.is_unchecked
+                silent[rank] = silence._replace(call=group.call_of(rank, dispute, has_left))
         evidence = Evidence(statements, silent)
         if dispute:
             report, again_in = mismatch.detect(dispute, evidence), None

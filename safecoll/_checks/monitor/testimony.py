@@ -33,7 +33,7 @@ class Testimony:
         self, rank: int, size: int, waits: Waits, ledgers: Callable[[], Sequence[Ledger]]
     ) -> None:
         self._rank, self._waits, self._ledgers = rank, waits, ledgers
-        self._says_all = size <= MAX_WITNESSES or rank < _TALKATIVE_RANKS
+        self.says_all = size <= MAX_WITNESSES or rank < _TALKATIVE_RANKS
         self._refused: tuple[str, int] | None = None
         self._retired = Counts({}, {}, (), is_complete=True)
 
@@ -78,7 +78,7 @@ class Testimony:
         said = said._replace(may_have_replayed=may_have_replayed)
         if not (event := ledger.event_at(dispute.number)):
             return said
-        history = _history(ledger, dispute.number) if is_party or self._says_all else None
+        history = _history(ledger, dispute.number) if is_party or self.says_all else None
         name = fingerprint.spelled_out(event.fingerprint).name
         return said._replace(
             where=str(event.site), call=event.fingerprint, whole_name=name, history=history
@@ -106,7 +106,7 @@ class Testimony:
         exception = (
             threads.describe(error) if error and not threads.is_due_to_a_peer(error) else None
         )
-        is_whole = is_wanted or exception or self._says_all
+        is_whole = is_wanted or exception or self.says_all
         witness = self.witness(last) if is_whole else Witness(snapshot.host(), os.getpid())
         return Statement(self._rank, self.where(), witness, counts, self._refusal(), exception)
 

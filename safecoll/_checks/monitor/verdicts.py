@@ -67,9 +67,11 @@ class Verdicts:
         keys = set(held.report.keys)
         named = [each for each in ledgers if keys & {each.key, EVERY_GROUP}]
         turn = [self.turn] if keys & {TURN, EVERY_GROUP} else []
-        return self._stop(held, [*named, *turn], askers)
+        return self.stop_only(held, [*named, *turn], askers)
 
-    def _stop(self, held: Held, alarms: Sequence[Alarm], askers: Collection[Alarm]) -> Stop | None:
+    def stop_only(
+        self, held: Held, alarms: Sequence[Alarm], askers: Collection[Alarm]
+    ) -> Stop | None:
         if not (alarms := [alarm for alarm in alarms if not alarm.error]):
             return None
         for ledger in alarms:
@@ -109,7 +111,7 @@ class Verdicts:
             if held and (
                 need.is_on_device or need.key == TURN or _is_stuck(wait, now - held.since)
             ):
-                if stop := self._stop(held, [alarm], askers):
+                if stop := self.stop_only(held, [alarm], askers):
                     stop.start()
             elif held and now - held.since >= _RAISING_SECONDS and not alarm.is_attended:
                 self.tell(held)

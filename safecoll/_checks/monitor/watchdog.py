@@ -123,6 +123,10 @@ class Watchdog:
             self.suspect_a_loss(ledger, peers)
             self.dispute(ledger, None)
         if not ledger.error and (held := self.verdicts.loss_of(peers, self.departures.known)):
+            # Without the store, only closed connections tell the group's other hosts.
+            is_cut_off = self.channel.store.failure and peers == ledger.ranges
+            if is_cut_off and (stop := self.verdicts.stop_only(held, [ledger], [ledger])):
+                stop.start()
             held.raise_error()
 
     def dispute(self, ledger: Ledger, conflict: Conflict | None) -> None:
@@ -146,7 +150,7 @@ class Watchdog:
                 # The watchdog is stuck, in a log handler perhaps.
                 if conflict.is_certain and (found := dispute_of(ledger, conflict)):
                     inquiry = Inquiry(self.rank, found.members, found)
-                    self._conclude(0, inquiry, self.inquiries.judge(inquiry, {}, (), ledger))
+                    self._conclude(0, inquiry, self.inquiries.judge(inquiry, {}, (), None))
             finally:
                 self._askers.remove(ledger)
 
@@ -242,9 +246,11 @@ class Watchdog:
             return
         verdict: Verdict | None = Verdict(self.rank, None)  # If it fails, the inquiry ends.
         try:
-            disputed = self._ledger_of(inquiry)
+            disputed = self._group_of(inquiry)
             if inquiries.wants_a_statement:
-                inquiries.state(self._statement(inquiry, disputed, now))
+                inquiries.state(
+                    self._statement(inquiry, disputed.ledger if disputed else None, now)
+                )
             verdict = inquiries.take_part(now, disputed)
         finally:
             if verdict:
@@ -275,9 +281,8 @@ class Watchdog:
     def _long_waits(self, now: float) -> dict[object, Wait]:
         return dict(self._real_waits(now, min(settings.stall_after, settings.fail_after)))
 
-    def _ledger_of(self, inquiry: Inquiry) -> Ledger | None:
-        group = self._groups.get(inquiry.dispute.key) if inquiry.dispute else None
-        return group.ledger if group else None
+    def _group_of(self, inquiry: Inquiry) -> Comparison | None:
+        return self._groups.get(inquiry.dispute.key) if inquiry.dispute else None
 
     def _statement(self, inquiry: Inquiry, ledger: Ledger | None, now: float) -> Statement:
         if inquiry.dispute:
@@ -288,9 +293,9 @@ class Watchdog:
         waits = self.waits.lasting(now, brief)
         real = dict(self._real_waits(now, brief))
         self._stated_waits = waits, self._long_waits(now)
-        # A group's latest call is no news, unless a rank may be gone.
-        is_any_gone = inquiry.is_into_a_loss or self.departures.known
-        told = [w for key, w in waits.items() if w.kind != "ahead" or key in real or is_any_gone]
+        # A large job's ranks leave out a group's latest call unless it may matter.
+        says_all = self.testimony.says_all or inquiry.is_into_a_loss or self.departures.known
+        told = [w for key, w in waits.items() if w.kind != "ahead" or key in real or says_all]
         return self.testimony.of_waits(told, self.waits.has_other_threads(now, brief), self.last)
 
     def _conclude(self, now: float, inquiry: Inquiry, verdict: Verdict) -> None:
@@ -299,7 +304,7 @@ class Watchdog:
         if report and not report.is_about_the_checks:
             delivery.hand_over(report)
         with self._settled:
-            ledger = self._ledger_of(inquiry)
+            ledger = group.ledger if (group := self._group_of(inquiry)) else None
             if dispute and report and report.is_about_the_checks:
                 is_news &= self._stop_comparing(
                     dispute.key, dispute.accused, report, dispute.route is not None

@@ -1,0 +1,187 @@
+"""Ranks that need one which is gone are told which and why. The others carry on."""
+
+import os
+import pickle
+import re
+import signal
+import time
+
+import pytest
+import torch
+import torch.distributed as torch_dist
+from torch import ones
+
+import safecoll as dist
+from tests import job, ranks
+from tests.ranks import eventually, in_a_child, on_ranks, record_log, tcp_store
+
+
+def fail():
+    try:
+        {}["label"]
+    finally:
+        dist.destroy_process_group()
+
+
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+ENDS = {
+    "destroys": (dist.destroy_process_group, "has left"),
+    "raises": (fail, r"raised KeyError: 'label' at test_lost.py:\d+ in fail"),
+    "is killed": (die, "has died|has ended or died"),
+}
+NEEDS = {
+    "all_reduce": lambda peer: dist.all_reduce(ones(2)),
+    "async": lambda peer: dist.all_reduce(ones(2, 2)[:, 0], async_op=True).wait(),
+    "recv": lambda peer: dist.recv(ones(2), peer),
+    "isend": lambda peer: dist.isend(ones(2), peer).wait(),
+    "run_on_main": lambda peer: dist.run_on_main(int),
+}
+
+
+def assert_is_told(lost, need, words, seconds):
+    start = time.monotonic()
+    with pytest.raises(dist.LostRankError, match=f"^rank {lost} ({words})") as caught:
+        NEEDS[need](lost)
+    assert time.monotonic() - start < seconds
+    error = pickle.loads(pickle.dumps(caught.value))
+    assert isinstance(error, torch_dist.DistBackendError)
+    assert (error.report["kind"], error.report["suspects"]) == ("lost_rank", [lost])
+    return str(error)
+
+
+@pytest.mark.parametrize(
+    ("end", "need"),
+    [*((end, "all_reduce") for end in ENDS), *(("is killed", n) for n in [*NEEDS][1:])],
+)
+@on_ranks(4)
+def test_on_one_host(rank, join, end, need):
+    with in_a_child(rank == 2) as is_running:
+        if is_running:
+            join()
+            dist.barrier(name="last")
+            if rank == 2:
+                time.sleep(0.2)
+                return ENDS[end][0]()
+            text = assert_is_told(2, need, ENDS[end][1], 2.2)
+            assert re.search(r"Its last call: barrier 'last' .*test_lost.py:\d+ in test_on", text)
+            assert_is_told(2, "all_reduce", ENDS[end][1], 1)
+
+
+@pytest.mark.parametrize(
+    ("end", "lost", "hosts"),
+    [
+        ("raises", 3, 2),
+        ("is killed", 3, 2),
+        ("is killed", 3, 4),
+        ("raises", 0, 4),
+        ("is killed", 0, 4),
+    ],
+)
+@on_ranks(4)
+def test_across_hosts_also_if_it_served_the_store(rank, join, tmp_path, end, lost, hosts):
+    with in_a_child(rank == lost) as is_running:
+        if is_running:
+            join(hosts=hosts)
+            dist.barrier()
+            dist.barrier()
+            if rank == lost:
+                time.sleep(0.2)
+                return ENDS[end][0]()
+            assert_is_told(lost, "all_reduce", ENDS[end][1], 15)
+            time.sleep(1.5 * (rank == 0))  # It serves the store.
+
+
+@pytest.mark.parametrize("end", ENDS)
+@on_ranks(3)
+def test_ranks_that_do_not_need_it_carry_on(rank, join, end):
+    with in_a_child(rank == 2) as is_running:
+        if is_running:
+            lines = record_log()
+            join()
+            pair = dist.new_group([0, 1])
+            dist.barrier()
+            if rank == 2:
+                time.sleep(0.2)
+                return ENDS[end][0]()
+            never = dist.irecv(ones(1), 2, tag=7)  # As a listener for a message to stop.
+            for _ in range(12):
+                time.sleep(0.1 * rank)
+                dist.all_reduce(total := ones(1), group=pair)
+                assert total == 2
+            assert not lines and never
+
+
+@on_ranks(2)
+def test_a_rank_that_only_switches_its_checks_off_is_not_lost(rank, join):
+    lines = record_log()
+    join()
+    dist.barrier()
+    if rank:
+        dist.configure(checks="off")
+        time.sleep(1.5)
+    dist.all_reduce(total := ones(1))
+    assert (total, lines) == (2, [])
+
+
+@on_ranks(2)
+def test_a_rank_whose_file_loses_its_lock_is_not_dead(rank, join, tmp_path):
+    lines = record_log()
+    join(shm_dir=tmp_path)
+    dist.barrier()
+    if rank:
+        next(tmp_path.glob("safecoll-*/1.board")).open().close()
+        time.sleep(1.5)
+    dist.all_reduce(total := ones(1))
+    assert (total, lines) == (2, [])
+
+
+@on_ranks(2)
+def test_a_caught_error_of_torchs_comes_with_the_report(rank, join):
+    lines = record_log()
+    join()
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
+    if rank:
+        return dist.destroy_process_group()
+    with pytest.raises(RuntimeError, match="peer"):
+        model(ones(2)).sum().backward()
+    [line] = eventually(lambda: lines)
+    assert re.search(r"(?s)^safecoll.LostRankError: rank 1 has left.*inside Tensor.backward", line)
+
+
+def pass_it_down(rank, join):
+    join()
+    dist.barrier()
+    if rank == 0:
+        raise ValueError("no data")
+    torch_dist.recv(ones(1), rank - 1) if rank == 2 else dist.recv(ones(1), rank - 1)
+
+
+@pytest.mark.slow
+def test_every_rank_of_a_pipeline_prints_the_first_cause_once():
+    statuses, outputs = job.run(pass_it_down, ranks=4)
+    assert statuses == [1] * 4
+    for output in outputs[1:]:
+        assert len(re.findall("rank 0 raised ValueError: no data at test_lost.py", output)) == 1
+
+
+def say_goodbye_at_exit(rank, join, folder):
+    import atexit
+
+    from safecoll._checks.monitor import session
+
+    join(store=tcp_store(rank, folder))
+    assert ranks.servers or rank
+    if rank:
+        dist.broadcast(ones(1), 0)
+    else:  # As a handler that was registered before safecoll was imported.
+        atexit.register(lambda: (time.sleep(2), torch_dist.broadcast(ones(1), 0)))
+        atexit.register(session._stop_at_exit)
+
+
+@pytest.mark.slow
+def test_a_rank_that_makes_its_last_call_while_it_exits_is_not_lost(tmp_path):
+    statuses, outputs = job.run(say_goodbye_at_exit, str(tmp_path))
+    assert statuses == [0, 0] and "safecoll" not in "".join(outputs)

@@ -1,0 +1,147 @@
+"""Hosts only queue their calls, so stalls, deadlocks and lost ranks show in how far GPUs are."""
+
+import os
+import re
+import signal
+import time
+
+import pytest
+import torch
+
+import safecoll as dist
+from tests import job
+from tests.gpu import gpus
+from tests.gpu.gpus import keep_busy, needs_a_gpu, on_both_paths, on_gpus, ones, take
+from tests.ranks import eventually, record_log
+
+pytestmark = needs_a_gpu
+
+
+def outputs_of(body, *arguments):
+    statuses, outputs = job.run(body, *arguments, join=gpus.join, env=gpus.VISIBLE, seconds=60)
+    assert "hung" not in statuses and "went on" not in "".join(outputs), outputs
+    return statuses, outputs
+
+
+def connect(rank):
+    for sender in (0, 1):
+        (dist.send if rank == sender else dist.recv)(ones(1), 1 - rank)
+    torch.cuda.synchronize()
+
+
+@on_both_paths
+@pytest.mark.parametrize("async_op", [False, True])
+@on_gpus(2)
+def test_a_late_gpu_is_named_though_every_host_has_queued_the_call(rank, join, path, async_op):
+    reports = []
+    join()
+    take(path)
+    value = ones(2)
+    dist.configure(stall_after=0.8, on_report=reports.append)
+    for _ in range(6 * rank):
+        keep_busy()
+    handle = dist.all_reduce(value, async_op=async_op)
+    assert not handle or handle.wait()
+    assert value.tolist() == [2, 2]
+    report = eventually(lambda: reports)[0]
+    assert (report["kind"], report["suspects"], report["is_fatal"]) == ("stall", [1], False)
+    assert re.search(
+        r"rank 1 +its GPU is still busy .*all_reduce.*test_verdicts.py", report["text"]
+    )
+
+
+@on_gpus(2)
+def test_gpus_that_are_all_busy_or_all_idle_get_no_report(rank, join):
+    reports = []
+    join()
+    take("torch")
+    connect(rank)
+    value = ones(2)
+    dist.configure(stall_after=1, on_report=reports.append)
+    for _ in range(5):
+        keep_busy()
+    dist.all_reduce(value)
+    torch.cuda.synchronize()
+    time.sleep(2)
+    dist.barrier()
+    assert not reports
+
+
+def wait_for_each_other(rank, join, cycle):
+    join()
+    take("torch")
+    connect(rank)
+    groups, value = [dist.new_group(), dist.new_group()], ones(2)
+    for group in groups:
+        dist.barrier(group)
+    dist.configure(stall_after=1)
+    if cycle == "groups":
+        for group in groups[:: 1 - 2 * rank]:
+            dist.all_reduce(value, group=group)
+    else:
+        dist.recv(value, 1 - rank)
+        dist.send(value, 1 - rank)
+    print("went on with", value.tolist())
+
+
+@pytest.mark.parametrize("cycle", ["groups", "receives"])
+def test_a_deadlock_of_gpus_ends_the_job(cycle):
+    statuses, outputs = outputs_of(wait_for_each_other, cycle)
+    assert statuses == [1, 1]
+    for output in outputs:
+        assert len(re.findall(r"MismatchError: deadlock: .* rank 0 -> 1 -> 0", output)) == 1
+        assert "(on its GPU)" in output
+
+
+def one_rank_goes(rank, join, path, how):
+    join()
+    take(path)
+    value = ones(2)
+    if rank and how == "is killed":
+        os.kill(os.getpid(), signal.SIGKILL)
+    if rank:
+        raise KeyError("label")
+    dist.all_reduce(value)
+    print("went on with", value.tolist())
+
+
+@on_both_paths
+@pytest.mark.parametrize(
+    ("how", "words"), [("is killed", "has died"), ("raises", "raised KeyError")]
+)
+def test_a_lost_rank(path, how, words):
+    statuses, outputs = outputs_of(one_rank_goes, path, how)
+    assert statuses[0] and f"LostRankError: rank 1 {words}" in outputs[0]
+
+
+@on_gpus(2)
+def test_tags_that_differ_get_a_warning_and_sizes_an_error(rank, join):
+    lines = record_log()
+    join()
+    connect(rank)
+    for tag in (1, 1, 2)[:: 1 - 2 * rank]:
+        time.sleep(0.2 * rank)
+        (dist.recv if rank else dist.send)(ones(2), 1 - rank, tag=tag)
+        torch.cuda.synchronize()
+    assert len(lines) == rank and all("NCCL ignores tags" in line for line in lines)
+    with pytest.raises(dist.MismatchError, match=r"recv from rank 0 float32\[4\]"):
+        time.sleep(0.2 * rank)
+        (dist.recv if rank else dist.send)(ones(2 + 2 * rank), 1 - rank)
+        time.sleep(2)
+        dist.barrier()
+
+
+@on_gpus(2)
+def test_debug_allows_what_the_order_of_calls_makes_right(rank, join):
+    dist.configure(checks="debug")
+    join()
+    lines, first, second = record_log(), ones(2), ones(4)[:2]
+    handles = [dist.all_reduce(t, async_op=True) for t in (first, second, second)]
+    handles[-1].wait()
+    assert (first.div_(2).tolist(), second.tolist()) == ([1, 1], [4, 4]) and handles[0].wait()
+    del handles
+    assert not lines
+    handle = dist.all_reduce(first, async_op=True)
+    first.zero_()
+    with pytest.raises(RuntimeError, match="written while the call was in flight"):
+        handle.wait()

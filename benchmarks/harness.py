@@ -13,8 +13,8 @@ import torch
 import torch.multiprocessing
 
 import safecoll
-from safecoll._cli.selftest import SHARED_GPU
 from safecoll._communicator import communicator_of
+from safecoll.testing._rank import SHARED_GPU
 
 
 def arguments(description, ranks=None):

@@ -5,6 +5,7 @@ import typing as _typing
 import torch.distributed as _dist
 
 from safecoll._configure import configure as configure
+from safecoll._errors import DivergenceError as DivergenceError
 from safecoll._errors import LostRankError as LostRankError
 from safecoll._errors import MismatchError as MismatchError
 from safecoll._errors import StallError as StallError
@@ -32,7 +33,9 @@ else:
             globals()["patch"]()
 
     def __getattr__(name: str) -> object:
-        """Torch's private names, and its submodules once they have been imported."""
+        """Torch's private names, its submodules once they have been imported, and the test kit."""
+        if name == "testing":
+            return __import__("safecoll.testing").testing
         if not name.startswith("__") and hasattr(_dist, name):
             return getattr(_dist, name)
         raise AttributeError(f"module 'safecoll' has no attribute {name!r}")

@@ -55,6 +55,8 @@ class Communicator:
         self.is_debugged = settings.checks == "debug" and self.ledger is not None
         # Those of the fast path, by op.
         self.safe_dtypes = NO_DTYPES if self.is_debugged else backend.native_dtypes
+        if self.ledger and self.ledger.tracer:
+            self.safe_dtypes = NO_DTYPES | {None: self.safe_dtypes[None]}
 
     def peer(self, global_rank: object, group_rank: object) -> int | None:
         """The group rank named by exactly one of the two; None if it needs a closer look."""

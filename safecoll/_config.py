@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
 
-_SWITCH = {"1": True, "true": True, "on": True, "0": False, "false": False, "off": False}
+SWITCH = {"1": True, "true": True, "on": True, "0": False, "false": False, "off": False}
 
 STRICT_LEVELS = ("strict", "debug")
 
@@ -29,8 +29,15 @@ class Settings:
     # A function, or its name as "module:function".
     on_report: Callable[[dict[str, Any]], object] | str | None = None
     report_dir: str | None = None
+    # 0 for never.
+    replicas_every: int = 0
+    trace_nans: bool = False
     # Replaced when a setting changes or the checks start or end. What is cached goes with it.
     revision: object = field(default_factory=object)
+
+    @property
+    def traces_nans(self) -> bool:
+        return self.trace_nans or self.checks == "debug"
 
 
 def _one_of(choices: Mapping[str, object]) -> Callable[[str, object], object]:
@@ -54,6 +61,16 @@ def _seconds(name: str, value: Any) -> float:
     )
 
 
+def _steps(name: str, value: object) -> int:
+    if (word := str(value).strip().lower()) in ("off", "false"):
+        return 0
+    if not (word.isascii() and word.isdigit()):
+        raise ValueError(
+            f"{name} is {value!r}; use a whole number of steps, or 0 or off for never."
+        )
+    return int(word)
+
+
 def _folder(name: str, value: object) -> str:
     if not isinstance(value, (str, os.PathLike)) or not value:
         raise ValueError(f"{name} is {value!r}; use the path of a folder.")
@@ -74,15 +91,17 @@ PARSERS: dict[str, Callable[[str, Any], object]] = {
     "checks": _one_of({level: level for level in ("on", "strict", "off", "debug")}),
     "stall_after": _seconds,
     "shm_dir": _folder,
-    "sync_device": _one_of(_SWITCH),
+    "sync_device": _one_of(SWITCH),
     "nccl": _one_of({path: path for path in ("auto", "torch", "direct")}),
     "fail_after": _seconds,
     "on_report": _callback,
+    "replicas_every": _steps,
+    "trace_nans": _one_of(SWITCH),
     "report_dir": lambda name, value: None if value is False else _folder(name, value),
 }
 
 
-def _from_environment() -> Settings:
+def from_environment() -> Settings:
     found = Settings()
     for name, parse in PARSERS.items():
         variable = "SAFECOLL_" + name.upper()
@@ -91,7 +110,7 @@ def _from_environment() -> Settings:
     return found
 
 
-settings = _from_environment()
+settings = from_environment()
 
 
 def update(given: Mapping[str, object]) -> None:

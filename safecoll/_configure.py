@@ -22,6 +22,8 @@ def configure(
     fail_after: float | timedelta | Literal["off"] | None = None,
     on_report: Callable[[dict[str, Any]], object] | str | Literal[False] | None = None,
     report_dir: str | os.PathLike[str] | Literal[False] | None = None,
+    replicas_every: int | Literal["off"] | None = None,
+    trace_nans: bool | None = None,
 ) -> None:
     """Change settings for this process. An argument left out keeps its value.
 
@@ -40,6 +42,15 @@ def configure(
         fail_after: the seconds that a rank may wait before every rank gets `StallError`, or ends.
         on_report: called with each report, on a thread of its own. False removes it.
         report_dir: a folder in which to save each report as JSON. False stops that.
+        replicas_every: compare replicated parameters after every so many optimizer steps; 0 for
+            never. Every rank must set it at the same point.
+        trace_nans: warn which ranks first brought a NaN or an infinity into a reduction.
+
+    Raises:
+        ValueError: for a bad value, and then no setting changes.
+
+    Example:
+        >>> dist.configure(stall_after=300, fail_after=1800)
     """
     _config.update(locals())
     if torch.distributed.is_available():

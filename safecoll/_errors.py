@@ -99,6 +99,28 @@ class MismatchError(_Reported):
         self.calls, self.number, self.ranks = calls or {}, number, ranks
 
 
+class DivergenceError(MismatchError):
+    """Values that must be the same on all ranks differ, or values that must differ are the same."""
+
+    __module__ = "safecoll"
+
+
+def with_message(kind: object, message: str) -> Exception:
+    """A RuntimeError that is of the class `kind` too, so that one `except` serves all ranks."""
+    if isinstance(kind, type) and issubclass(kind, Exception):
+        bases = (kind,) if issubclass(kind, RuntimeError) else (kind, RuntimeError)
+        methods = {
+            "__module__": kind.__module__,
+            "__init__": lambda self, *args: None,
+            "__str__": lambda self: message,
+            "__reduce__": lambda self: (RuntimeError, (message,)),
+        }
+        with contextlib.suppress(TypeError):  # Not every class can be combined or made this way.
+            error: Exception = type(kind.__name__, bases, methods)(message)
+            return error
+    return RuntimeError(message)
+
+
 def _user_frame() -> tuple[FrameType, int]:
     """The innermost frame outside safecoll and torch, and its distance from our caller."""
     frame, depth = sys._getframe(1), 1

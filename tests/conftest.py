@@ -7,8 +7,8 @@ import torch
 
 from tests.ranks import close_pools
 
-# Ranks are forked from this process, which is safe only while it has no worker threads and has not
-# started CUDA. Much of torch starts it if it can, so only the ranks of tests/gpu see the GPUs.
+# Some tests fork, which is safe only with no worker threads and before CUDA has started. Much of
+# torch starts it if it can, so only the ranks of tests/gpu see the GPUs.
 torch.set_num_threads(1)
 if "TEST_GPUS" not in os.environ:
     counting = [sys.executable, "-c", "import torch; print(torch.cuda.device_count())"]

@@ -22,6 +22,7 @@ import torch._dynamo  # DDP imports it, which would take seconds on every rank.
 import torch.distributed as torch_dist
 
 import safecoll
+from safecoll.testing._rank import LOOPBACK, yield_to_other_ranks
 from tests import ranks
 
 # For each kind of fault, what a cause must say to be right. One that names no rank may be vaguer.
@@ -147,9 +148,8 @@ def _be_a_rank(job, rank, folder, library, stall_after):
     os.dup2(log, 1)
     os.dup2(log, 2)
     sys.stdout = sys.stderr = open(log, "w", buffering=1)  # noqa: SIM115
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
-    if sys.platform == "linux":
-        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    os.environ.update(LOOPBACK)
+    yield_to_other_ranks()
     if library == "DETAIL":
         torch_dist.set_debug_level(torch_dist.DebugLevel.DETAIL)
     dist = safecoll if library == "safecoll" else torch_dist

@@ -3,29 +3,24 @@
 import contextlib
 import functools
 import gc
-import importlib
 import inspect
 import logging
-import multiprocessing
 import os
-import sys
-import tempfile
 import time
-import traceback
 from collections.abc import Callable
 from datetime import timedelta
-from multiprocessing.connection import wait
 from pathlib import Path
 from typing import NamedTuple
 
 import pytest
-import torch
 import torch.distributed as torch_dist
 
 import safecoll
+from safecoll.testing._failures import raise_the_first
+from safecoll.testing._rank import LOOPBACK, yield_to_other_ranks
+from safecoll.testing._team import Team
 
 GROUP_TIMEOUT = timedelta(seconds=40)
-_bodies = {}
 _pools = {}
 servers = []
 
@@ -43,10 +38,9 @@ def join(rank, size, folder, backend="gloo", *, hosts=1, init=None, **options):
 
 
 class Fabric(NamedTuple):
-    """How ranks start, and the function like `join` that forms their group."""
+    """The function like `join` that forms the ranks' group, and their variables."""
 
     join: Callable
-    start_method: str = "fork"
     environment: tuple = ()
 
 
@@ -96,69 +90,17 @@ def record_log(level=logging.WARNING):
     return lines
 
 
-def _serve(rank, size, folder, pipe, fabric, joined):
-    os.environ.update(fabric.environment)
-    torch.set_num_threads(1)
-    join = fabric.join
+def _start(size, folder, join, is_shared, rank):
     gc.freeze()
-    if sys.platform == "linux":  # Gloo's socket thread spins; this keeps it from preempting others.
-        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
-    if joined:
+    yield_to_other_ranks()
+    if is_shared:
         join(rank, size, folder)
-    while True:
-        key, arguments = pipe.recv()
-        importlib.import_module(key[0])  # A rank that was not forked has yet to.
-        body = _bodies[key]
-        own = {"rank": rank, "size": size}
-        own["join"] = functools.partial(join, rank, size, folder)
-        wanted = inspect.signature(body).parameters
-        try:
-            body(**arguments, **{name: value for name, value in own.items() if name in wanted})
-            pipe.send(None)
-        except BaseException:
-            pipe.send(traceback.format_exc())
 
 
-class Pool:
-    def __init__(self, size, fabric, joined):
-        context = multiprocessing.get_context(fabric.start_method)
-        self.folder = tempfile.TemporaryDirectory()
-        self.pipes, self.processes = [], []
-        for rank in range(size):
-            ours, theirs = context.Pipe()
-            process = context.Process(
-                target=_serve, args=(rank, size, self.folder.name, theirs, fabric, joined)
-            )
-            process.start()
-            theirs.close()
-            self.pipes.append(ours)
-            self.processes.append(process)
-
-    def run(self, key, arguments, timeout):
-        """The failures, by rank. After the first, the other ranks get only a moment to report."""
-        for pipe in self.pipes:
-            pipe.send((key, arguments))
-        pending, failures = list(self.pipes), {}
-        deadline = time.monotonic() + timeout
-        while pending and (ready := wait(pending, max(deadline - time.monotonic(), 0))):
-            for pipe in ready:
-                pending.remove(pipe)
-                try:
-                    failure = pipe.recv()
-                except (EOFError, ConnectionError):
-                    failure = "the process died"
-                if failure:
-                    failures[self.pipes.index(pipe)] = failure
-                    deadline = min(deadline, time.monotonic() + 1)
-        return failures | {self.pipes.index(pipe): "still running" for pipe in pending}
-
-    def close(self):
-        for process in self.processes:
-            process.kill()
-        for process in self.processes:
-            process.join()
-        self.folder.cleanup()
+def _call(body, arguments, size, folder, join, rank):
+    own = {"rank": rank, "size": size, "join": functools.partial(join, rank, size, folder)}
+    wanted = inspect.signature(body).parameters
+    body(**arguments, **{name: value for name, value in own.items() if name in wanted})
 
 
 def close_pools():
@@ -167,34 +109,34 @@ def close_pools():
 
 
 def on_ranks(*sizes, timeout=60, fabric=GLOO):
-    """Run the test on every rank, once for each world size.
+    """As `safecoll.testing.on_ranks` and on its processes, but unpatched, and with more control.
 
     The test may take `rank` and `size`. If it takes `join`, it gets new processes and calls
     `join()` to form the group; otherwise it shares processes that are already in one.
     """
 
     def decorate(body):
-        key = body.__module__, body.__qualname__
-        _bodies[key] = body
         parameters = inspect.signature(body).parameters
-        shared = "join" not in parameters
+        is_shared = "join" not in parameters
 
         @functools.wraps(body)
         def test(world_size, **arguments):
-            pool = (shared and _pools.pop((world_size, fabric), None)) or Pool(
-                world_size, fabric, shared
-            )
-            failures = {0: "interrupted"}
-            try:
-                failures = pool.run(key, arguments, timeout)
-            finally:
-                if shared and not failures:
-                    _pools[world_size, fabric] = pool
-                else:
-                    pool.close()
-            if failures:
-                report = "\n".join(f"rank {rank}: {text}" for rank, text in failures.items())
-                pytest.fail(report, pytrace=False)
+            __tracebackhide__ = True
+            team = is_shared and _pools.pop((world_size, fabric), None)
+            with contextlib.ExitStack() as stack:
+                if is_new := not team:
+                    team = Team(range(world_size), LOOPBACK | dict(fabric.environment))
+                stack.push(team)
+                about = world_size, team.folder, fabric.join
+                if is_new:
+                    raise_the_first(
+                        team.call(functools.partial(_start, *about, is_shared), 120), 120
+                    )
+                outcomes = team.call(functools.partial(_call, body, arguments, *about), timeout)
+                raise_the_first(outcomes, timeout)
+                if is_shared:
+                    _pools[world_size, fabric] = team
+                    stack.pop_all()
 
         names = ["world_size", *(p for p in parameters if p not in ("rank", "size", "join"))]
         test.__signature__ = inspect.Signature(

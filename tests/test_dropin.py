@@ -31,13 +31,17 @@ OWN_NAMES = {
     "is_patched",
     "functional",
 }
+OWN_NAMES |= {"setup", "is_main", "assert_same", "assert_distinct", "DivergenceError"}
 OWN_NAMES |= {"run_on_main", "main_first", "any_rank", "all_ranks", "in_lockstep"}
 TORCH_NAMES = {name for name in vars(torch_dist) if not name.startswith("_")}
 REPLACED = sorted(name for name in TORCH_NAMES if getattr(dist, name) is not vars(torch_dist)[name])
 
 
 def test_every_public_name_is_there_and_no_stray_one():
-    assert {name for name in vars(dist) if not name.startswith("_")} - TORCH_NAMES == OWN_NAMES
+    assert {name for name in vars(dist) if not name.startswith("_")} - {
+        *TORCH_NAMES,
+        "testing",
+    } == OWN_NAMES
     assert {"all_reduce", "barrier", "P2POp", "batch_isend_irecv"} < set(REPLACED)
 
 

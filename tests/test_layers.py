@@ -18,7 +18,8 @@ ROWS = [
     ["_backends"],
     ["_communicator"],
     ["_collectives", "_compile"],
-    ["functional", "_coordination", "_patch", "_configure"],
+    ["functional", "_coordination", "_replicas", "_patch", "_configure"],
+    ["testing"],
     ["_additions", "_unexported", "_cli", "__main__", "_checks", ""],
 ]
 
@@ -96,6 +97,7 @@ def test_what_a_job_does_not_use_is_not_imported():
         import sys, torch, safecoll
         safecoll.init_process_group("gloo", store=safecoll.HashStore(), rank=0, world_size=1)
         safecoll.all_reduce(torch.ones(2, 2).t())
-        unused = ("_compile", "_cli", "_backends.direct", "_backends.libnccl")
+        unused = ("_compile", "_cli", "_backends.direct", "_backends.libnccl", "testing")
+        unused += ("_replicas.assertions", "_buffers.checksum", "_checks.record.nans")
         assert not {f"safecoll.{name}" for name in unused} & sys.modules.keys()
     """)

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import argparse
+import sys
 from collections.abc import Sequence
 
 import torch.distributed
 
 import safecoll
 from safecoll._cli.run import run
-from safecoll._config import PARSERS, settings
+from safecoll._config import PARSERS, SWITCH, settings
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -33,7 +34,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     for name in PARSERS:
         running.add_argument(_flag(name), metavar="VALUE", help=f"sets SAFECOLL_{name.upper()}")
     running.add_argument("words", nargs=argparse.REMAINDER, metavar="COMMAND")
-    parsed = parser.parse_args(arguments)
+    parsed = parser.parse_args(_with_switches(sys.argv[1:] if arguments is None else arguments))
     if parsed.command == "run":
         command = parsed.words[1:] if parsed.words[:1] == ["--"] else parsed.words
         if not command:
@@ -55,6 +56,17 @@ def main(arguments: Sequence[str] | None = None) -> int:
     from safecoll._cli.selftest import selftest
 
     return selftest()
+
+
+def _with_switches(arguments: Sequence[str]) -> list[str]:
+    """`--trace-nans` needs no value, and must not take the command for one."""
+    words = [*arguments, ""]
+    at = 1
+    while words[0] == "run" and words[at].startswith("--") and words[at] != "--":
+        if words[at] == "--trace-nans" and words[at + 1].strip().lower() not in SWITCH:
+            words[at] += "=on"
+        at = min(at + 1 + ("=" not in words[at]), len(words) - 1)
+    return words[:-1]
 
 
 def _flag(setting: str) -> str:

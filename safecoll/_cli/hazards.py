@@ -149,6 +149,14 @@ def _(r: Rank) -> Any:
     return one
 
 
+@_hazard("a replica is off by one bit", lambda rank, n: "DivergenceError" if n > 1 else [1])
+def _(r: Rank) -> Any:
+    weight = r.tensor([1])
+    weight.view(torch.int32).add_(r.rank == 1)
+    getattr(r.dist, "assert_same", id)(weight)  # Plain torch has nothing that looks.
+    return weight
+
+
 @_hazard(
     "barrier against DDP", lambda rank, n: "MismatchError" if n > 1 else [0], is_corrupting=True
 )

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import math
 import os
-import sys
 import tempfile
 from typing import Any
 
@@ -16,28 +15,16 @@ from safecoll._checks.detectors.report import name_ranks
 from safecoll._cli.hazards import HAZARDS, Hazard
 from safecoll._cli.supervisor import DIRECT, PATIENCE, TIMEOUT_SECONDS, CannotStart, Job, Supervisor
 from safecoll._torch import nccl, torch_dist
-
-_LOOPBACK = {"linux": "lo", "darwin": "lo0"}.get(sys.platform)
-# NCCL refuses two ranks on one GPU unless it takes them for two hosts.
-SHARED_GPU = {
-    "NCCL_HOSTID": "safecoll-selftest-{rank}",
-    "NCCL_SOCKET_IFNAME": "lo",
-    "NCCL_NET": "Socket",
-    "NCCL_IB_DISABLE": "1",
-    "NCCL_P2P_DISABLE": "1",
-    "NCCL_SHM_DISABLE": "1",
-    "NCCL_NVLS_ENABLE": "0",
-}
+from safecoll.testing._rank import LOOPBACK, SHARED_GPU
 
 
 def selftest() -> int:
     gpus = torch.cuda.device_count() if torch_dist.is_nccl_available() else 0
     if all(name in os.environ for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")):
         return _in_the_launched_job(gpus)
-    environment = {"GLOO_SOCKET_IFNAME": _LOOPBACK} if _LOOPBACK else {}
     with tempfile.TemporaryDirectory() as folder:
         connect = functools.partial(_file_store, os.path.join(folder, "store"))
-        job = Job(2, {0: 0, 1: 1}, connect, environment | (SHARED_GPU if gpus == 1 else {}))
+        job = Job(2, {0: 0, 1: 1}, connect, LOOPBACK | (SHARED_GPU if gpus == 1 else {}))
         return _run(Supervisor(job, connect()), has_gpus=gpus > 0)
 
 

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import json
-import multiprocessing
-import os
 import signal
-import sys
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -23,13 +21,12 @@ from safecoll._cli.hazards import HAZARDS, Rank
 from safecoll._communicator import communicator_of
 from safecoll._config import settings
 from safecoll._torch import groups, torch_dist
+from safecoll.testing._team import Outcome, Team
 
 PATIENCE = timedelta(minutes=5)
 _START_SECONDS = 120.0
 # Plain torch is expected to hang. safecoll gets time to be right on a busy machine.
 _CASE_SECONDS = {"torch": 3.0, "safecoll": 60.0}
-_PATH = "path"
-_DEADLINE = "deadline"
 _READY = "ready"
 DIRECT = "direct to libnccl"
 TIMEOUT_SECONDS = 2
@@ -55,11 +52,6 @@ class Supervisor:
         self._rounds = itertools.count()
         # By backend: the path that each rank's safecoll took, and why.
         self.paths: dict[str, list[str]] = {}
-        # A fork server imports torch once and never touches CUDA, so a new team starts at once.
-        can_fork = "forkserver" in multiprocessing.get_all_start_methods()
-        self._context: Any = multiprocessing.get_context("forkserver" if can_fork else "spawn")
-        if can_fork:
-            self._context.set_forkserver_preload([__name__])
 
     def exchange(self, own: dict[int, Any]) -> list[Any]:
         """Every rank's value, given those of the ranks supervised here."""
@@ -71,12 +63,13 @@ class Supervisor:
     def outcomes(self, backend: str, library: str) -> list[list[Any]]:
         """For each hazard, what each rank saw: a list of numbers, or a word for what went wrong."""
         found: list[list[Any]] = []
+        seconds = _CASE_SECONDS[library]
         while len(found) < len(HAZARDS):
             with self._team(backend, library) as team:
                 if library == "safecoll" and not found:
-                    self.paths[backend] = self._ask(team, _PATH, _CASE_SECONDS[library])
+                    self.paths[backend] = self._ask(team, _path_of_a_call, seconds)
                 for index in range(len(found), len(HAZARDS)):
-                    found.append(self._ask(team, index, _CASE_SECONDS[library]))
+                    found.append(self._ask(team, functools.partial(_try, index), seconds))
                     if HAZARDS[index].is_corrupting or any(isinstance(v, str) for v in found[-1]):
                         break
         return found
@@ -84,55 +77,48 @@ class Supervisor:
     def outcome_of_a_lone_call(self) -> tuple[str, float]:
         """What becomes of rank 0 when no peer joins its direct call, and after how many seconds."""
         with self._team("nccl", "safecoll") as team:
-            self._ask(team, _PATH, _CASE_SECONDS["safecoll"])
+            self._ask(team, _path_of_a_call, _CASE_SECONDS["safecoll"])
             start = time.monotonic()
-            return self._ask(team, _DEADLINE, TIMEOUT_SECONDS + 15)[0], time.monotonic() - start
+            return self._ask(team, _call_alone, TIMEOUT_SECONDS + 15)[0], time.monotonic() - start
 
     @contextlib.contextmanager
-    def _team(self, backend: str, library: str) -> Iterator[dict[int, Any]]:
-        team, prefix = {}, f"team/{next(self._rounds)}"
+    def _team(self, backend: str, library: str) -> Iterator[Team]:
+        join = functools.partial(_join, self.job, f"team/{next(self._rounds)}", backend, library)
         try:
-            for rank in self.job.local_ranks:
-                ours, theirs = self._context.Pipe()
-                arguments = (self.job, rank, prefix, backend, library, theirs)
-                process = self._context.Process(target=_child, args=arguments, daemon=True)
-                process.start()
-                theirs.close()
-                team[rank] = process, ours
-            for rank, state in enumerate(self._collect(team, _START_SECONDS)):
-                if state != _READY:
-                    raise CannotStart(f"rank {rank}: {state}")
-            yield team
+            with Team(self.job.local_ranks, self.job.environment, is_quiet=True) as team:
+                for rank, state in enumerate(self._ask(team, join, _START_SECONDS)):
+                    if state != _READY:
+                        raise CannotStart(f"rank {rank}: {state}")
+                yield team
         finally:
-            for process, _ in team.values():
-                process.kill()
-                process.join()
             folder.sweep(settings.shm_dir)
 
-    def _ask(self, team: dict[int, Any], question: int | str, seconds: float) -> list[Any]:
-        for _, pipe in team.values():
-            with contextlib.suppress(ConnectionError):  # A crash shows when collecting.
-                pipe.send(question)
-        return self._collect(team, seconds)
-
-    def _collect(self, team: dict[int, Any], seconds: float) -> list[Any]:
-        deadline, own = time.monotonic() + seconds, {}
-        for rank, (process, pipe) in team.items():
-            try:
-                own[rank] = (
-                    pipe.recv() if pipe.poll(max(deadline - time.monotonic(), 0)) else "hang"
-                )
-            except (EOFError, ConnectionError):
-                process.join()
-                code = process.exitcode
-                own[rank] = f"crash ({signal.Signals(-code).name if code < 0 else code})"
-        return self.exchange(own)
+    def _ask(self, team: Team, question: Callable[[int], object], seconds: float) -> list[Any]:
+        outcomes = team.call(question, seconds, waits_for_all=True)
+        return self.exchange({outcome.rank: _in_a_word(outcome) for outcome in outcomes})
 
 
-def _child(job: Job, rank: int, prefix: str, backend: str, library: str, pipe: Any) -> None:
-    _keep_crashes_quiet()
-    torch.set_num_threads(1)
-    os.environ.update({name: value.format(rank=rank) for name, value in job.environment.items()})
+def _in_a_word(outcome: Outcome) -> Any:
+    if outcome.kind == "crashed":
+        return (
+            f"crash ({signal.Signals(-outcome.value).name if outcome.value < 0 else outcome.value})"
+        )
+    return (
+        "hang"
+        if outcome.kind == "hung"
+        else outcome.value[1]
+        if outcome.kind == "raised"
+        else outcome.value
+    )
+
+
+# On a rank
+
+_own: Rank
+
+
+def _join(job: Job, prefix: str, backend: str, library: str, rank: int) -> str:
+    global _own
     safecoll.unpatch()  # Under `safecoll run`, plain torch must still be plain.
     if settings.checks == "off":
         safecoll.configure(checks="on")
@@ -147,23 +133,17 @@ def _child(job: Job, rank: int, prefix: str, backend: str, library: str, pipe: A
         dist.init_process_group(backend, store=store, rank=rank, world_size=job.size, **bound)
         torch_dist.all_reduce(torch.zeros(1, device=device))
     except Exception as error:
-        pipe.send(f"{type(error).__name__}: {error}")
-        return
-    pipe.send(_READY)
-    while True:
-        question, own = pipe.recv(), Rank(dist, rank, job.size, device)
-        try:
-            if question == _PATH:
-                pipe.send(_path_of_a_call(device))
-            elif question == _DEADLINE:
-                pipe.send(_call_alone(rank, device))
-            else:
-                pipe.send(HAZARDS[question].run(own).flatten().tolist())
-        except Exception as error:
-            pipe.send(type(error).__name__)
+        return f"{type(error).__name__}: {error}"
+    _own = Rank(dist, rank, job.size, device)
+    return _READY
 
 
-def _path_of_a_call(device: torch.device) -> str:
+def _try(index: int, rank: int) -> Any:
+    return HAZARDS[index].run(_own).flatten().tolist()
+
+
+def _path_of_a_call(rank: int) -> str:
+    device = _own.device
     for _ in range(2):  # The first may only start the self-check.
         safecoll.all_reduce(value := torch.zeros(1, device=device))
         value.item()
@@ -175,19 +155,9 @@ def _path_of_a_call(device: torch.device) -> str:
     return f"{DIRECT}, because {reason}"
 
 
-def _call_alone(rank: int, device: torch.device) -> str:
+def _call_alone(rank: int) -> str:
     if rank == 0:
         groups.set_timeout(groups.default_group(), timedelta(seconds=TIMEOUT_SECONDS))
-        safecoll.all_reduce(value := torch.zeros(1, device=device))
+        safecoll.all_reduce(value := torch.zeros(1, device=_own.device))
         value.item()
     return "return"
-
-
-def _keep_crashes_quiet() -> None:
-    silence = os.open(os.devnull, os.O_WRONLY)
-    os.dup2(silence, 1)
-    os.dup2(silence, 2)
-    if sys.platform != "win32":
-        import resource
-
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))

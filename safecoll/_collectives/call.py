@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, TypeAlias
 
 from torch import Tensor
@@ -19,7 +20,7 @@ from safecoll._checks.record.fingerprint import Fingerprint, as_sent
 from safecoll._collectives.arguments import Arguments
 from safecoll._communicator import Staged, is_intercepted
 from safecoll._errors import warn_user
-from safecoll._torch import ProcessGroup, ReduceOp, Work, coalescing
+from safecoll._torch import ProcessGroup, ReduceOp, Work, coalescing, pytree
 from safecoll._torch.dispatcher import has_torch_function
 from safecoll._torch.operations import COALESCIBLE, Step
 from safecoll._torch.tensors import owns_plain_memory
@@ -116,6 +117,9 @@ class Call(Arguments):
         elif communicator.ledger and owns_plain_memory(self._tensors[0]):
             found = self._as_sent(describe(*args))
         if not self._needs_torch(steps[0]):
+            if (ledger := communicator.ledger) and ledger.tracer and found and self.op_name:
+                inputs = pytree.tree_leaves([step[1][-1] for step in steps])
+                self.stage.before_sending(partial(ledger.tracer, ledger, inputs, self.op_name))
             return communicator.send(steps[0], found, self.async_op, Staged(steps, self.stage))
         functions = TorchFunctions(self.group, self._keywords, found, self.is_deferred)
         handle = communicator.send(

@@ -6,7 +6,6 @@ They wait on the job's store and not in a collective, which the group's timeout 
 from __future__ import annotations
 
 import contextlib
-import io
 import json
 import os
 import secrets
@@ -17,20 +16,21 @@ import time
 import traceback
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
-
-import torch
+from typing import Any, TypeVar, cast
 
 from safecoll._checks.monitor import session
 from safecoll._checks.record import site, threads
 from safecoll._checks.record.alarm import Alarm
 from safecoll._collectives.barrier import barrier
+from safecoll._collectives.call import Group
+from safecoll._collectives.overrides import is_outsider
 from safecoll._collectives.own_device import device_index, finish_device_work
 from safecoll._config import settings
+from safecoll._errors import with_message
 from safecoll._torch import devices, stores, torch_dist
-from safecoll.functional._agreement import exchange
+from safecoll.functional import _objects
+from safecoll.functional._agreement import broadcast_bytes, exchange
 from safecoll.functional._group_info import GroupInfo, info_of
-from safecoll.functional._primitives import run
 
 _T = TypeVar("_T")
 
@@ -59,34 +59,25 @@ def run_on_main(fn: Callable[..., _T], /, *args: Any, per_node: bool = False, **
         raise TypeError(
             f"run_on_main: fn is of type {type(fn).__name__}. Pass the function itself."
         )
-    meeting = _meet("run_on_main", per_node)
+    meeting = _meet("run_on_main", per_node, None)
     if meeting is None:
         return fn(*args, **kwargs)
-    saved = io.BytesIO()
+    saved = b""
     with meeting.turn(meeting.mains) as is_ours:
         if is_ours:
-            result = fn(*args, **kwargs)
-            torch.save(result, saved)
-    shared = meeting.share(saved.getvalue())
-    if is_ours:
-        return result
-    loaded: _T = torch.load(io.BytesIO(shared), map_location=_on_own_device, weights_only=False)
-    return loaded
-
-
-def _on_own_device(storage: Any, location: str) -> Any:
-    """Loading onto the main rank's GPU would create a context there."""
-    return storage.cuda() if location.startswith("cuda") else None
+            saved = _objects.dumps(result := fn(*args, **kwargs))
+    shared = meeting.share(saved)
+    return result if is_ours else cast("_T", _objects.loads(shared))
 
 
 @contextlib.contextmanager
-def main_first(*, per_node: bool = False) -> Iterator[None]:
+def main_first(*, per_node: bool = False, group: Group = None) -> Iterator[None]:
     """Run the block on rank 0, or on each node's first rank, and then on all the others.
 
     All ranks leave together, however long that takes. If the block raises on any, every rank does.
     The block must not call collectives. Inside another such block, it has no effect.
     """
-    meeting = _meet("main_first", per_node)
+    meeting = _meet("main_first", per_node, group)
     if meeting is None:
         yield
         return
@@ -100,16 +91,18 @@ def main_first(*, per_node: bool = False) -> Iterator[None]:
 site.helpers.update([run_on_main.__code__, vars(main_first)["__wrapped__"].__code__])
 
 
-def _meet(call: str, per_node: bool) -> _Meeting | None:
+def _meet(call: str, per_node: bool, group: Group) -> _Meeting | None:
     """None if there is nobody to wait for: in a world of one, or during another turn."""
-    info = info_of(call, None)
+    if is_outsider(call, group):
+        return None
+    info = info_of(call, group)
     return None if _thread.is_in_a_turn or info.size == 1 else _Meeting(call, per_node, info)
 
 
 class _Meeting:
     def __init__(self, call: str, per_node: bool, info: GroupInfo) -> None:
         self._call, self.info, self._turns = call, info, 0
-        barrier(name=f"{call} per node" if per_node else call)
+        barrier(info.group, name=f"{call} per node" if per_node else call)
         node = [socket.gethostname(), os.environ.get("GROUP_RANK"), os.environ.get("NODE_RANK")]
         is_first = os.environ.get("LOCAL_RANK") == "0"
         own = [secrets.randbits(62), zlib.crc32(repr(node).encode()), is_first]
@@ -143,24 +136,28 @@ class _Meeting:
             finally:
                 _thread.is_in_a_turn = False
             store.add("done", 1)
-        with threads.waiting_for(threads.Turn(f"{self._key}/{self._turns}", self._call, ranks)):
+        members = self.info.members()
+        working = [members[rank] for rank in ranks]
+        with threads.waiting_for(threads.Turn(f"{self._key}/{self._turns}", self._call, working)):
             self._wait(store, ranks)
-        barrier(sync_device=False)  # Nobody ends, with the store, while another still reads it.
+        barrier(
+            self.info.group, sync_device=False
+        )  # Nobody ends, with the store, while another still reads it.
 
     def share(self, payload: bytes) -> bytes:
         """Give each rank the payload of its main rank."""
-        sizes, own = exchange([len(payload)], self.info), payload
         for main in self.mains:
-            data = bytearray(payload if main == self.info.rank else sizes[main][0])
-            tensor = torch.frombuffer(data, dtype=torch.uint8)
-            tensor.copy_(run("broadcast", tensor, self.info, "SUM", main))
-            own = bytes(data) if main == self._main_of[self.info.rank] else own
+            data = broadcast_bytes(payload, main, self.info)
+            if main == self._main_of[self.info.rank]:
+                own = data
         return own
 
     def _tell(self, store: Any, error: BaseException, working: int) -> None:
         kind, text = type(error), "".join(traceback.format_exception(error))[-_MAX_TRACEBACK:]
         if store.add("failing", 1) == 1:  # Not every store has compare_set or check.
-            store.set("error", json.dumps([self.info.rank, kind.__module__, kind.__name__, text]))
+            store.set(
+                "error", json.dumps([torch_dist.get_rank(), kind.__module__, kind.__name__, text])
+            )
         # This rank may be about to end, and the store with it.
         deadline = time.monotonic() + 2
         while store.add("left", 0) < self.info.size - working and time.monotonic() < deadline:
@@ -170,9 +167,10 @@ class _Meeting:
         pause, pulse, heard = 0.001, 0, time.monotonic()
         while store.add("done", 0) < len(ranks):
             if store.add("failing", 0):
-                failure = _remote_error(self._call, *json.loads(store.get("error")))
+                rank, module, name, text = json.loads(store.get("error"))
                 store.add("left", 1)
-                raise failure
+                kind = getattr(sys.modules.get(module), name, None)
+                raise with_message(kind, f"{self._call} failed on rank {rank}:\n{text}")
             if (latest := store.add("pulse", 0)) != pulse:
                 pulse, heard = latest, time.monotonic()
             _checks_alarm().raise_error()
@@ -209,22 +207,8 @@ def _finish_own_device() -> None:
 
 
 def _checks_alarm() -> Alarm:
-    return checks.watchdog.verdicts.turn if (checks := session.current) else Alarm(bool, None)
-
-
-def _remote_error(call: str, rank: int, module: str, name: str, text: str) -> Exception:
-    """A RuntimeError that is of the original's class too, so one `except` serves all ranks."""
-    message = f"{call} failed on rank {rank}:\n{text}"
-    kind = getattr(sys.modules.get(module), name, None)
-    if isinstance(kind, type) and issubclass(kind, Exception):
-        bases = (kind,) if issubclass(kind, RuntimeError) else (kind, RuntimeError)
-        methods = {
-            "__module__": module,
-            "__init__": lambda self, *args: None,
-            "__str__": lambda self: message,
-            "__reduce__": lambda self: (RuntimeError, (message,)),
-        }
-        with contextlib.suppress(TypeError):  # Not every class can be combined or made this way.
-            error: Exception = type(name, bases, methods)(message)
-            return error
-    return RuntimeError(message)
+    return (
+        checks.watchdog.verdicts.outside_groups
+        if (checks := session.current)
+        else Alarm(bool, None)
+    )

@@ -32,6 +32,11 @@ world: Any = c10d._world if type(c10d._world) is c10d._World else None
 c10d_names, WORLD = vars(c10d), "_world"
 
 
+def binding_to(device: torch.device) -> dict[str, Any]:
+    """For `init_process_group`. Earlier, making a subgroup of a bound group can hang."""
+    return {"device_id": device} if VERSION >= (2, 6) else {}
+
+
 def default_group() -> Any:
     return c10d._get_default_group()
 

@@ -1,10 +1,10 @@
 """Collectives that return new tensors and never change or alias their input.
 
-`data` is a tensor, a Python number, or nested dicts, lists, tuples and named tuples of them. The
-result has the same structure, with a tensor for each value. Keys may come in any order; keys that
-differ between ranks raise `MismatchError`. Without a process group, the world has one rank.
+`data` is a tensor, a Python number, None, or nested dicts, lists, tuples and dataclasses of them.
+The result has the same structure, with a tensor for each value. Keys may come in any order; keys
+that differ between ranks raise `MismatchError`. Without a process group, the world has one rank.
 
-Sums, means, gathers, `broadcast` and `reduce_scatter` are differentiable: each rank gets the
+Every call on tensors is differentiable, with the ops sum and mean: each rank gets the
 gradient of the sum of all ranks' losses. The backward pass is a collective too.
 """
 
@@ -23,20 +23,30 @@ from safecoll._collectives.overrides import is_outsider
 from safecoll._communicator import for_safe_tensor
 from safecoll._torch import compiler
 from safecoll._torch.compiler import is_compiling, run_eagerly
+from safecoll._torch.groups import NON_MEMBER
 from safecoll._torch.operations import ALL_REDUCE_INTO
 from safecoll.functional import _agreement as agreement
 from safecoll.functional import _packing as packing
+from safecoll.functional import _routing as routing
 from safecoll.functional._group_info import GroupInfo, info_of
+from safecoll.functional._objects import all_gather_object, broadcast_object, gather_object
 from safecoll.functional._primitives import primitive
 
 __all__ = [
     "all_gather",
     "all_gather_cat",
+    "all_gather_object",
     "all_reduce",
+    "all_to_all",
     "broadcast",
+    "broadcast_object",
     "gather",
     "gather_cat",
+    "gather_object",
+    "get_rank",
+    "get_world_size",
     "reduce_scatter",
+    "shift",
 ]
 
 
@@ -45,6 +55,7 @@ def all_reduce(
     op: Op | None = None,
     *,
     weight: float | Tensor | None = None,
+    dtype: torch.dtype | None = None,
     group: Group = None,
 ) -> Any:
     """Reduce `data` over the ranks, by default to its sum. The mean of integers is a float.
@@ -52,7 +63,7 @@ def all_reduce(
     `weight`, one number per rank, gives the weighted mean. A rank whose weight is 0 contributes
     nothing, even if its value is NaN.
     """
-    if weight is None and not is_compiling():
+    if weight is None and dtype is None and not is_compiling():
         name = "SUM" if op is None else reductions.known_op_name(op)
         if (fast := for_safe_tensor(group, data, name)) and not data.requires_grad:
             result = torch.empty_like(data)
@@ -65,25 +76,31 @@ def all_reduce(
         if name != "AVG":
             raise ValueError(f'all_reduce: weight gives a mean, but op is {op!r}. Pass op="mean".')
         _check_weight(weight)
+    _check_dtype("all_reduce", dtype, name)
     if is_outsider("all_reduce", group):
         return None
     info = info_of("all_reduce", group)
 
     def send(tensor: Tensor) -> Tensor:
+        tensor = tensor if dtype is None else tensor.to(dtype)
         if weight is not None:
             return _weighted_mean(tensor, weight, info)
         return primitive("all_reduce", _for_op(tensor, name), info, name)
 
-    call = f"all_reduce(op={name}, weighted={weight is not None})"
-    return _map(call, data, info, send, name)
+    call = f"all_reduce(op={name}, weighted={weight is not None}{_shown(dtype)})"
+    return _map(call, data, info, send, name if dtype is None else None)
 
 
-def reduce_scatter(data: Any, op: Op = "sum", *, group: Group = None) -> Any:
+def reduce_scatter(
+    data: Any, op: Op = "sum", *, dtype: torch.dtype | None = None, group: Group = None
+) -> Any:
     """Reduce `data` over the ranks, and return this rank's equal part of its dimension 0."""
     name = _op_name("reduce_scatter", op)
+    _check_dtype("reduce_scatter", dtype, name)
     if is_outsider("reduce_scatter", group):
         return None
-    info, call = info_of("reduce_scatter", group), f"reduce_scatter(op={name})"
+    info, call = info_of("reduce_scatter", group), f"reduce_scatter(op={name}{_shown(dtype)})"
+    own_op = name if dtype is None else None  # What it means for the dtype of `data`.
 
     def parts(tensor: Tensor, path: str = "") -> Tensor:
         if not tensor.dim() or tensor.shape[0] % info.size:
@@ -91,6 +108,7 @@ def reduce_scatter(data: Any, op: Op = "sum", *, group: Group = None) -> Any:
                 f"reduce_scatter: data{path} has shape {list(tensor.shape)}. Pass one whose "
                 f"dimension 0 divides among {info.size} ranks."
             )
+        tensor = tensor if dtype is None else tensor.to(dtype)
         return tensor.reshape((info.size, tensor.shape[0] // info.size, *tensor.shape[1:]))
 
     def send(tensors: list[Tensor], _: object) -> list[Tensor]:
@@ -100,10 +118,10 @@ def reduce_scatter(data: Any, op: Op = "sum", *, group: Group = None) -> Any:
         return packing.pieces(own, [each.shape[1:] for each in split])
 
     if isinstance(data, Tensor):
-        _check("reduce_scatter", data, name)
+        _check("reduce_scatter", data, own_op)
         own = primitive("reduce_scatter", _for_op(parts(data), name), info, name)
-        return _as_result(own, data, name, False)
-    return _nested(call, data, info, send, name, lambda leaf: parts(leaf.tensor, leaf.path))
+        return _as_result(own, data, own_op, False)
+    return _nested(call, data, info, send, own_op, lambda leaf: parts(leaf.tensor, leaf.path))
 
 
 def all_gather(data: Any, *, group: Group = None) -> Any:
@@ -128,13 +146,18 @@ def broadcast(data: Any, src: int | None = None, *, group: Group = None) -> Any:
 
 
 def all_gather_cat(
-    data: Any, dim: int = 0, *, return_lengths: bool = False, group: Group = None
+    data: Any,
+    dim: int = 0,
+    *,
+    pad: float | None = None,
+    return_lengths: bool = False,
+    group: Group = None,
 ) -> Any:
     """Every rank's `data`, joined along `dim`, in which lengths may differ or be 0.
 
     With `return_lengths`, also returns a list of each rank's length, for each tensor in `data`.
     """
-    return _cat("all_gather", data, None, dim, return_lengths, group)
+    return _cat("all_gather", data, None, dim, pad, return_lengths, group)
 
 
 def gather_cat(
@@ -142,11 +165,91 @@ def gather_cat(
     dst: int | None = None,
     dim: int = 0,
     *,
+    pad: float | None = None,
     return_lengths: bool = False,
     group: Group = None,
 ) -> Any:
     """As `all_gather_cat` on the global rank `dst`. The other ranks get tensors of length 0."""
-    return _cat("gather", data, dst, dim, return_lengths, group)
+    return _cat("gather", data, dst, dim, pad, return_lengths, group)
+
+
+def all_to_all(parts: Sequence[Tensor], *, group: Group = None) -> list[Tensor]:
+    """Send one tensor to each rank, and return the one that each rank sent here.
+
+    Args:
+        parts: one for each rank of the group. They may differ in dimension 0, which may be empty,
+            and the receiver need not know it.
+        group: by default all ranks.
+
+    Raises:
+        MismatchError: on every rank, if dtypes or other dimensions differ, or one's `parts` are bad.
+        ValueError: if every rank's are bad in the same way.
+
+    Example:
+        >>> parts = [torch.ones(rank + 1), torch.ones(0)]
+        >>> assert [len(part) for part in functional.all_to_all(parts)] == [[1, 2], [0, 0]][rank]
+    """
+    if is_outsider("all_to_all", group):
+        return []
+    if is_compiling():
+        return run_eagerly(all_to_all, parts, group=group)  # type: ignore[no-any-return]
+    return routing.exchanged(parts, info_of("all_to_all", group))
+
+
+def shift(x: Any, by: int = 1, *, group: Group = None) -> Any:
+    """Pass `x` round the ring of ranks, and return what arrives. It cannot deadlock.
+
+    Args:
+        x: tensors of the same shapes on every rank, nested as you like.
+        by: how many ranks onward it goes; backward if negative.
+        group: by default all ranks.
+
+    Raises:
+        MismatchError: if ranks pass different keys, dtypes, sizes or distances.
+        TypeError: if `by` is not an int.
+
+    Example:
+        >>> assert functional.shift(torch.tensor(rank)) == (rank - 1) % 2
+    """
+    if type(by) is not int:
+        raise TypeError(f"shift: by is {by!r}. Pass an int.")
+    if is_outsider("shift", group):
+        return None
+    if is_compiling():
+        return run_eagerly(shift, x, by, group=group)
+    info = info_of("shift", group)
+    return _map(f"shift(by={by % info.size})", x, info, lambda t: routing.shifted(t, by, info))
+
+
+def get_rank(group: Group = None) -> int:
+    """This rank's place in the group: 0 with no process group, and -1 outside the group.
+
+    Args:
+        group: by default all ranks.
+
+    Raises:
+        TypeError: if `group` is not a process group.
+
+    Example:
+        >>> assert functional.get_rank() == rank
+    """
+    return -1 if group == NON_MEMBER else info_of("get_rank", group).rank
+
+
+def get_world_size(group: Group = None) -> int:
+    """The number of ranks in the group: 1 with no process group, and -1 outside the group.
+
+    Args:
+        group: by default all ranks.
+
+    Raises:
+        TypeError: if `group` is not a process group.
+
+    Example:
+        >>> functional.get_world_size()
+        2
+    """
+    return -1 if group == NON_MEMBER else info_of("get_world_size", group).size
 
 
 def _rooted(kind: str, data: Any, name: str, rank: int | None, group: Group) -> Any:
@@ -193,7 +296,9 @@ def _nested(
     )
 
 
-def _cat(kind: str, data: Any, dst: int | None, dim: int, with_lengths: bool, group: Group) -> Any:
+def _cat(
+    kind: str, data: Any, dst: int | None, dim: int, pad: Any, with_lengths: bool, group: Group
+) -> Any:
     name = kind + "_cat"
     if is_outsider(name, group):
         return None
@@ -202,6 +307,11 @@ def _cat(kind: str, data: Any, dst: int | None, dim: int, with_lengths: bool, gr
     if not isinstance(dim, int):
         raise TypeError(f"{name}: dim is {dim!r}. Pass an int.")
     call = f"{name}(root={root}) along dim={dim}"
+    if pad is not None:
+        if not isinstance(pad, (int, float)):
+            raise TypeError(f"{name}: pad is {pad!r}. Pass a number.")
+        arguments = kind, f"{call} with pad", data, info, root, dim, with_lengths, pad
+        return run_eagerly(_uneven_cat, *arguments) if is_compiling() else _uneven_cat(*arguments)
     if not is_compiling():
         return _uneven_cat(kind, call, data, info, root, dim, with_lengths)
     if with_lengths or not isinstance(data, Tensor):
@@ -222,7 +332,14 @@ def _cat(kind: str, data: Any, dst: int | None, dim: int, with_lengths: bool, gr
 
 
 def _uneven_cat(
-    kind: str, call: str, data: Any, info: GroupInfo, root: int, dim: int, with_lengths: bool
+    kind: str,
+    call: str,
+    data: Any,
+    info: GroupInfo,
+    root: int,
+    dim: int,
+    with_lengths: bool,
+    pad: float | None = None,
 ) -> Any:
     leaves, rebuild = packing.flatten(kind + "_cat", data, info.size)
     leaves = [leaf._replace(tensor=torch.atleast_1d(leaf.tensor)) for leaf in leaves]
@@ -232,6 +349,8 @@ def _uneven_cat(
                 f"{kind}_cat: dim is {dim}, but data{path} has shape {list(tensor.shape)}. "
                 "Pass one of its dimensions."
             )
+    if pad is not None:
+        leaves = agreement.padded(call, leaves, info, dim, pad)
     tensors, lengths = agreement.agree(call, leaves, info, dim)
 
     def send(bucket: list[Tensor], indices: list[int]) -> list[Tensor]:
@@ -265,6 +384,20 @@ def _op_name(call: str, op: Any) -> str:
     if name not in reductions.OP_NAMES:
         raise ValueError(f"{call}: op is {op!r}. Pass a plain op such as 'sum' or 'mean'.")
     return name
+
+
+def _check_dtype(call: str, dtype: Any, op: str) -> None:
+    if dtype is None:
+        return
+    if not isinstance(dtype, torch.dtype):
+        raise TypeError(f"{call}: dtype is {dtype!r}. Pass one such as torch.float32.")
+    if op == "AVG" and not (dtype.is_floating_point or dtype.is_complex):
+        raise TypeError(f"{call}: dtype is {dtype}, which cannot hold a mean. Pass a float's.")
+    reductions.require_defined(call, op, dtype)
+
+
+def _shown(dtype: torch.dtype | None) -> str:
+    return "" if dtype is None else f", dtype={dtype}"
 
 
 def _check(call: str, tensor: Tensor, op: str | None) -> None:

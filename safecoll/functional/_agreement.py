@@ -7,6 +7,7 @@ differ do they exchange their whole descriptions, to reconcile them or to say wh
 from __future__ import annotations
 
 import hashlib
+import itertools
 import json
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -59,6 +60,32 @@ def agree(
     return tensors, [[row[index] for row in by_rank] for index in range(len(lengths))]
 
 
+def padded(call: str, leaves: list[Leaf], info: GroupInfo, dim: int, value: float) -> list[Leaf]:
+    """Each as large as the largest rank's, in every dimension but `dim`."""
+    for path, tensor, _ in leaves:
+        try:
+            torch.full((), value, dtype=tensor.dtype, device="cpu")
+        except RuntimeError:
+            raise ValueError(
+                f"{call.partition('(')[0]}: pad is {value}, which data{path} of {tensor.dtype} cannot hold. Pass another."
+            ) from None
+    shapes = [list(leaf.tensor.shape) for leaf in leaves]
+    stand_ins = [Leaf(leaf.path, torch.empty(leaf.tensor.dim(), device="cpu")) for leaf in leaves]
+    dims = [max(each) for each in agree(call, stand_ins, info, 0)[1]]
+    own = [size for shape, n in zip(shapes, dims, strict=True) for size in [*shape, *[0] * n][:n]]
+    largest = map(max, zip(*exchange(own, info), strict=True))
+    results = []
+    for leaf, shape, n in zip(leaves, shapes, dims, strict=True):
+        wanted, tensor = list(itertools.islice(largest, n)), leaf.tensor
+        if len(shape) == n > 1:  # Otherwise it is empty, or `agree` will say what is wrong.
+            wanted[dim] = shape[dim]
+            if wanted != shape:
+                tensor = tensor.new_full(wanted, value)
+                tensor[tuple(map(slice, shape))] = leaf.tensor
+        results.append(leaf._replace(tensor=tensor))
+    return results
+
+
 def require_even(call: str, tensor: Tensor, dim: int, group: Any) -> None:
     """For compiled code, whose shapes are fixed before it runs."""
     _, [lengths] = agree(call, [Leaf("", tensor)], info_of(call, group), dim)
@@ -80,6 +107,16 @@ def exchange_json(data: Any, info: GroupInfo) -> list[Any]:
     longest = max(size for [size] in exchange([len(text)], info))
     own = torch.frombuffer(bytearray(text.ljust(longest)), dtype=torch.uint8)
     return [json.loads(bytes(row)) for row in run("all_gather", own, info, "SUM", 0).tolist()]
+
+
+def broadcast_bytes(data: bytes, root: int, info: GroupInfo) -> bytes:
+    """That of the group rank `root`."""
+    size = run("broadcast", torch.tensor(len(data), device="cpu"), info, "SUM", root)
+    room = bytearray(data if info.rank == root else int(size))
+    if room:
+        tensor = torch.frombuffer(room, dtype=torch.uint8)
+        tensor.copy_(run("broadcast", tensor, info, "SUM", root))
+    return bytes(room)
 
 
 def _length(tensor: Tensor, dim: int) -> int:

@@ -43,6 +43,21 @@ def info_of(call: str, group: Any) -> GroupInfo:
     return GroupInfo(group, c10d.get_rank(group), c10d.get_world_size(group))
 
 
+def own_device(*, prefers_gpu: bool = False) -> torch.device:
+    """This rank's GPU if it has one, unless the default group is for the CPU alone."""
+    accelerator = devices.accelerator("cuda") if torch.cuda.is_available() else None
+    if not accelerator:
+        return torch.device("cpu")
+    if not c10d.is_initialized():
+        return torch.device("cuda", accelerator.current())
+    is_for_gpus = "nccl" in groups.backend_name(world := groups.default_group(), "cuda")
+    return (
+        torch.device("cuda", device_index(accelerator, world))
+        if is_for_gpus or prefers_gpu
+        else torch.device("cpu")
+    )
+
+
 def carrying_device(group: Any, device: torch.device) -> torch.device:
     """Where a tensor must be for the group to carry it, as a CPU value on NCCL must be on a GPU."""
     group = groups.default_group() if group is None else group

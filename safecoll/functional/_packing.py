@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import copy
+import dataclasses
+import functools
 import numbers
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -24,22 +27,54 @@ _NUMBERS: list[tuple[Any, torch.dtype]] = [
 
 def flatten(call: str, data: Any, ranks: int) -> tuple[list[Leaf], Rebuild]:
     """The leaves in an order that ignores the order of keys, and the way back."""
+    found, rebuild_in_order = _walk(data)
+    if ranks > 1:
+        _keys.require_matchable(call, [path for path, _ in found])
+    leaves = [_leaf(call, path, value) for path, value in found]
+    order = sorted(range(len(leaves)), key=lambda index: leaves[index].path)
+
+    def rebuild(values: Sequence[Any]) -> Any:
+        by_index = dict(zip(order, values, strict=True))
+        return rebuild_in_order(by_index[index] for index in range(len(order)))
+
+    return [leaves[index] for index in order], rebuild
+
+
+def _walk(data: Any) -> tuple[list[tuple[str, Any]], Callable[[Iterator[Any]], Any]]:
+    """Each value with its path. None is part of the structure, and so are dataclasses."""
     values, structure = pytree.tree_flatten(data)
     if type(data) is dict and structure.num_nodes == len(data) + 1 == len(values) + 1:
         paths = [f"[{_keys.text_of(key)}]" for key in data]  # A flat dict needs no second walk.
     else:
         steps = [path for path, _ in pytree.tree_flatten_with_path(data)[0]]
         paths = ["".join(map(_step_text, path)) for path in steps]
-    if ranks > 1:
-        _keys.require_matchable(call, paths)
-    leaves = [_leaf(call, path, value) for path, value in zip(paths, values, strict=True)]
-    order = sorted(range(len(leaves)), key=lambda index: leaves[index].path)
+    found: list[tuple[str, Any]] = []
+    builders: list[Callable[[Iterator[Any]], Any]] = []
+    for path, value in zip(paths, values, strict=True):
+        if value is None:
+            builders.append(lambda _: None)
+        elif (
+            isinstance(value, Tensor)
+            or not dataclasses.is_dataclass(value)
+            or isinstance(value, type)
+        ):
+            found.append((path, value))
+            builders.append(next)
+        else:
+            fields = {f.name: _walk(getattr(value, f.name)) for f in dataclasses.fields(value)}
+            found += [
+                (f"{path}.{k}{rest}", v) for k, (inner, _) in fields.items() for rest, v in inner
+            ]
+            builders.append(functools.partial(_with_fields, value, fields))
+    return found, lambda new: pytree.tree_unflatten([build(new) for build in builders], structure)
 
-    def rebuild(values: Sequence[Any]) -> Any:
-        by_index = dict(zip(order, values, strict=True))
-        return pytree.tree_unflatten([by_index[index] for index in range(len(order))], structure)
 
-    return [leaves[index] for index in order], rebuild
+def _with_fields(original: Any, fields: dict[str, Any], new: Iterator[Any]) -> Any:
+    """Not through `__init__`, whose checks may refuse a tensor or run a second time."""
+    result = copy.copy(original)
+    for name, (_, rebuild) in fields.items():
+        object.__setattr__(result, name, rebuild(new))
+    return result
 
 
 def _step_text(step: Any) -> str:
@@ -55,7 +90,7 @@ def _leaf(call: str, path: str, value: Any) -> Leaf:
             return Leaf(path, torch.tensor(value, dtype=dtype, device="cpu"), is_number=True)
     raise TypeError(
         f"{call}: data{path} is of type {type(value).__name__}. Pass tensors or numbers, alone or "
-        "in dicts, lists and tuples."
+        "in dicts, lists, tuples and dataclasses."
     )
 
 

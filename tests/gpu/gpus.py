@@ -1,7 +1,6 @@
 """Runs the body of a test on ranks joined by NCCL. They share GPUs if there are too few."""
 
 import functools
-import multiprocessing
 import os
 
 import pytest
@@ -9,8 +8,8 @@ import torch
 import torch.distributed as torch_dist
 
 import safecoll
-from safecoll._cli.selftest import SHARED_GPU
 from safecoll._communicator import communicator_of
+from safecoll.testing._rank import SHARED_GPU
 from tests import ranks
 
 IS_DOUBLE = "CUDA_DOUBLE_DEVICES" in os.environ
@@ -82,12 +81,10 @@ def went_through_torch(call, *args, **kwargs):
     return backend._get_sequence_number_for_group() != before
 
 
-# CUDA does not survive a fork, so ranks come from a server that has never used it.
-multiprocessing.set_forkserver_preload(["safecoll", "pytest"])
 on_gpus = functools.partial(
     ranks.on_ranks,
     timeout=60 if IS_DOUBLE else 240,
-    fabric=ranks.Fabric(join, "forkserver", tuple(VISIBLE.items())),
+    fabric=ranks.Fabric(join, tuple(VISIBLE.items())),
 )
 
 

@@ -15,9 +15,9 @@ TORCH_PARTS = (
 )
 
 
-def launch(folder, names, patched, **options):
+def launch(folder, names, patched, flags=(), **options):
     folder.mkdir()
-    prefix = [sys.executable, "-m", "safecoll", "run"] if patched else []
+    prefix = [sys.executable, "-m", "safecoll", "run", *flags] if patched else []
     command = [*prefix, *TORCHRUN, "--nproc-per-node=2", JOBS, folder, *names.split()]
     output = run(command, env={"HF_HUB_OFFLINE": "1"}, **options)
     return output, {path.stem: json.loads(path.read_text()) for path in folder.glob("*-[01].json")}
@@ -41,6 +41,10 @@ def warnings_in(output):
 def test_results_are_bit_identical_and_no_warning_is_added(tmp_path, names):
     plain_output, plain = launch(tmp_path / "plain", names, patched=False)
     safe_output, safe = launch(tmp_path / "safe", names, patched=True)
+    flags = "--replicas-every", "1", "--trace-nans"
+    watched_output, watched = launch(tmp_path / "watched", names, patched=True, flags=flags)
+    assert watched == safe
+    safe_output += watched_output
     assert len(plain) == 2 * len(names.split())
     assert {job.pop("module").split(".")[0] for job in plain.values()} == {"torch"}
     assert {job.pop("module").split(".")[0] for job in safe.values()} == {"safecoll"}

@@ -124,6 +124,21 @@ class Counts(NamedTuple):
 NO_COUNTS = Counts({}, {})
 
 
+class Question(NamedTuple):
+    """For one of the checks that few jobs use, which knows what the key and the number mean."""
+
+    topic: Literal["replicas", "nans"]
+    key: str
+    number: int
+
+
+class Answer(NamedTuple):
+    """Its topic's detector says what is in it. A rank with nothing to say leaves it empty."""
+
+    numbers: tuple[int, ...] = ()
+    texts: tuple[str, ...] = ()
+
+
 class Statement(NamedTuple):
     """A rank's answer to an inquiry."""
 
@@ -142,6 +157,8 @@ class Statement(NamedTuple):
     # In a stall:
     waits: tuple[Wait, ...] = ()
     has_other_threads: bool = False
+    # To a question:
+    answer: Answer | None = None
 
     def state(self) -> str:
         refusal = f", having refused its arguments: {self.refusal}" if self.refusal else ""
@@ -205,6 +222,10 @@ class Evidence(NamedTuple):
 
     def of(self, rank: int) -> Statement | Silence:
         return self.statements.get(rank) or self.silent.get(rank) or Silence("does not answer")
+
+    def answers(self) -> dict[int, Answer]:
+        said = {rank: statement.answer for rank, statement in self.statements.items()}
+        return {rank: answer for rank, answer in sorted(said.items()) if answer and answer.numbers}
 
     def state_of(self, rank: int) -> str:
         return said.reason if isinstance(said := self.of(rank), Silence) else said.state()

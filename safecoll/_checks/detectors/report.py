@@ -14,13 +14,14 @@ from torch.distributed import DistBackendError
 from safecoll._checks.detectors.evidence import Call, Departure, Evidence, Witness
 from safecoll._checks.record.events import Ranges, from_ranges, to_ranges
 from safecoll._checks.record.fingerprint import Fingerprint
-from safecoll._errors import LostRankError, MismatchError, StallError
+from safecoll._errors import DivergenceError, LostRankError, MismatchError, StallError
 
 FORMAT = 1
 MAX_WITNESSES = 64
 _ERRORS: dict[str, type[RuntimeError]] = {
     "mismatch": MismatchError,
     "deadlock": MismatchError,
+    "divergence": DivergenceError,
     "lost_rank": LostRankError,
     "stall": StallError,
 }
@@ -31,7 +32,16 @@ _PUBLIC_FIELDS = ("call", "dtype", "shape", "op", "root", "name")
 _TO_USERS = ("_object", "_object_list")
 
 Kind = Literal[
-    "mismatch", "deadlock", "lost_rank", "stall", "timeout", "failure", "unconfirmed", "uncounted"
+    "mismatch",
+    "deadlock",
+    "lost_rank",
+    "stall",
+    "divergence",
+    "nan",
+    "timeout",
+    "failure",
+    "unconfirmed",
+    "uncounted",
 ]
 
 
@@ -55,7 +65,7 @@ class Report(NamedTuple):
 
     @property
     def is_fatal(self) -> bool:
-        return bool(self.keys) or not (self.kind == "stall" or self.is_about_the_checks)
+        return bool(self.keys) or not (self.kind in ("stall", "nan") or self.is_about_the_checks)
 
     @property
     def is_about_the_checks(self) -> bool:

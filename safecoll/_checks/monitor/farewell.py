@@ -14,6 +14,8 @@ from safecoll._torch import groups
 How = Literal["exited", "destroyed", "unchecked"]
 
 _TICK_SECONDS = 0.05
+# Peers get this long to catch up with what an examiner has yet to compare.
+_EXAMINING_SECONDS = 1.5
 
 
 def take_leave(watchdog: Watchdog, how: How, raised: BaseException | None, deadline: float) -> None:
@@ -23,8 +25,12 @@ def take_leave(watchdog: Watchdog, how: How, raised: BaseException | None, deadl
     last = watchdog.last if error and groups.is_connection_loss(error) else None
     if last and not verdicts.latest:
         watchdog.suspect_a_loss(last, last.ranges)
+    watchdog.is_leaving, patience = True, time.monotonic() + _EXAMINING_SECONDS
     watchdog.step(time.monotonic(), at_once=True)
-    while watchdog.is_busy and time.monotonic() < deadline:
+    while (now := time.monotonic()) < deadline and (
+        watchdog.is_busy
+        or (now < patience and not all(each.is_settled() for each in watchdog.examiners.values()))
+    ):
         time.sleep(_TICK_SECONDS)
         watchdog.step(time.monotonic())
 

@@ -7,7 +7,7 @@ appends a *statement*, and the opener turns those into one *verdict* that all of
 from __future__ import annotations
 
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from safecoll._checks.detectors import deadlock, lost, mismatch, stall
 from safecoll._checks.detectors.evidence import Evidence, Statement
@@ -16,6 +16,7 @@ from safecoll._checks.detectors.report import Report, new_id
 from safecoll._checks.monitor.channel import Channel
 from safecoll._checks.monitor.comparison import Comparison
 from safecoll._checks.monitor.departures import Departures
+from safecoll._checks.monitor.examiner import Examiner
 from safecoll._checks.monitor.messages import Inquiry, Verdict
 from safecoll._checks.monitor.pace import Pace
 from safecoll._checks.record.events import from_ranges, includes
@@ -33,9 +34,17 @@ _MAX_GAP, _MAX_LOOKUPS = 8, 16
 
 
 class Inquiries:
-    def __init__(self, channel: Channel, pace: Pace, departures: Departures, number: int) -> None:
+    def __init__(
+        self,
+        channel: Channel,
+        pace: Pace,
+        departures: Departures,
+        examiners: Mapping[str, Examiner],
+        number: int,
+    ) -> None:
         self.current: Inquiry | None = None
         self._channel, self._pace, self._departures = channel, pace, departures
+        self._examiners = examiners
         self._rank, self._number = channel.board.rank, number
         self._opened = self._next_look = 0.0
         self._stated: Statement | None = None
@@ -64,13 +73,18 @@ class Inquiries:
     def wants_a_statement(self) -> bool:
         """In a dispute, a rank speaks again when it gets to the call."""
         assert self.current
+        if self._stated and self.current.question:
+            return self._stated.answer is None
         dispute = self.current.dispute
         return not self._stated or bool(
             dispute and (not self._stated.call or self._rank in dispute.calls)
         )
 
     def state(self, statement: Statement) -> None:
-        if not self._stated or statement.call != self._stated.call:
+        if not self._stated or (statement.call, statement.answer) != (
+            self._stated.call,
+            self._stated.answer,
+        ):
             self._stated = statement
             self._channel.append(f"inquiry/{self._number - 1}/statements", statement)
 
@@ -110,6 +124,9 @@ class Inquiries:
     ) -> bool:
         gone, dispute = self._departures.known, inquiry.dispute
         have_answered = all(rank in gone for rank in unheard) or waited > patience
+        if inquiry.question:
+            is_whole = all(each.answer is not None for each in statements.values())
+            return have_answered and (is_whole or waited > _MAJORITY_SECONDS)
         if not dispute:
             is_lost = inquiry.is_into_a_loss and gone and not self._channel.spans_hosts
             return bool(have_answered or (is_lost and waited > _LOST_SECONDS))
@@ -137,7 +154,10 @@ class Inquiries:
                 has_left = may_ask and silence.departure is not None and not silence.is_unchecked
                 silent[rank] = silence._replace(call=group.call_of(rank, dispute, has_left))
         evidence = Evidence(statements, silent)
-        if dispute:
+        if question := inquiry.question:
+            examiner = self._examiners.get(question.topic)
+            report, again_in = examiner.judge(question, evidence) if examiner else None, None
+        elif dispute:
             report, again_in = mismatch.detect(dispute, evidence), None
         else:
             report, again_in = self._judge_waits(inquiry, Graph(evidence))

@@ -8,7 +8,7 @@ import types
 import typing
 from typing import Any, Literal, NamedTuple, TypeVar
 
-from safecoll._checks.detectors.evidence import Call, Departure, Dispute, Need
+from safecoll._checks.detectors.evidence import Call, Departure, Dispute, Need, Question
 from safecoll._checks.detectors.report import Report
 from safecoll._checks.record.events import Ranges, Route
 from safecoll._checks.record.fingerprint import Fingerprint
@@ -48,8 +48,14 @@ class Half(NamedTuple):
     call: Call
 
 
+class Totals(NamedTuple):
+    """For each recent sample of a replica: the step, how many were excused, and the checksum."""
+
+    steps: list[tuple[int, int, int]]
+
+
 class Inquiry(NamedTuple):
-    """Into a dispute, a lost rank or a stall. One without members only tells who is `gone`."""
+    """Into a dispute, a loss, a stall or a question. Without members it tells who is `gone`."""
 
     opener: int
     members: Ranges
@@ -60,6 +66,7 @@ class Inquiry(NamedTuple):
     gone: tuple[Departure, ...] = ()
     # Without this, a stall is reported only if it is fatal.
     may_warn: bool = False
+    question: Question | None = None
 
 
 class Verdict(NamedTuple):

@@ -60,8 +60,10 @@ class Session:
         self._follows_until, self._deadline = math.inf, math.inf
         self._used = weakref.WeakSet([] if is_new else groups.that_may_have_been_used())
         self._new_groups: Ledger | None = None
+        self._tracer: Any = None
         self._ending: tuple[How, BaseException | None] = "unchecked", None
         self._thread = threading.Thread(target=self._run, name="safecoll-watchdog", daemon=True)
+        self.follow_settings()
         self._thread.start()
         kernel.install(ledger_of)
         self._undos = [hooks.follow(), groups.follow_new_groups(self._note_new_group)]
@@ -111,7 +113,7 @@ class Session:
             waits.progress if is_marked else None,
         )
         ledger.was_used_unchecked = group in self._used
-        self.note_nccl_setting()
+        self._apply_settings_to(ledger, backend)
         return self._adopted(ledger)
 
     def _adopted(self, ledger: Ledger) -> Ledger:
@@ -142,10 +144,25 @@ class Session:
         )
         self._warnings.once("shm", message, error)
 
-    def note_nccl_setting(self) -> None:
-        is_direct = None if settings.nccl == "auto" else settings.nccl == "direct"
-        for (_, backend), ledger in list(self._by_backend.items()):
-            ledger.note_nccl_setting(is_direct if "nccl" in backend else None)
+    def follow_settings(self) -> None:
+        examiners = self.watchdog.examiners
+        with self._ledger_lock:
+            if settings.replicas_every and "replicas" not in examiners:
+                from safecoll._checks.monitor.drift import Drift
+
+                examiners["replicas"] = Drift(self.watchdog)
+            if settings.traces_nans and "nans" not in examiners:
+                from safecoll._checks.monitor.outbreaks import Outbreaks
+
+                examiners["nans"] = outbreaks = Outbreaks(self.watchdog)
+                self._tracer = outbreaks.tracer.look
+            for (_, backend), ledger in list(self._by_backend.items()):
+                self._apply_settings_to(ledger, backend)
+
+    def _apply_settings_to(self, ledger: Ledger, backend: str) -> None:
+        is_chosen = settings.nccl != "auto" and "nccl" in backend
+        ledger.note_nccl_setting(settings.nccl == "direct" if is_chosen else None)
+        ledger.tracer = self._tracer if settings.traces_nans else None
 
     def forget(self, group_id: int) -> None:
         for key in [key for key in list(self._by_group) if key[0] == group_id]:
@@ -165,6 +182,8 @@ class Session:
         if threading.current_thread() is not self._thread:
             self._thread.join(_CLOSING_SECONDS + 1)
         self.watchdog.stop()
+        for examiner in self.watchdog.examiners.values():
+            examiner.close()
         self.channel.store.close()
         self.channel.board.close()
         for ledger in self.watchdog.ledgers:
@@ -276,7 +295,7 @@ def apply_settings() -> None:
     if settings.checks == "off":
         stop()
     elif session := current:
-        session.note_nccl_setting()
+        session.follow_settings()
     settings.revision = object()
 
 

@@ -7,6 +7,8 @@ import os
 from collections.abc import Callable, Sequence
 
 from safecoll._checks.detectors.evidence import (
+    NO_COUNTS,
+    Answer,
     Counts,
     Departure,
     Dispute,
@@ -55,6 +57,9 @@ class Testimony:
         is_waiting = any(wait.kind == "call" for wait in waits)
         said = self._statement(self._counts(self._ledgers()), last, not is_waiting)
         return said._replace(waits=tuple(waits), has_other_threads=has_other_threads)
+
+    def of_answer(self, answer: Answer | None, last: Ledger | None) -> Statement:
+        return self._statement(NO_COUNTS, last, is_wanted=False)._replace(answer=answer)
 
     def of_dispute(self, dispute: Dispute, ledger: Ledger | None) -> Statement:
         is_party = self._rank in dispute.calls

@@ -38,8 +38,8 @@ class Held(NamedTuple):
 
 class Verdicts:
     def __init__(self) -> None:
-        # That of waits for other ranks' turn.
-        self.turn = Alarm(bool, None)
+        # That of a wait for other ranks' turn, and of an optimizer's step.
+        self.outside_groups = Alarm(bool, None)
         self.stops: list[Stop] = []
         self.concluded_at: float | None = None
         self.latest: Held | None = None
@@ -66,7 +66,7 @@ class Verdicts:
         """Give the error to those that the report names. The result is to be started."""
         keys = set(held.report.keys)
         named = [each for each in ledgers if keys & {each.key, EVERY_GROUP}]
-        turn = [self.turn] if keys & {TURN, EVERY_GROUP} else []
+        turn = [self.outside_groups] if keys & {TURN, EVERY_GROUP} else []
         return self.stop_only(held, [*named, *turn], askers)
 
     def stop_only(
@@ -101,7 +101,7 @@ class Verdicts:
         """Stop what needs a lost rank, and no more. Returns whether a loss is still unreported."""
         is_unreported = False
         for wait, need in [(each, need) for each in waits for need in each.needs]:
-            alarm = self.turn if need.key == TURN else ledgers.get(need.key)
+            alarm = self.outside_groups if need.key == TURN else ledgers.get(need.key)
             ranks = [(rank, rank) for rank in lost.lost_to(wait, need, gone)]
             held = self.loss_of(ranks, gone) or self._broken_by(wait, need)
             if not alarm or alarm.error or not (ranks or held):

@@ -9,12 +9,13 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Iterator
 
-from safecoll._checks.detectors.evidence import Departure, Need, Statement, Wait
+from safecoll._checks.detectors.evidence import Answer, Departure, Need, Statement, Wait
 from safecoll._checks.detectors.report import Report, as_users_see_it
 from safecoll._checks.monitor import delivery
 from safecoll._checks.monitor.channel import Channel
 from safecoll._checks.monitor.comparison import Comparison, dispute_of
 from safecoll._checks.monitor.departures import Departures
+from safecoll._checks.monitor.examiner import Examiner
 from safecoll._checks.monitor.inquiries import Inquiries
 from safecoll._checks.monitor.messages import Inquiry, Verdict
 from safecoll._checks.monitor.pace import Pace
@@ -40,12 +41,15 @@ class Watchdog:
     ) -> None:
         self.channel, self.rank = channel, channel.board.rank
         self.pace, self.departures = Pace(channel.size, self.rank), Departures(channel)
-        self.inquiries = Inquiries(channel, self.pace, self.departures, first_inquiry)
+        self.examiners: dict[str, Examiner] = {}
+        self.inquiries = Inquiries(
+            channel, self.pace, self.departures, self.examiners, first_inquiry
+        )
         self.waits, self.verdicts, self._stalls = Waits(), Verdicts(), Stalls()
         self.testimony = Testimony(self.rank, channel.size, self.waits, lambda: self.ledgers)
         self.last: Ledger | None = None
         self.wake = threading.Event()
-        self.has_stopped = False
+        self.has_stopped = self.is_leaving = False
         self._find_restart, self._everyone = find_restart, [(0, channel.size - 1)]
         self._groups: dict[str, Comparison] = {}
         self._retired: dict[str, float | None] = {}
@@ -90,7 +94,7 @@ class Watchdog:
     def start_afresh(self) -> None:
         """The channel now leads to other peers."""
         self.departures = Departures(self.channel)
-        self.inquiries = Inquiries(self.channel, self.pace, self.departures, 0)
+        self.inquiries = Inquiries(self.channel, self.pace, self.departures, self.examiners, 0)
         for ledger in self.ledgers:
             self._groups[ledger.key] = Comparison(ledger, self.channel)
             ledger.is_disputed = ledger in self._conflicts
@@ -263,6 +267,7 @@ class Watchdog:
         gone, ledgers = self.departures.known, {each.key: each for each in self.ledgers}
         waits = self.waits.lasting(now, 0).values() if gone else ()
         is_lost = self.verdicts.follow_losses(now, waits, gone, ledgers, self._askers)
+        questions = [each.question(now, self.is_leaving) for each in list(self.examiners.values())]
         may_warn = self._stalls.due(now, self._long_waits(now))
         for ledger, conflict in list(self._conflicts.items()):
             if dispute := dispute_of(ledger, conflict):
@@ -276,6 +281,8 @@ class Watchdog:
             del self.broken[ledger]
         if is_lost and now >= self._next_loss_inquiry:
             return Inquiry(self.rank, self._everyone, None, True, None, known)
+        if question := next(filter(None, questions), None):
+            return Inquiry(self.rank, self._everyone, question=question)
         return None if may_warn is None else Inquiry(self.rank, self._everyone, may_warn=may_warn)
 
     def _long_waits(self, now: float) -> dict[object, Wait]:
@@ -285,6 +292,10 @@ class Watchdog:
         return self._groups.get(inquiry.dispute.key) if inquiry.dispute else None
 
     def _statement(self, inquiry: Inquiry, ledger: Ledger | None, now: float) -> Statement:
+        if question := inquiry.question:
+            examiner = self.examiners.get(question.topic)
+            answer = examiner.answer(question) if examiner else Answer()
+            return self.testimony.of_answer(answer, self.last)
         if inquiry.dispute:
             if ledger and (not inquiry.dispute.route or self.rank in inquiry.dispute.calls):
                 ledger.is_disputed = True
@@ -327,7 +338,10 @@ class Watchdog:
                     if asked and (need.key, need.ranks) == (asked.key, asked.ranks):
                         del self.broken[each]
             self._settled.notify_all()
-        if not (dispute or inquiry.is_into_a_loss):
+        if question := inquiry.question:
+            if examiner := self.examiners.get(question.topic):
+                examiner.conclude(now, question, report)
+        elif not (dispute or inquiry.is_into_a_loss):
             self._stalls.note_verdict(
                 now, *self._stated_waits, verdict, inquiry.may_warn, is_author
             )

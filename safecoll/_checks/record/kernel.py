@@ -153,6 +153,8 @@ def _kernel(name: str, operator: dispatcher.Operator, ledger_of: LedgerOf) -> Ca
         try:
             if ledger and found and is_sound:
                 ledger.record(found, None, receipt, is_async, tag)
+                if ledger.tracer and has_op and receipt[0]:
+                    ledger.tracer(ledger, _flat(args[group_at - 1 : group_at]), op)
             results.extend(starmap(redispatch, ((keys & below, *args),)))
             if ledger and found and not is_sound:
                 ledger.record(found, None, receipt, True, tag)

@@ -88,6 +88,8 @@ class Ledger(Alarm):
         self.count = self.retractions = 0
         self.transfers: Transfers | None = None
         self.progress = progress
+        # Under `trace_nans`, it is given this ledger, each reduction's input, and its op.
+        self.tracer: Callable[[Ledger, Sequence[Tensor], str | None], None] | None = None
         # Whether a rank may leave calls out, as it may those that make groups which it is not in.
         self.has_optional_calls = False
         # Whether a transfer may have been posted before the checks began, and paired since.

@@ -1,0 +1,34 @@
+"""Brings a small result to the host without waiting for the device."""
+
+from __future__ import annotations
+
+import collections
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# Releasing pinned memory calls CUDA, which would spoil a capture if the watchdog did it.
+_pinned: collections.deque[Reading] = collections.deque()
+
+
+class Reading:
+    def __init__(self, tensor: Tensor) -> None:
+        self._values: list[Any] | None = None
+        self._copies: list[Tensor] = []
+        if not tensor.is_cuda:
+            self._values = tensor.tolist()
+            return
+        while _pinned and _pinned[0].values() is not None:
+            _pinned.popleft()._copies = []
+        # The second lands after the first, and so shows that it is whole.
+        for source in (tensor, tensor.new_ones(1)):
+            copy = torch.zeros(source.shape, dtype=source.dtype, device="cpu", pin_memory=True)
+            self._copies.append(copy.copy_(source, non_blocking=True))
+        _pinned.append(self)
+
+    def values(self) -> list[Any] | None:
+        """None until the device has got that far. It makes no CUDA call."""
+        if self._values is None and self._copies and self._copies[1].tolist() == [1]:
+            self._values = self._copies[0].tolist()
+        return self._values

@@ -1,0 +1,71 @@
+"""What a test's ranks do around its body."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import pickle
+import sys
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import torch
+
+from safecoll._collectives.lifecycle import destroy_process_group, init_process_group
+from safecoll._configure import configure
+from safecoll._patch import patch
+from safecoll._torch import groups, torch_dist
+
+STARTING_SECONDS = 120.0
+LOOPBACK = (
+    {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    if os.name == "posix"
+    else {}
+)
+# NCCL refuses two ranks on one GPU unless it takes them for two hosts.
+SHARED_GPU = {
+    "NCCL_HOSTID": "safecoll-test-{rank}",
+    "NCCL_SOCKET_IFNAME": "lo",
+    "NCCL_NET": "Socket",
+    "NCCL_IB_DISABLE": "1",
+    "NCCL_P2P_DISABLE": "1",
+    "NCCL_SHM_DISABLE": "1",
+    "NCCL_NVLS_ENABLE": "0",
+}
+
+
+def yield_to_other_ranks() -> None:
+    """Gloo's socket thread spins. With more ranks than cores, it must not preempt the others."""
+    with contextlib.suppress(AttributeError, OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
+def join(size: int, folder: str, backend: str, timeout: float, rank: int) -> None:
+    yield_to_other_ranks()
+    os.environ.update(LOOPBACK, RANK=str(rank), WORLD_SIZE=str(size))
+    os.environ.update(LOCAL_RANK=str(rank), LOCAL_WORLD_SIZE=str(size))
+    options: dict[str, Any] = {}
+    if backend == "nccl":
+        if size > (gpus := torch.cuda.device_count()):
+            os.environ.update({name: value.format(rank=rank) for name, value in SHARED_GPU.items()})
+        os.environ["LOCAL_RANK"] = str(rank % gpus)
+        torch.cuda.set_device(device := torch.device("cuda", rank % gpus))
+        options = groups.binding_to(device)
+    configure(shm_dir=folder)
+    patch()
+    store = torch_dist.FileStore(os.path.join(folder, "store"), -1)
+    # Longer than the test's, so that a hang is shown as one.
+    longer = timedelta(seconds=timeout + STARTING_SECONDS)
+    init_process_group(backend, store=store, rank=rank, world_size=size, timeout=longer, **options)
+
+
+def work_and_leave(work: bytes, rank: int) -> object:
+    result = pickle.loads(work)()
+    if torch_dist.is_initialized():
+        destroy_process_group()
+    return result
+
+
+def discarding(body: Callable[..., object], /, *args: object, **kwargs: object) -> None:
+    body(*args, **kwargs)

@@ -39,10 +39,12 @@ bench: $(VENV)/$(if $(filter gloo,$(BACKEND)),trainers,installed)
 	$(BIN)/python -m benchmarks.checks_cost --backend $(BACKEND)
 	$(BIN)/python -m benchmarks.common_calls --backend $(BACKEND)
 	$(BIN)/python -m benchmarks.compiled --backend $(BACKEND)
+	$(BIN)/python -m benchmarks.replicas --backend $(BACKEND)
 ifeq ($(BACKEND),gloo)
 	$(BIN)/python -m benchmarks.faults
 	$(BIN)/python -m benchmarks.many_ranks
 	$(BIN)/python -m benchmarks.helpers
+	$(BIN)/python -m benchmarks.kit
 endif
 
 clean:

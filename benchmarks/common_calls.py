@@ -126,6 +126,35 @@ def small_calls(join):
     report("a call of DDP or FSDP", measures, 100, {"checks on": target})
 
 
+def transfers(join):
+    """A transfer's wait is mostly for the peer, so this times posting it, and waits afterwards."""
+    tensor = torch.zeros(4, device=join(torch_dist))
+    peer, count = 1 - torch_dist.get_rank(), 100
+
+    def posting(level, module):
+        handles = []
+        post = module.irecv if peer == 0 else module.isend
+        measure = at_level(level, lambda: handles.append(post(tensor, peer)), count)
+
+        def measure_and_finish():
+            seconds = measure()
+            while handles:
+                handles.pop(0).wait()
+            torch_dist.barrier()
+            return seconds
+
+        return measure_and_finish
+
+    def round_trip(module):
+        for call in (module.send, module.recv)[:: 1 if peer else -1]:
+            call(tensor, peer)
+
+    both = (functools.partial(round_trip, module) for module in (torch_dist, safecoll))
+    compare("`send` and `recv`, there and back", *both, 1.25, repeats=50)
+    measures = {"torch": posting("off", torch_dist), "safecoll": posting("on", safecoll)}
+    report("posting an `isend`", measures, 100, {"safecoll": 1.25})
+
+
 def host_bound_step(join):
     """A transformer whose layers are too narrow to keep a core busy, with a bucket for each."""
     device, width = join(torch_dist), 32
@@ -172,5 +201,6 @@ if __name__ == "__main__":
     if not IS_DOUBLE:
         harness.launch(host_bound_step, chosen.ranks, backend=chosen.backend)
     if chosen.backend == "gloo":
+        harness.launch(transfers, 2)
         for ranks in (2, 8):
             harness.launch(the_check_alone, ranks)

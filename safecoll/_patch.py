@@ -41,6 +41,11 @@ class _Scope:
 
 
 def is_patched() -> bool:
+    """Whether `patch()` is in effect.
+
+    Example:
+        >>> assert not dist.is_patched()
+    """
     return bool(patched)
 
 
@@ -49,6 +54,13 @@ def patch() -> _Scope:
 
     Call it before importing the code that communicates. After `init_process_group`, every rank
     must call it at the same point. Calling it again does nothing. It is also a context manager.
+
+    Raises:
+        RuntimeError: if the checks cannot start, and `checks` is "strict" or "debug".
+
+    Example:
+        >>> with dist.patch():
+        ...     torch.distributed.all_reduce(torch.ones(2, 2)[:, 0])
     """
     global _were_checks_running
     with _lock:
@@ -69,7 +81,11 @@ def patch() -> _Scope:
 
 
 def unpatch() -> None:
-    """Undo `patch()`, and end the checks that it started. What others replaced since is kept."""
+    """Undo `patch()`, and end the checks that it started. What others replaced since is kept.
+
+    Example:
+        >>> dist.unpatch()
+    """
     with _lock:
         if not patched:
             return

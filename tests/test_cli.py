@@ -1,3 +1,4 @@
+import os
 import re
 import sys
 
@@ -23,14 +24,15 @@ def test_selftest_uses_the_ranks_of_torchrun():
 
 
 def test_selftest_fails_when_safecoll_is_wrong(tmp_path):
-    (script := tmp_path / "broken.py").write_text(
+    (tmp_path / "sitecustomize.py").write_text(
         "import safecoll, torch\n"
-        "from safecoll._cli import hazards, main\n"
+        "from safecoll._cli import hazards\n"
         "safecoll.all_reduce = torch.distributed.all_reduce\n"
-        "if len(hazards.HAZARDS) > 2: del hazards.HAZARDS[2:]\n"
-        "if __name__ == '__main__': raise SystemExit(main(['selftest']))"
+        "del hazards.HAZARDS[2:]\n"
     )
-    assert "safecoll 1 of 2" in run([sys.executable, script], status=1)
+    path = {"PYTHONPATH": os.pathsep.join([str(tmp_path), str(ROOT)])}
+    command = [sys.executable, "-m", "safecoll", "selftest"]
+    assert "safecoll 1 of 2" in run(command, status=1, env=path)
 
 
 def test_the_example_trains():

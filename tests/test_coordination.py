@@ -135,14 +135,14 @@ def test_without_a_group():
 
 @on_ranks(2)
 def test_being_inside_a_turn_is_a_fact_about_a_thread(rank, join):
-    from safecoll._coordination import main_rank
+    from safecoll._coordination import meeting
 
     def from_another_thread():
         with concurrent.futures.ThreadPoolExecutor() as pool:
-            return pool.submit(lambda: main_rank._thread.is_in_a_turn).result()
+            return pool.submit(lambda: meeting._thread.is_in_a_turn).result()
 
     join()
-    assert dist.run_on_main(lambda: (main_rank._thread.is_in_a_turn, from_another_thread())) == (
+    assert dist.run_on_main(lambda: (meeting._thread.is_in_a_turn, from_another_thread())) == (
         True,
         False,
     )

@@ -1,16 +1,19 @@
 """Every Python example in the README and the docs runs, on two ranks."""
 
+import doctest
+import inspect
 import re
 
 import pytest
 import torch
 
 import safecoll
+import safecoll.testing
 from benchmarks import plot
 from tests.programs import ROOT
 from tests.ranks import on_ranks
 
-PAGES = {page.name: page for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
+PAGES = {page.name: page for page in [*ROOT.glob("*.md"), *sorted((ROOT / "docs").glob("*.md"))]}
 EXAMPLES = {
     name: blocks
     for name, page in PAGES.items()
@@ -42,3 +45,38 @@ def test_the_plot_shows_the_current_figures():
     drawn = sum(len(rows) for _, rows in plot.sections(page))
     assert drawn == len(re.findall(r"\(target \d\.\d\dx", page)) > 0
     assert plot.PLOT.read_text("utf-8") == plot.draw(page), "run python -m benchmarks.plot"
+
+
+PUBLIC = {
+    f"{module.__name__}.{name}": each
+    for module in (safecoll, safecoll.functional, safecoll.testing)
+    for name in getattr(module, "__all__", vars(module))
+    if type(each := getattr(module, name)) is type(lambda: 0)
+    and each.__module__.startswith("safecoll")
+    and not (name.startswith("_") or (hasattr(each, "__wrapped__") and "init_" in name))
+}
+
+
+@pytest.mark.parametrize("name", PUBLIC)
+def test_a_docstring_has_the_arguments_the_errors_and_an_example(name):
+    text, parameters = PUBLIC[name].__doc__, inspect.signature(PUBLIC[name]).parameters
+    described = ", ".join(re.findall(r"^ {4,8}([\w, ]+): ", text, re.MULTILINE)).split(", ")
+    assert set(parameters) - {"kwargs"} <= set(described)
+    assert "Example:" in text and ("Raises:" in text or not parameters)
+
+
+def run_examples(names, **known):
+    for name in names:
+        own = {"torch": torch, "dist": safecoll, "functional": safecoll.functional, **known}
+        test = doctest.DocTestParser().get_doctest(PUBLIC[name].__doc__, own, name, name, 0)
+        assert doctest.DocTestRunner().run(test) == (0, len(test.examples)), name
+
+
+@on_ranks(2)
+def test_the_examples_in_docstrings(rank, join):
+    join()
+    run_examples([name for name in PUBLIC if ".testing." not in name], rank=rank)
+
+
+def test_the_examples_in_the_test_kits_docstrings():
+    run_examples([name for name in PUBLIC if ".testing." in name])

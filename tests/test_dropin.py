@@ -331,7 +331,8 @@ def test_type_hints_resolve():
     public = [getattr(dist, name) for name in {*REPLACED, *OWN_NAMES} - {"functional"}]
     public += [getattr(dist.functional, name) for name in dist.functional.__all__]
     for each in public:
-        assert typing.get_type_hints(each.__init__ if isinstance(each, type) else each), each
+        is_built_here = isinstance(each, type) and "__init__" in vars(each)
+        assert typing.get_type_hints(each.__init__ if is_built_here else each), each
     assert "backend" in typing.get_type_hints(dist.init_process_group)
 
 

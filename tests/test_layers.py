@@ -95,6 +95,7 @@ def test_private_torch_names_and_versions_are_in_one_package():
 def test_what_a_job_does_not_use_is_not_imported():
     python("""
         import sys, torch, safecoll
+        assert not [name for name in sys.modules if name.startswith("safecoll._checks.detectors")]
         safecoll.init_process_group("gloo", store=safecoll.HashStore(), rank=0, world_size=1)
         safecoll.all_reduce(torch.ones(2, 2).t())
         unused = ("_compile", "_cli", "_backends.direct", "_backends.libnccl", "testing")

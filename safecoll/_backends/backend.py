@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -21,10 +21,12 @@ from safecoll._buffers.layout import WIRE_DTYPES
 from safecoll._buffers.reductions import Reduction
 from safecoll._buffers.staging import Stage, shaped
 from safecoll._buffers.work import Handle, PendingCopies, QueuedHandle, QueuedTransfer
-from safecoll._checks.record.ledger import Ledger
 from safecoll._torch import devices, groups
 from safecoll._torch import operations as ops
 from safecoll._torch.operations import Operation, Step
+
+if TYPE_CHECKING:
+    from safecoll._checks.record.ledger import Ledger
 
 MAX_TAG = 2**31 - 1
 NO_DTYPES: dict[str | None, frozenset[torch.dtype]] = dict.fromkeys(

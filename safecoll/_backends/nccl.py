@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -14,12 +14,14 @@ from safecoll._backends.transport import Transport
 from safecoll._buffers import reductions
 from safecoll._buffers.reductions import Reduction
 from safecoll._buffers.staging import Stage
-from safecoll._checks.record.ledger import Ledger
 from safecoll._config import settings
 from safecoll._errors import log
 from safecoll._torch import nccl
 from safecoll._torch import operations as ops
 from safecoll._torch.operations import Operation, Step
+
+if TYPE_CHECKING:
+    from safecoll._checks.record.ledger import Ledger
 
 
 class Nccl(Backend):

@@ -31,7 +31,21 @@ def all_to_all_single(
     async_op: bool = False,
     **kwargs: Any,
 ) -> MaybeWork:
-    """Split `input` along dimension 0, send part r to rank r, and join what arrives in `output`."""
+    """Split `input` along dimension 0, send part r to rank r, and join what arrives in `output`.
+
+    Args:
+        output, input: the destination and the input.
+        output_split_sizes, input_split_sizes: the rows from and to each rank; by default equal.
+        group: by default all ranks.
+        async_op: return a handle at once, in place of waiting.
+
+    Raises:
+        TypeError, ValueError: for a bad argument, before anything is sent.
+        MismatchError, LostRankError: if the ranks disagree, or one is gone.
+
+    Example:
+        >>> dist.all_to_all_single(torch.empty(3), torch.ones(2 * rank + 2), [1, 2], [rank + 1] * 2)
+    """
     if is_compiling():
         args = output, input, output_split_sizes, input_split_sizes, group, async_op
         return traced(all_to_all_single, "output", args, kwargs)
@@ -104,7 +118,21 @@ def all_to_all(
     async_op: bool = False,
     **kwargs: Any,
 ) -> MaybeWork:
-    """Send input r to rank r, and write what rank r sends to output r. Sizes may differ."""
+    """Send input r to rank r, and write what rank r sends to output r. Sizes may differ.
+
+    Args:
+        output_tensor_list: a destination for each rank.
+        input_tensor_list: an input for each rank.
+        group: by default all ranks.
+        async_op: return a handle at once, in place of waiting.
+
+    Raises:
+        TypeError, ValueError: for a bad argument, before anything is sent.
+        MismatchError, LostRankError: if the ranks disagree, or one is gone.
+
+    Example:
+        >>> dist.all_to_all(list(torch.empty(2, 3)), list(torch.ones(2, 3)))
+    """
     if is_compiling():
         args = output_tensor_list, input_tensor_list, group, async_op
         return traced(all_to_all, "output_tensor_list", args, kwargs)

@@ -51,9 +51,21 @@ def barrier(
 ) -> MaybeWork:
     """Finish this rank's earlier work, on its device too, then wait for every rank to do so.
 
-    With `async_op`, this call waits for the device and the handle's `wait()` for the ranks. The
-    wait for the whole device is left out with `sync_device=False`, and while a send or a receive
-    is unfinished there. Barriers with different `name`s are a mismatch; an unnamed one matches any.
+    Args:
+        group: by default all ranks.
+        async_op: wait here for the device, and in the handle's `wait()` for the ranks.
+        device_ids: this rank's devices, if they cannot be told otherwise.
+        timeout: by default the group's.
+        name: barriers with different names are a mismatch. An unnamed one matches any.
+        sync_device: False leaves out the wait for the whole device, as an unfinished send or
+            receive does.
+
+    Raises:
+        TypeError, ValueError: for a bad argument, before anything is sent.
+        MismatchError, LostRankError: if the ranks disagree, or one is gone.
+
+    Example:
+        >>> dist.barrier(name="saved")
     """
     if is_compiling():
         args = group, async_op, device_ids, timeout

@@ -33,7 +33,21 @@ def all_gather(
     async_op: bool = False,
     **kwargs: Any,
 ) -> MaybeWork:
-    """Write each rank's `tensor` to its entry of `tensor_list`. Sizes may differ by rank."""
+    """Write each rank's `tensor` to its entry of `tensor_list`. Sizes may differ by rank.
+
+    Args:
+        tensor_list: a destination for each rank.
+        tensor: the input.
+        group: by default all ranks.
+        async_op: return a handle at once, in place of waiting.
+
+    Raises:
+        TypeError, ValueError: for a bad argument, before anything is sent.
+        MismatchError, LostRankError: if the ranks disagree, or one is gone.
+
+    Example:
+        >>> dist.all_gather([torch.empty(1), torch.empty(2)], torch.ones(rank + 1))
+    """
     if is_compiling():
         return traced(all_gather, "tensor_list", (tensor_list, tensor, group, async_op), kwargs)
     fast = None if kwargs else for_safe_tensor(group, tensor)
@@ -70,7 +84,21 @@ def all_gather_single(
     async_op: bool = False,
     **kwargs: Any,
 ) -> MaybeWork:
-    """Write every rank's `input_tensor`, in rank order, to `output_tensor` of any shape."""
+    """Write every rank's `input_tensor`, in rank order, to `output_tensor` of any shape.
+
+    Args:
+        output_tensor: with the elements of one input for each rank.
+        input_tensor: the input.
+        group: by default all ranks.
+        async_op: return a handle at once, in place of waiting.
+
+    Raises:
+        TypeError, ValueError: for a bad argument, before anything is sent.
+        MismatchError, LostRankError: if the ranks disagree, or one is gone.
+
+    Example:
+        >>> dist.all_gather_single(torch.empty(2, 3), torch.ones(3))
+    """
     name = "all_gather_single"
     return _all_gather_flat(name, output_tensor, input_tensor, group, async_op, kwargs)
 
@@ -82,7 +110,21 @@ def all_gather_into_tensor(
     async_op: bool = False,
     **kwargs: Any,
 ) -> MaybeWork:
-    """Write every rank's `input_tensor`, in rank order, to `output_tensor` of any shape."""
+    """Write every rank's `input_tensor`, in rank order, to `output_tensor` of any shape.
+
+    Args:
+        output_tensor: with the elements of one input for each rank.
+        input_tensor: the input.
+        group: by default all ranks.
+        async_op: return a handle at once, in place of waiting.
+
+    Raises:
+        TypeError, ValueError: for a bad argument, before anything is sent.
+        MismatchError, LostRankError: if the ranks disagree, or one is gone.
+
+    Example:
+        >>> dist.all_gather_into_tensor(torch.empty(2, 3), torch.ones(3))
+    """
     name = "all_gather_into_tensor"
     return _all_gather_flat(name, output_tensor, input_tensor, group, async_op, kwargs)
 
@@ -130,7 +172,21 @@ def all_gather_coalesced(
     async_op: bool = False,
     **kwargs: Any,
 ) -> Any:
-    """Write rank r's inputs to `output_tensor_lists[r]`. Returns a future if `async_op`."""
+    """Write rank r's inputs to `output_tensor_lists[r]`. Returns a future if `async_op`.
+
+    Args:
+        output_tensor_lists: for each rank, a destination for each input.
+        input_tensor_list: the inputs.
+        group: by default all ranks.
+        async_op: return a handle at once, in place of waiting.
+
+    Raises:
+        TypeError, ValueError: for a bad argument, before anything is sent.
+        MismatchError, LostRankError: if the ranks disagree, or one is gone.
+
+    Example:
+        >>> dist.all_gather_coalesced([[torch.empty(2)], [torch.empty(2)]], [torch.ones(2)])
+    """
     if is_compiling():
         args = output_tensor_lists, input_tensor_list, group, async_op
         return traced(all_gather_coalesced, "output_tensor_lists", args, kwargs)
@@ -172,7 +228,22 @@ def gather(
     group_dst: int | None = None,
     **kwargs: Any,
 ) -> MaybeWork:
-    """Write each rank's `tensor` to its entry of the destination rank's `gather_list`."""
+    """Write each rank's `tensor` to its entry of the destination rank's `gather_list`.
+
+    Args:
+        tensor: the input.
+        gather_list: on the destination rank, a tensor for each rank.
+        dst, group_dst: the destination, as a global rank or as a rank of the group.
+        group: by default all ranks.
+        async_op: return a handle at once, in place of waiting.
+
+    Raises:
+        TypeError, ValueError: for a bad argument, before anything is sent.
+        MismatchError, LostRankError: if the ranks disagree, or one is gone.
+
+    Example:
+        >>> dist.gather(torch.ones(3), None if rank else list(torch.empty(2, 3)), dst=0)
+    """
     if dst is None and group_dst is None:
         dst = 0
     if is_compiling():
@@ -207,7 +278,22 @@ def gather_single(
     group_dst: int | None = None,
     **kwargs: Any,
 ) -> MaybeWork:
-    """Write every rank's `tensor`, in rank order, to the destination rank's `gather_tensor`."""
+    """Write every rank's `tensor`, in rank order, to the destination rank's `gather_tensor`.
+
+    Args:
+        tensor: the input.
+        gather_tensor: on the destination rank, room for every rank's elements.
+        dst, group_dst: the destination, as a global rank or as a rank of the group.
+        group: by default all ranks.
+        async_op: return a handle at once, in place of waiting.
+
+    Raises:
+        TypeError, ValueError: for a bad argument, before anything is sent.
+        MismatchError, LostRankError: if the ranks disagree, or one is gone.
+
+    Example:
+        >>> dist.gather_single(torch.ones(3), None if rank else torch.empty(2, 3), dst=0)
+    """
     if dst is None and group_dst is None:
         dst = 0
     if is_compiling():
@@ -236,5 +322,20 @@ def gather_into_tensor(
     group_dst: int | None = None,
     **kwargs: Any,
 ) -> MaybeWork:
-    """Another name for `gather_single`."""
+    """Another name for `gather_single`.
+
+    Args:
+        tensor: the input.
+        gather_tensor: on the destination rank, room for every rank's elements.
+        dst, group_dst: the destination, as a global rank or as a rank of the group.
+        group: by default all ranks.
+        async_op: return a handle at once, in place of waiting.
+
+    Raises:
+        TypeError, ValueError: for a bad argument, before anything is sent.
+        MismatchError, LostRankError: if the ranks disagree, or one is gone.
+
+    Example:
+        >>> dist.gather_into_tensor(torch.ones(3), None if rank else torch.empty(2, 3), dst=0)
+    """
     return gather_single(tensor, gather_tensor, dst, group, async_op, group_dst, **kwargs)

@@ -39,7 +39,18 @@ init_device_mesh = _starting_the_checks(device_mesh.init_device_mesh)
 
 
 def destroy_process_group(group: Group = None) -> None:
-    """Destroy a group. Destroying the default group destroys all, and ends the checks."""
+    """Destroy a group. Destroying the default group destroys all, and ends the checks.
+
+    Args:
+        group: by default the default one.
+
+    Raises:
+        ValueError: if it is not a live group.
+
+    Example:
+        >>> dist.barrier(group := dist.new_group([0, 1]))
+        >>> dist.destroy_process_group(group)
+    """
     if group is None or group is c10d.GroupMember.WORLD:
         session.stop("destroyed")
         _communicator.forget_all()

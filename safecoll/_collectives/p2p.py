@@ -30,7 +30,21 @@ def send(
     group_dst: int | None = None,
     **kwargs: Any,
 ) -> None:
-    """Send `tensor` to another rank and wait for it to leave."""
+    """Send `tensor` to another rank and wait for it to leave.
+
+    Args:
+        tensor: of the dtype and the number of elements that the peer receives.
+        dst, group_dst: the destination, as a global rank or as a rank of the group.
+        group: by default all ranks.
+        tag: pairs it with the peer's half. NCCL ignores it, and pairs by order alone.
+
+    Raises:
+        TypeError, ValueError: for a bad argument, before anything is sent.
+        MismatchError, LostRankError: if the ranks disagree, or one is gone.
+
+    Example:
+        >>> _ = dist.recv(torch.empty(2), src=0) if rank else dist.send(torch.ones(2), dst=1)
+    """
     if is_compiling():
         traced(send, "", (tensor, dst, group, tag, group_dst), kwargs)
         return
@@ -50,7 +64,21 @@ def recv(
     group_src: int | None = None,
     **kwargs: Any,
 ) -> int:
-    """Receive into `tensor`, from any rank if none is named. Returns the sender's global rank."""
+    """Receive into `tensor`, from any rank if none is named. Returns the sender's global rank.
+
+    Args:
+        tensor: of the dtype and the number of elements that the peer sends.
+        src, group_src: the source, as a global rank or as a rank of the group.
+        group: by default all ranks.
+        tag: pairs it with the peer's half. NCCL ignores it, and pairs by order alone.
+
+    Raises:
+        TypeError, ValueError: for a bad argument, before anything is sent.
+        MismatchError, LostRankError: if the ranks disagree, or one is gone.
+
+    Example:
+        >>> sender = dist.recv(torch.empty(2)) if rank else dist.send(torch.ones(2), dst=1)
+    """
     if is_compiling():
         if src is None and group_src is None:
             return int(run_eagerly(recv, tensor, None, group, tag, **kwargs))
@@ -81,7 +109,22 @@ def isend(
     group_dst: int | None = None,
     **kwargs: Any,
 ) -> MaybeWork:
-    """Start sending `tensor`. The message is delivered even if the handle is dropped."""
+    """Start sending `tensor`. The message is delivered even if the handle is dropped.
+
+    Args:
+        tensor: it must not be written until the handle's `wait()`.
+        dst, group_dst: the destination, as a global rank or as a rank of the group.
+        group: by default all ranks.
+        tag: pairs it with the peer's half. NCCL ignores it, and pairs by order alone.
+
+    Raises:
+        TypeError, ValueError: for a bad argument, before anything is sent.
+        MismatchError, LostRankError: if the ranks disagree, or one is gone.
+
+    Example:
+        >>> handle = dist.isend(torch.ones(2), 1 - rank)
+        >>> assert dist.recv(torch.empty(2), 1 - rank) == 1 - rank and handle.wait()
+    """
     if is_compiling():
         return run_eagerly(isend, tensor, dst, group, tag, group_dst, **kwargs)
     if "group_src" in kwargs and sys._getframe(1).f_code is c10d.batch_isend_irecv.__code__:
@@ -103,7 +146,23 @@ def irecv(
     group_src: int | None = None,
     **kwargs: Any,
 ) -> MaybeWork:
-    """Start receiving into `tensor`, from any rank if none is named."""
+    """Start receiving into `tensor`, from any rank if none is named.
+
+    Args:
+        tensor: it must not be used until the handle's `wait()`.
+        src, group_src: the source, as a global rank or as a rank of the group.
+        group: by default all ranks.
+        tag: pairs it with the peer's half. NCCL ignores it, and pairs by order alone.
+
+    Raises:
+        TypeError, ValueError: for a bad argument, before anything is sent.
+        MismatchError, LostRankError: if the ranks disagree, or one is gone.
+
+    Example:
+        >>> handle = dist.irecv(torch.empty(2), 1 - rank)
+        >>> dist.send(torch.ones(2), 1 - rank)
+        >>> assert handle.wait()
+    """
     if is_compiling():
         return run_eagerly(irecv, tensor, src, group, tag, group_src, **kwargs)
     fast = None if kwargs else for_safe_tensor(group, tensor)
@@ -167,7 +226,21 @@ def check_op(op: object) -> None:
 
 
 class P2POp(c10d.P2POp):  # type: ignore[misc]
-    """One entry of `batch_isend_irecv`. `op` is `isend` or `irecv`, safecoll's or torch's."""
+    """One entry of `batch_isend_irecv`.
+
+    Args:
+        op: `isend` or `irecv`, safecoll's or torch's.
+        tensor: what to send, or where to receive.
+        peer, group_peer: as a global rank or as a rank of the group.
+        group: by default all ranks.
+        tag: pairs it with the peer's half. NCCL ignores it, and pairs by order alone.
+
+    Raises:
+        TypeError, ValueError: for a bad argument, before anything is sent.
+
+    Example:
+        >>> sending = dist.P2POp(dist.isend, torch.ones(2), 1 - rank)
+    """
 
     def __new__(cls, *args: Any, **kwargs: Any) -> P2POp:
         return object.__new__(cls)
@@ -197,7 +270,19 @@ class P2POp(c10d.P2POp):  # type: ignore[misc]
 
 
 def batch_isend_irecv(p2p_op_list: Sequence[Any]) -> list[Work]:
-    """Start several sends and receives together, and return their handles."""
+    """Start several sends and receives together, and return their handles.
+
+    Args:
+        p2p_op_list: a `P2POp` for each, all on one group.
+
+    Raises:
+        TypeError, ValueError: for a bad argument, before anything is sent.
+        MismatchError, LostRankError: if the ranks disagree, or one is gone.
+
+    Example:
+        >>> batch = [dist.P2POp(op, torch.ones(2), 1 - rank) for op in (dist.isend, dist.irecv)]
+        >>> assert all(handle.wait() for handle in dist.batch_isend_irecv(batch))
+    """
     if is_compiling():
         return run_eagerly(batch_isend_irecv, p2p_op_list)  # type: ignore[no-any-return]
     is_list = isinstance(p2p_op_list, (list, tuple)) and p2p_op_list

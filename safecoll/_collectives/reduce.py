@@ -30,10 +30,22 @@ def all_reduce(
     out: Tensor | None = None,
     **kwargs: Any,
 ) -> MaybeWork:
-    """Reduce `tensor` over the group, in place.
+    """Reduce `tensor` over the group, in place. Autograd does not see this call.
 
-    With `out`, a tensor of the same shape and dtype, the result goes there and `tensor` is only
-    read. `op` is a `ReduceOp` or its name, such as "mean". Autograd does not see this call.
+    Args:
+        tensor: the input, and the destination unless there is `out`.
+        op: a `ReduceOp` or its name, such as "mean".
+        group: by default all ranks.
+        async_op: return a handle at once, in place of waiting.
+        out: a tensor of the same shape and dtype for the result.
+
+    Raises:
+        TypeError, ValueError: for a bad argument, before anything is sent.
+        MismatchError, LostRankError: if the ranks disagree, or one is gone.
+
+    Example:
+        >>> dist.all_reduce(loss := torch.tensor(2.0 * rank), "mean")
+        >>> assert loss == 1
     """
     if is_compiling():
         return traced(
@@ -94,7 +106,21 @@ def all_reduce_coalesced(
     async_op: bool = False,
     **kwargs: Any,
 ) -> Any:
-    """Reduce each of `tensors` in place, in one call. Returns a future if `async_op`."""
+    """Reduce each of `tensors` in place, in one call. Returns a future if `async_op`.
+
+    Args:
+        tensors: of one dtype.
+        op: a `ReduceOp` or its name, such as "mean".
+        group: by default all ranks.
+        async_op: return a handle at once, in place of waiting.
+
+    Raises:
+        TypeError, ValueError: for a bad argument, before anything is sent.
+        MismatchError, LostRankError: if the ranks disagree, or one is gone.
+
+    Example:
+        >>> dist.all_reduce_coalesced([torch.ones(2), torch.ones(3)])
+    """
     if isinstance(tensors, Tensor):
         tensors = [tensors]
     if is_compiling():
@@ -122,7 +148,22 @@ def reduce(
     group_dst: int | None = None,
     **kwargs: Any,
 ) -> MaybeWork:
-    """Reduce `tensor` into itself on the destination rank. On the others it is only read."""
+    """Reduce `tensor` into itself on the destination rank. On the others it is only read.
+
+    Args:
+        tensor: the input.
+        dst, group_dst: the destination, as a global rank or as a rank of the group.
+        op: a `ReduceOp` or its name, such as "mean".
+        group: by default all ranks.
+        async_op: return a handle at once, in place of waiting.
+
+    Raises:
+        TypeError, ValueError: for a bad argument, before anything is sent.
+        MismatchError, LostRankError: if the ranks disagree, or one is gone.
+
+    Example:
+        >>> dist.reduce(torch.ones(2), dst=0)
+    """
     if is_compiling():
         return traced(reduce, "tensor", (tensor, dst, op, group, async_op, group_dst), kwargs)
     if not kwargs and (fast := for_safe_tensor(group, tensor, name := known_op_name(op))):

@@ -33,7 +33,22 @@ def reduce_scatter(
     async_op: bool = False,
     **kwargs: Any,
 ) -> MaybeWork:
-    """Reduce entry r of every rank's `input_list` into rank r's `output`. Sizes may differ."""
+    """Reduce entry r of every rank's `input_list` into rank r's `output`. Sizes may differ.
+
+    Args:
+        output: the destination.
+        input_list: an input for each rank.
+        op: a `ReduceOp` or its name, such as "mean".
+        group: by default all ranks.
+        async_op: return a handle at once, in place of waiting.
+
+    Raises:
+        TypeError, ValueError: for a bad argument, before anything is sent.
+        MismatchError, LostRankError: if the ranks disagree, or one is gone.
+
+    Example:
+        >>> dist.reduce_scatter(torch.empty(3), list(torch.ones(2, 3)))
+    """
     if is_compiling():
         return traced(reduce_scatter, "output", (output, input_list, op, group, async_op), kwargs)
     fast = None if kwargs else _for_safe_output(group, output, name := known_op_name(op), async_op)
@@ -61,7 +76,22 @@ def reduce_scatter_single(
     async_op: bool = False,
     **kwargs: Any,
 ) -> MaybeWork:
-    """Reduce `input` over the group, and write its r-th equal part to rank r's `output`."""
+    """Reduce `input` over the group, and write its r-th equal part to rank r's `output`.
+
+    Args:
+        output: the destination.
+        input: with the elements of one `output` for each rank.
+        op: a `ReduceOp` or its name, such as "mean".
+        group: by default all ranks.
+        async_op: return a handle at once, in place of waiting.
+
+    Raises:
+        TypeError, ValueError: for a bad argument, before anything is sent.
+        MismatchError, LostRankError: if the ranks disagree, or one is gone.
+
+    Example:
+        >>> dist.reduce_scatter_single(torch.empty(3), torch.ones(2, 3))
+    """
     return _reduce_scatter_flat("reduce_scatter_single", output, input, op, group, async_op, kwargs)
 
 
@@ -73,7 +103,22 @@ def reduce_scatter_tensor(
     async_op: bool = False,
     **kwargs: Any,
 ) -> MaybeWork:
-    """Reduce `input` over the group, and write its r-th equal part to rank r's `output`."""
+    """Reduce `input` over the group, and write its r-th equal part to rank r's `output`.
+
+    Args:
+        output: the destination.
+        input: with the elements of one `output` for each rank.
+        op: a `ReduceOp` or its name, such as "mean".
+        group: by default all ranks.
+        async_op: return a handle at once, in place of waiting.
+
+    Raises:
+        TypeError, ValueError: for a bad argument, before anything is sent.
+        MismatchError, LostRankError: if the ranks disagree, or one is gone.
+
+    Example:
+        >>> dist.reduce_scatter_tensor(torch.empty(3), torch.ones(2, 3))
+    """
     return _reduce_scatter_flat("reduce_scatter_tensor", output, input, op, group, async_op, kwargs)
 
 

@@ -30,7 +30,21 @@ def broadcast(
     group_src: int | None = None,
     **kwargs: Any,
 ) -> MaybeWork:
-    """Write the source rank's `tensor` to every other rank's."""
+    """Write the source rank's `tensor` to every other rank's.
+
+    Args:
+        tensor: the input on the source rank, and the destination on the others.
+        src, group_src: the source, as a global rank or as a rank of the group.
+        group: by default all ranks.
+        async_op: return a handle at once, in place of waiting.
+
+    Raises:
+        TypeError, ValueError: for a bad argument, before anything is sent.
+        MismatchError, LostRankError: if the ranks disagree, or one is gone.
+
+    Example:
+        >>> dist.broadcast(torch.randn(2), src=0)
+    """
     if is_compiling():
         return traced(broadcast, "tensor", (tensor, src, group, async_op, group_src), kwargs)
     fast = None if kwargs else for_safe_tensor(group, tensor)
@@ -59,7 +73,22 @@ def scatter(
     group_src: int | None = None,
     **kwargs: Any,
 ) -> MaybeWork:
-    """Write entry r of the source rank's `scatter_list` to rank r's `tensor`."""
+    """Write entry r of the source rank's `scatter_list` to rank r's `tensor`.
+
+    Args:
+        tensor: the destination.
+        scatter_list: on the source rank, an input for each rank.
+        src, group_src: the source, as a global rank or as a rank of the group.
+        group: by default all ranks.
+        async_op: return a handle at once, in place of waiting.
+
+    Raises:
+        TypeError, ValueError: for a bad argument, before anything is sent.
+        MismatchError, LostRankError: if the ranks disagree, or one is gone.
+
+    Example:
+        >>> dist.scatter(torch.empty(3), None if rank else list(torch.ones(2, 3)), src=0)
+    """
     if src is None and group_src is None:
         src = 0
     if is_compiling():

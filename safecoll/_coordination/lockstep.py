@@ -8,7 +8,6 @@ from typing import Generic, TypeVar
 
 import torch
 
-from safecoll._checks.detectors.report import name_ranks
 from safecoll._checks.record import site
 from safecoll._collectives.call import Group
 from safecoll._collectives.overrides import is_outsider
@@ -22,12 +21,34 @@ _HAS_ITEM, _ENDED, _FAILED = range(3)
 
 
 def any_rank(flag: object, *, group: Group = None) -> bool:
-    """Whether `flag` is true on any rank. Every rank gets the same answer."""
+    """Whether `flag` is true on any rank. Every rank gets the same answer.
+
+    Args:
+        flag: anything with a truth value.
+        group: by default all ranks.
+
+    Raises:
+        MismatchError, LostRankError: if a rank makes another call, or is gone.
+
+    Example:
+        >>> assert dist.any_rank(rank == 1)
+    """
     return _vote("any_rank", flag, "MAX", group)
 
 
 def all_ranks(flag: object, *, group: Group = None) -> bool:
-    """Whether `flag` is true on all ranks. Every rank gets the same answer."""
+    """Whether `flag` is true on all ranks. Every rank gets the same answer.
+
+    Args:
+        flag: anything with a truth value.
+        group: by default all ranks.
+
+    Raises:
+        MismatchError, LostRankError: if a rank makes another call, or is gone.
+
+    Example:
+        >>> assert not dist.all_ranks(rank == 1)
+    """
     return _vote("all_ranks", flag, "MIN", group)
 
 
@@ -45,6 +66,16 @@ def in_lockstep(iterable: Iterable[_T], *, group: Group = None) -> Iterable[_T]:
     """Iterate until the first rank runs out, at one small collective per item.
 
     It can be iterated once per epoch, as `iterable` can. It logs once that items were dropped.
+
+    Args:
+        iterable: such as a data loader.
+        group: by default all ranks.
+
+    Raises:
+        RuntimeError: on the other ranks, if one's iterable raises.
+
+    Example:
+        >>> assert list(dist.in_lockstep(range(2 + rank))) == [0, 1]
     """
     return _Lockstep(iterable, group)
 
@@ -75,6 +106,8 @@ class _Lockstep(Generic[_T]):
             yield held.pop()
 
     def _end(self, states: list[int], info: GroupInfo, count: int) -> None:
+        from safecoll._checks.detectors.report import name_ranks
+
         def ranks_in(wanted: int) -> str:
             return name_ranks(
                 [r for r, s in zip(info.members(), states, strict=True) if s == wanted]

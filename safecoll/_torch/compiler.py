@@ -17,6 +17,8 @@ UNSAFE_IN_CUDA_GRAPHS = tuple(filter(None, [getattr(C.Tag, "cudagraph_unsafe", N
 KEEPS_COLLECTIVES_IN_ORDER = VERSION >= (2, 8)
 # Without this, Dynamo goes on to compile the inner frames of a call that it has given up on.
 SKIPS_INNER_FRAMES = hasattr(C._dynamo.eval_frame, "set_code_exec_strategy")
+# By any optimizer and by DDP, which takes seconds.
+IMPORTED_BY_TRAINING = "torch._dynamo"
 collectives: Any = untyped_torch.ops._c10d_functional
 
 # Unlike `torch.compiler.is_compiling`, this is false in a thread that runs while another compiles.

@@ -27,7 +27,6 @@ from safecoll._torch.groups import NON_MEMBER
 from safecoll._torch.operations import ALL_REDUCE_INTO
 from safecoll.functional import _agreement as agreement
 from safecoll.functional import _packing as packing
-from safecoll.functional import _routing as routing
 from safecoll.functional._group_info import GroupInfo, info_of
 from safecoll.functional._objects import all_gather_object, broadcast_object, gather_object
 from safecoll.functional._primitives import primitive
@@ -60,8 +59,20 @@ def all_reduce(
 ) -> Any:
     """Reduce `data` over the ranks, by default to its sum. The mean of integers is a float.
 
-    `weight`, one number per rank, gives the weighted mean. A rank whose weight is 0 contributes
-    nothing, even if its value is NaN.
+    Args:
+        data: a tensor, a number, None, or any nesting of them.
+        op: a `ReduceOp` or its name, such as "mean".
+        weight: one number per rank, for the weighted mean. A rank whose weight is 0 contributes
+            nothing, even if its value is NaN.
+        dtype: the one to accumulate in and to return, as in `torch.sum`.
+        group: by default all ranks.
+
+    Raises:
+        TypeError, ValueError: for a bad argument, before anything is sent.
+        MismatchError: if keys, dtypes or shapes differ between ranks.
+
+    Example:
+        >>> assert functional.all_reduce({"loss": 2.0 * rank}, "mean")["loss"] == 1
     """
     if weight is None and dtype is None and not is_compiling():
         name = "SUM" if op is None else reductions.known_op_name(op)
@@ -94,7 +105,21 @@ def all_reduce(
 def reduce_scatter(
     data: Any, op: Op = "sum", *, dtype: torch.dtype | None = None, group: Group = None
 ) -> Any:
-    """Reduce `data` over the ranks, and return this rank's equal part of its dimension 0."""
+    """Reduce `data` over the ranks, and return this rank's equal part of its dimension 0.
+
+    Args:
+        data: tensors whose dimension 0 divides among the ranks, nested as you like.
+        op: a `ReduceOp` or its name, such as "mean".
+        dtype: the one to accumulate in and to return, as in `torch.sum`.
+        group: by default all ranks.
+
+    Raises:
+        TypeError, ValueError: for a bad argument, before anything is sent.
+        MismatchError: if keys, dtypes or shapes differ between ranks.
+
+    Example:
+        >>> assert functional.reduce_scatter(torch.arange(2)).tolist() == [2 * rank]
+    """
     name = _op_name("reduce_scatter", op)
     _check_dtype("reduce_scatter", dtype, name)
     if is_outsider("reduce_scatter", group):
@@ -125,7 +150,19 @@ def reduce_scatter(
 
 
 def all_gather(data: Any, *, group: Group = None) -> Any:
-    """Every rank's `data`, stacked along a new dimension 0."""
+    """Every rank's `data`, stacked along a new dimension 0.
+
+    Args:
+        data: a tensor, a number, None, or any nesting of them.
+        group: by default all ranks.
+
+    Raises:
+        TypeError, ValueError: for a bad argument, before anything is sent.
+        MismatchError: if keys, dtypes or shapes differ between ranks.
+
+    Example:
+        >>> assert functional.all_gather(rank).tolist() == [0, 1]
+    """
     if is_outsider("all_gather", group):
         return None
     info = info_of("all_gather", group)
@@ -133,15 +170,40 @@ def all_gather(data: Any, *, group: Group = None) -> Any:
 
 
 def gather(data: Any, dst: int | None = None, *, group: Group = None) -> Any:
-    """As `all_gather` on the global rank `dst`, by default the group's first.
+    """As `all_gather` on one rank.
 
     The other ranks get tensors of length 0, through which they can join the backward pass.
+
+    Args:
+        data: a tensor, a number, None, or any nesting of them.
+        dst: a global rank; by default the group's first.
+        group: by default all ranks.
+
+    Raises:
+        TypeError, ValueError: for a bad argument, before anything is sent.
+        MismatchError: if keys, dtypes or shapes differ between ranks.
+
+    Example:
+        >>> assert functional.gather(rank, 0).tolist() == ([] if rank else [0, 1])
     """
     return _rooted("gather", data, "dst", dst, group)
 
 
 def broadcast(data: Any, src: int | None = None, *, group: Group = None) -> Any:
-    """The `data` of the global rank `src`. The others pass the same keys, dtypes and shapes."""
+    """The `data` of one rank. The others pass the same keys, dtypes and shapes.
+
+    Args:
+        data: a tensor, a number, None, or any nesting of them.
+        src: a global rank; by default the group's first.
+        group: by default all ranks.
+
+    Raises:
+        TypeError, ValueError: for a bad argument, before anything is sent.
+        MismatchError: if keys, dtypes or shapes differ between ranks.
+
+    Example:
+        >>> assert functional.broadcast(rank, 1) == 1
+    """
     return _rooted("broadcast", data, "src", src, group)
 
 
@@ -155,7 +217,20 @@ def all_gather_cat(
 ) -> Any:
     """Every rank's `data`, joined along `dim`, in which lengths may differ or be 0.
 
-    With `return_lengths`, also returns a list of each rank's length, for each tensor in `data`.
+    Args:
+        data: a tensor, a number, None, or any nesting of them.
+        dim: the one to join along.
+        pad: the number with which to fill other dimensions up to the largest rank's.
+        return_lengths: also return each rank's length, for each tensor in `data`.
+        group: by default all ranks.
+
+    Raises:
+        TypeError, ValueError: for a bad argument, before anything is sent.
+        MismatchError: if keys, dtypes or shapes differ between ranks.
+
+    Example:
+        >>> tokens = functional.all_gather_cat(torch.ones(1, rank + 1), pad=0)
+        >>> assert tokens.tolist() == [[1, 0], [1, 1]]
     """
     return _cat("all_gather", data, None, dim, pad, return_lengths, group)
 
@@ -169,7 +244,23 @@ def gather_cat(
     return_lengths: bool = False,
     group: Group = None,
 ) -> Any:
-    """As `all_gather_cat` on the global rank `dst`. The other ranks get tensors of length 0."""
+    """As `all_gather_cat` on one rank. The other ranks get tensors of length 0.
+
+    Args:
+        data: a tensor, a number, None, or any nesting of them.
+        dst: a global rank; by default the group's first.
+        dim: the one to join along.
+        pad: the number with which to fill other dimensions up to the largest rank's.
+        return_lengths: also return each rank's length, for each tensor in `data`.
+        group: by default all ranks.
+
+    Raises:
+        TypeError, ValueError: for a bad argument, before anything is sent.
+        MismatchError: if keys, dtypes or shapes differ between ranks.
+
+    Example:
+        >>> assert len(functional.gather_cat(torch.ones(rank + 1), 0)) == (0 if rank else 3)
+    """
     return _cat("gather", data, dst, dim, pad, return_lengths, group)
 
 
@@ -182,7 +273,8 @@ def all_to_all(parts: Sequence[Tensor], *, group: Group = None) -> list[Tensor]:
         group: by default all ranks.
 
     Raises:
-        MismatchError: on every rank, if dtypes or other dimensions differ, or one's `parts` are bad.
+        MismatchError: on every rank, if dtypes or other dimensions differ, or some `parts` are
+            bad.
         ValueError: if every rank's are bad in the same way.
 
     Example:
@@ -193,6 +285,8 @@ def all_to_all(parts: Sequence[Tensor], *, group: Group = None) -> list[Tensor]:
         return []
     if is_compiling():
         return run_eagerly(all_to_all, parts, group=group)  # type: ignore[no-any-return]
+    from safecoll.functional import _routing as routing
+
     return routing.exchanged(parts, info_of("all_to_all", group))
 
 
@@ -217,6 +311,8 @@ def shift(x: Any, by: int = 1, *, group: Group = None) -> Any:
         return None
     if is_compiling():
         return run_eagerly(shift, x, by, group=group)
+    from safecoll.functional import _routing as routing
+
     info = info_of("shift", group)
     return _map(f"shift(by={by % info.size})", x, info, lambda t: routing.shifted(t, by, info))
 

@@ -15,8 +15,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from safecoll._checks.detectors.report import Report, minority_of, name_ranks, new_id, table
-from safecoll._checks.monitor import delivery
 from safecoll._checks.record import site
 from safecoll._errors import MismatchError
 from safecoll.functional._group_info import GroupInfo, info_of
@@ -53,6 +51,8 @@ def agree(
     inline = [*lengths, *[0] * _INLINE_LENGTHS][:_INLINE_LENGTHS]
     rows = exchange([int.from_bytes(digest[:7], "little"), *inline], info)
     if len({row[0] for row in rows}) > 1:
+        from safecoll._checks.detectors.report import new_id
+
         said = exchange_json([call, entries, str(site.of_caller()), new_id()], info)
         shared = _reconcile(said, info, dim)
         tensors = [_conform(leaf.tensor, shared[leaf.path]) for leaf in leaves]
@@ -67,7 +67,8 @@ def padded(call: str, leaves: list[Leaf], info: GroupInfo, dim: int, value: floa
             torch.full((), value, dtype=tensor.dtype, device="cpu")
         except RuntimeError:
             raise ValueError(
-                f"{call.partition('(')[0]}: pad is {value}, which data{path} of {tensor.dtype} cannot hold. Pass another."
+                f"{call.partition('(')[0]}: pad is {value}, which data{path} of {tensor.dtype} "
+                "cannot hold. Pass another."
             ) from None
     shapes = [list(leaf.tensor.shape) for leaf in leaves]
     stand_ins = [Leaf(leaf.path, torch.empty(leaf.tensor.dim(), device="cpu")) for leaf in leaves]
@@ -186,6 +187,9 @@ def _listed(paths: Sequence[str]) -> str:
 
 
 def _raise(said: list[Any], info: GroupInfo, subject: str, forms: Sequence[str]) -> None:
+    from safecoll._checks.detectors.report import Report, minority_of, name_ranks, table
+    from safecoll._checks.monitor import delivery
+
     members = info.members()
     rows = {rank: (form, each[2]) for rank, form, each in zip(members, forms, said, strict=True)}
     name = said[0][0].partition("(")[0]

@@ -8,7 +8,6 @@ from typing import Any, TypeVar
 
 import torch
 
-from safecoll._checks.detectors.report import name_ranks
 from safecoll._checks.record import site
 from safecoll._collectives.call import Group
 from safecoll._collectives.overrides import is_outsider
@@ -129,7 +128,12 @@ def _raise_on_all(
     call: str, verb: str, problem: Exception | None, failed: Sequence[bool], info: GroupInfo
 ) -> None:
     if any(failed):
+        from safecoll._checks.detectors.report import name_ranks
+
         reason = next(filter(None, exchange_json(problem and f"{problem!r:.300}", info)))
         ranks = name_ranks(r for r, has in zip(info.members(), failed, strict=True) if has)
-        message = f"{call}: an object does not {verb} on {ranks}: {reason}. Pass plain data, or instances of classes that every rank can import."
+        message = (
+            f"{call}: an object does not {verb} on {ranks}: {reason}. Pass plain data, or "
+            "instances of classes that every rank can import."
+        )
         raise with_message(TypeError, message) from problem

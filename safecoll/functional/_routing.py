@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from safecoll._collectives.all_to_all import all_to_all_single
+from safecoll._torch import untyped_torch
 from safecoll.functional import _agreement as agreement
 from safecoll.functional._group_info import GroupInfo, carrying_device
 
@@ -54,7 +55,8 @@ def exchanged(parts: Any, info: GroupInfo) -> list[Tensor]:
         raise ValueError(f"all_to_all: {problem}.")
     sent, ones = [len(part) for part in parts], [1] * info.size
     received = _route(torch.tensor(sent, device="cpu"), ones, ones, info).tolist()
-    return list(torch.split_with_sizes_copy(_route(rows[0], sent, received, info), received))  # type: ignore[arg-type, unused-ignore]
+    arrived = _route(rows[0], sent, received, info)
+    return list(untyped_torch.split_with_sizes_copy(arrived, received))
 
 
 def _joined(parts: Sequence[Tensor]) -> Tensor:

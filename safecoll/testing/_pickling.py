@@ -144,7 +144,9 @@ class _Pickler(pickle.Pickler):
 
     def _function(self, function: types.FunctionType) -> tuple[Any, ...]:
         known = function.__globals__
-        about = {key: known[key] for key in ("__name__", "__package__", "__file__") if key in known}
+        about: dict[str, Any] = {
+            key: known[key] for key in ("__name__", "__package__", "__file__") if key in known
+        }
         namespace = self._namespaces.setdefault(id(known), about)
         names = set(_names_in(function.__code__))
         used = {name: known[name] for name in names & known.keys()}

@@ -12,7 +12,8 @@ from typing import Any
 
 import torch
 
-from safecoll._collectives.lifecycle import destroy_process_group, init_process_group
+from safecoll._checks.monitor import session
+from safecoll._collectives.lifecycle import init_process_group
 from safecoll._configure import configure
 from safecoll._patch import patch
 from safecoll._torch import groups, torch_dist
@@ -61,9 +62,16 @@ def join(size: int, folder: str, backend: str, timeout: float, rank: int) -> Non
 
 
 def work_and_leave(work: bytes, rank: int) -> object:
-    result = pickle.loads(work)()
-    if torch_dist.is_initialized():
-        destroy_process_group()
+    try:
+        result = pickle.loads(work)()
+    except RuntimeError as error:
+        # A rank that was waiting in torch's C++ gets the backend's error, which explains nothing.
+        held = session.current.watchdog.verdicts.latest if session.current else None
+        if held and not (held.told.is_set() or hasattr(error, "report")):
+            raise held.report.error() from error
+        raise
+    # Peers that still need this rank are told. Its connections stay open for those that do not.
+    session.stop("destroyed")
     return result
 
 

@@ -25,11 +25,11 @@ from typing_extensions import Self
 
 from safecoll import _config
 from safecoll._checks.record import threads
+from safecoll._torch.compiler import IMPORTED_BY_TRAINING
 from safecoll.testing import _pickling
 
 _IS_POSIX = sys.platform != "win32"
-# An optimizer or DDP imports the second, which would take seconds on every rank.
-_PRELOADED = [__name__, "torch._dynamo", "safecoll._checks.monitor.watchdog", "safecoll.testing"]
+_PRELOADED = ["safecoll.testing", "safecoll._checks.monitor.running", IMPORTED_BY_TRAINING]
 # After a failure the other ranks get this long to end, or longer if it may be only a consequence.
 _MOMENT_SECONDS, _CAUSE_SECONDS = 0.2, 3.0
 _lock = threading.Lock()

@@ -17,7 +17,7 @@ import torch.distributed as torch_dist
 from torch import ones
 
 import safecoll as dist
-from safecoll._checks.monitor import comparison, session, store
+from safecoll._checks.monitor import comparison, running, session, store
 from safecoll._checks.record.fingerprint import Fingerprint
 from safecoll._torch import stores
 from tests.ranks import eventually, on_ranks, record_log, tcp_store
@@ -85,7 +85,7 @@ def test_a_store_that_stops_and_goes_on(rank, join, tmp_path):
         tcp_store(0, tmp_path)
         time.sleep(30)
         os._exit(0)
-    lines, session.REQUEST_SECONDS, store.REQUEST_SECONDS = record_log(), 0.5, 0.5
+    lines, running.REQUEST_SECONDS, store.REQUEST_SECONDS = record_log(), 0.5, 0.5
     dist.configure(checks="strict")
     join(store=tcp_store(1, tmp_path), hosts=2)
     try:
@@ -111,7 +111,7 @@ def test_a_store_that_stops_and_goes_on(rank, join, tmp_path):
 @pytest.mark.parametrize("fault", ["raises", "hangs"])
 @on_ranks(1)
 def test_checks_that_cannot_start(join, checks, fault):
-    lines, session._STARTING_SECONDS = record_log(), 0.2
+    lines, running._STARTING_SECONDS = record_log(), 0.2
     join(init=torch_dist.init_process_group)
     dist.configure(checks=checks)
     broken = mock.Mock()

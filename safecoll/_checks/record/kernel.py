@@ -8,7 +8,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable
 from itertools import starmap
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -16,11 +16,13 @@ from torch import Tensor
 from safecoll._buffers import layout, pending
 from safecoll._checks.record import fingerprint, site
 from safecoll._checks.record.fingerprint import Fingerprint, of_list, of_tensor, of_tensors
-from safecoll._checks.record.ledger import Ledger
 from safecoll._torch import dispatcher, frames, nccl
 from safecoll._torch.devices import Accelerator
 
-LedgerOf = Callable[[Any, str], Ledger | None]
+if TYPE_CHECKING:
+    from safecoll._checks.record.ledger import Ledger
+
+LedgerOf: TypeAlias = "Callable[[Any, str], Ledger | None]"
 
 # From an operator's arguments, its reduce op and the group's size. Later torch versions only add
 # arguments at the end.

@@ -80,7 +80,11 @@ def _on_host(operator):
         if not any(map(_cuda.double_is_capturing, streams)):
             for stream in streams:
                 _cuda.cudaStreamSynchronize(stream)
-            return tree_map(to_device, operator(*args, **kwargs))
+            # A number that torch wrapped in a tensor arrives here as a number again.
+            pairs = zip(operator._schema.arguments, args, strict=False)
+            is_unwrapped = any(str(a.type) == "Tensor" and type(v) is int for a, v in pairs)
+            chosen = operator.overloadpacket if is_unwrapped else operator
+            return tree_map(to_device, chosen(*args, **kwargs))
 
         # A capture changes nothing yet, so it runs on copies to learn the results' shapes.
         copies = {key: alias.clone() for key, (_, alias) in given.items()}

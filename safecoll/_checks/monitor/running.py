@@ -1,0 +1,243 @@
+"""The checks while they run: each group's ledger, the board, and the watchdog's thread."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import functools
+import math
+import multiprocessing.util
+import sys
+import threading
+import time
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from safecoll._checks.monitor import delivery, farewell, rounds
+from safecoll._checks.monitor.channel import Channel
+from safecoll._checks.monitor.farewell import How
+from safecoll._checks.monitor.store import REQUEST_SECONDS, JobStore, within
+from safecoll._checks.monitor.watchdog import Watchdog
+from safecoll._checks.record import fingerprint, kernel, threads
+from safecoll._checks.record.board import Board
+from safecoll._checks.record.ledger import Ledger
+from safecoll._checks.record.progress import Progress
+from safecoll._config import settings
+from safecoll._errors import Warnings
+from safecoll._torch import c10d, devices, groups, hooks, stores
+
+_TICK_SECONDS = 0.2
+_BUSY_TICK_SECONDS = 0.05
+_STARTING_SECONDS = 30.0
+_CLOSING_SECONDS = 5.0
+
+
+class Session:
+    def __init__(
+        self,
+        group: Any,
+        is_new: bool,
+        ledger_of: kernel.LedgerOf,
+        stop: Callable[[weakref.ref[Session]], None],
+        stop_at_exit: Callable[[], None],
+    ) -> None:
+        """`is_new` says that no call has been made yet. `stop` is for a group that has gone."""
+        self.group, self._warnings = weakref.ref(group), Warnings()
+        board, store = Board(group.rank()), stores.default_store()
+        self._seat, first_inquiry = within(_STARTING_SECONDS, rounds.join, store, board.rank)
+        try:
+            board.share(settings.shm_dir, self._seat.job)
+        except (OSError, ValueError) as error:
+            self._warn_of_shared_memory(error)
+        connect = stores.connector(store, REQUEST_SECONDS)
+        job_store = JobStore(connect, self._seat.prefix, stores.is_served_by_rank_0(store))
+        self.channel = Channel(group.size(), board, job_store, self._warnings)
+        self.watchdog = Watchdog(self.channel, first_inquiry, self._follow_restart)
+        self._stop = stop
+        self._by_group: dict[tuple[int, str], Ledger | None] = {}
+        self._by_backend: dict[tuple[int, str], Ledger] = {}
+        self._uses: collections.Counter[str] = collections.Counter()
+        self._ledger_lock, self._seat_lock = threading.RLock(), threading.RLock()
+        self._follows_until, self._deadline = math.inf, math.inf
+        self._used = weakref.WeakSet([] if is_new else groups.that_may_have_been_used())
+        self._new_groups: Ledger | None = None
+        self._tracer: Any = None
+        self._ending: tuple[How, BaseException | None] = "unchecked", None
+        self._thread = threading.Thread(target=self._run, name="safecoll-watchdog", daemon=True)
+        self.follow_settings()
+        self._thread.start()
+        kernel.install(ledger_of)
+        self._undos = [hooks.follow(), groups.follow_new_groups(self._note_new_group)]
+        self._finalizer = weakref.finalize(group, stop, weakref.ref(self))
+        self._finalizer.atexit = False
+        # multiprocessing ends its children without running atexit handlers.
+        self._exit_handler = multiprocessing.util.Finalize(None, stop_at_exit, exitpriority=0)
+
+    def ledger_of(self, group: Any, device_type: str) -> Ledger | None:
+        try:
+            return self._by_group[id(group), device_type]
+        except KeyError:
+            with self._ledger_lock:
+                return self._open_ledger(group, device_type)
+
+    def _open_ledger(self, group: Any, device_type: str) -> Ledger | None:
+        ranks = groups.group_ranks(group)
+        if ranks is None:  # Not registered, or not yet: its members are unknown.
+            return None
+        ledger, backend = None, groups.backend_name(group, device_type)
+        is_real = device_type in groups.device_types(group) and backend != "fake"
+        if is_real and not groups.is_resizable(group):
+            # Each backend of a group has its own order of calls.
+            ledger = self._by_backend.get((id(group), backend))
+            members = sorted(ranks, key=ranks.__getitem__)
+            ledger = ledger or self._new_ledger(group, device_type, backend, members)
+        self._by_group[id(group), device_type] = ledger
+        weakref.finalize(group, _forget, weakref.ref(self), id(group)).atexit = False
+        return ledger
+
+    def _new_ledger(self, group: Any, device_type: str, backend: str, members: list[int]) -> Ledger:
+        identity = f"{group.group_name}/{backend}/{members}"
+        self._uses[identity] += 1  # A destroyed group's name can be used again.
+        device = None if backend == "gloo" else devices.accelerator(device_type)
+        waits = self.watchdog.waits
+        is_marked = device and "nccl" in backend and device_type == "cuda" and len(members) > 1
+        if device and is_marked and not waits.progress:
+            waits.progress = Progress(device)
+        ledger = self._by_backend[id(group), backend] = Ledger(
+            f"{identity}/{self._uses[identity]}",
+            groups.group_title(group),
+            members,
+            self.channel.board,
+            self.watchdog,
+            functools.partial(_abort, weakref.ref(group), device_type),
+            device,
+            waits.progress if is_marked else None,
+        )
+        ledger.was_used_unchecked = group in self._used
+        self._apply_settings_to(ledger, backend)
+        return self._adopted(ledger)
+
+    def _adopted(self, ledger: Ledger) -> Ledger:
+        try:
+            ledger.share()
+        except OSError as error:
+            self._warn_of_shared_memory(error)
+        self.watchdog.adopt(ledger)
+        return ledger
+
+    def _note_new_group(self, ranks: Sequence[int]) -> None:
+        """Torch names groups by their order, so the calls of `new_group` have a ledger too."""
+        if self._deadline < math.inf or (world := self.group()) is None:
+            return
+        with self._ledger_lock:
+            if not self._new_groups:
+                members, board = range(self.channel.size), self.channel.board
+                ledger = Ledger("new_group", "the job", members, board, self.watchdog, bool)
+                ledger.has_optional_calls = True
+                self._new_groups = self._adopted(ledger)
+        found = fingerprint.of_new_group(ranks, groups.backend_name(world, "cpu"))
+        self._new_groups.record(found, None, [0])
+
+    def _warn_of_shared_memory(self, error: Exception) -> None:
+        message = (
+            f"shared memory in {settings.shm_dir} cannot be used, so a mismatch is found only "
+            "after its data has moved. Set SAFECOLL_SHM_DIR, or SAFECOLL_CHECKS=strict."
+        )
+        self._warnings.once("shm", message, error)
+
+    def follow_settings(self) -> None:
+        examiners = self.watchdog.examiners
+        with self._ledger_lock:
+            if settings.replicas_every and "replicas" not in examiners:
+                from safecoll._checks.monitor.drift import Drift
+
+                examiners["replicas"] = Drift(self.watchdog)
+            if settings.traces_nans and "nans" not in examiners:
+                from safecoll._checks.monitor.outbreaks import Outbreaks
+
+                examiners["nans"] = outbreaks = Outbreaks(self.watchdog)
+                self._tracer = outbreaks.tracer.look
+            for (_, backend), ledger in list(self._by_backend.items()):
+                self._apply_settings_to(ledger, backend)
+
+    def _apply_settings_to(self, ledger: Ledger, backend: str) -> None:
+        is_chosen = settings.nccl != "auto" and "nccl" in backend
+        ledger.note_nccl_setting(settings.nccl == "direct" if is_chosen else None)
+        ledger.tracer = self._tracer if settings.traces_nans else None
+
+    def forget(self, group_id: int) -> None:
+        for key in [key for key in list(self._by_group) if key[0] == group_id]:
+            self._by_group.pop(key, None)
+        for key in [key for key in list(self._by_backend) if key[0] == group_id]:
+            if ledger := self._by_backend.pop(key, None):
+                self.watchdog.retire(ledger)
+
+    def close(self, how: How) -> None:
+        kernel.uninstall()
+        uncaught = getattr(sys, "last_value", None) if how == "exited" else None
+        self._ending = how, sys.exc_info()[1] or uncaught or threads.handled_by(None)
+        while self._undos:
+            self._undos.pop()()
+        self._finalizer.detach()
+        self._exit_handler.cancel()
+        self._deadline = time.monotonic() + _CLOSING_SECONDS
+        self.watchdog.wake.set()
+        if threading.current_thread() is not self._thread:
+            self._thread.join(_CLOSING_SECONDS + 1)
+        self.watchdog.stop()
+        for examiner in self.watchdog.examiners.values():
+            examiner.close()
+        self.channel.store.close()
+        self.channel.board.close()
+        for ledger in self.watchdog.ledgers:
+            ledger.withdraw()
+        self._ending = how, None  # The error keeps its frames alive.
+        delivery.finish()
+        for stopping in self.watchdog.verdicts.stops:
+            stopping.settle(is_exiting=how == "exited")
+
+    def _follow_restart(self) -> None:
+        """Only while the job starts: later, a new round is another job's."""
+        channel, now = self.channel, time.monotonic()
+        channel.board.refresh()
+        if now > self._follows_until or not channel.spans_hosts:
+            return
+        if any(each.count >= 2 and each is not self._new_groups for each in self.watchdog.ledgers):
+            self._follows_until = min(self._follows_until, now + 3)
+        with self._seat_lock:
+            add = functools.partial(channel.store.request, "add")
+            if seat := rounds.later_seat(self._seat, channel.board.rank, add):
+                self._seat, channel.store.prefix = seat, seat.prefix
+                channel.store.put(f"joined/{channel.board.rank}", b"1")
+                channel.board.move_to(seat.job)
+                self.watchdog.start_afresh()
+
+    def _run(self) -> None:
+        watchdog = self.watchdog
+        while self._deadline == math.inf:
+            self._step()
+            watchdog.wake.wait(_BUSY_TICK_SECONDS if watchdog.is_busy else _TICK_SECONDS)
+            watchdog.wake.clear()
+            if self.group() is not c10d.GroupMember.WORLD:  # Destroyed by torch's function.
+                self._stop(weakref.ref(self))
+
+        with contextlib.suppress(Exception):  # The job is over, and has no use for a warning.
+            farewell.take_leave(watchdog, *self._ending, self._deadline)
+
+    def _step(self) -> None:
+        try:
+            self.watchdog.step(time.monotonic())
+        except Exception as error:
+            message = "the watchdog could not use what a peer published, and carries on."
+            self._warnings.once("watchdog", message, repr(error))
+
+
+def _abort(reference: weakref.ref[Any], device_type: str) -> None:
+    if (group := reference()) is not None:
+        groups.abort_backend(group, device_type)
+
+
+def _forget(reference: weakref.ref[Session], group_id: int) -> None:
+    if session := reference():
+        session.forget(group_id)

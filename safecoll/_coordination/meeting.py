@@ -1,0 +1,168 @@
+"""How the ranks of `run_on_main` and `main_first` take turns.
+
+The others wait on the job's store and not in a collective, which the group's timeout would end.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import secrets
+import socket
+import sys
+import threading
+import time
+import traceback
+import zlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from safecoll._checks.monitor import session
+from safecoll._checks.record import threads
+from safecoll._checks.record.alarm import Alarm
+from safecoll._collectives.barrier import barrier
+from safecoll._collectives.call import Group
+from safecoll._collectives.overrides import is_outsider
+from safecoll._collectives.own_device import device_index, finish_device_work
+from safecoll._config import settings
+from safecoll._errors import with_message
+from safecoll._torch import devices, stores, torch_dist
+from safecoll.functional._agreement import broadcast_bytes, exchange
+from safecoll.functional._group_info import GroupInfo, info_of
+
+_LONGEST_POLL_SECONDS = 0.25
+_PULSE_SECONDS = 10.0
+# Work that holds the GIL stops the pulse too, so silence must be long to mean death.
+_SILENCE_SECONDS = 1800.0
+_MAX_TRACEBACK = 20_000
+
+
+class _Thread(threading.local):
+    is_in_a_turn = False
+
+
+_thread = _Thread()
+
+
+def meet(call: str, per_node: bool, group: Group) -> Meeting | None:
+    """None if there is nobody to wait for: in a world of one, or during another turn."""
+    if is_outsider(call, group):
+        return None
+    info = info_of(call, group)
+    return None if _thread.is_in_a_turn or info.size == 1 else Meeting(call, per_node, info)
+
+
+class Meeting:
+    def __init__(self, call: str, per_node: bool, info: GroupInfo) -> None:
+        self._call, self.info, self._turns = call, info, 0
+        barrier(info.group, name=f"{call} per node" if per_node else call)
+        node = [socket.gethostname(), os.environ.get("GROUP_RANK"), os.environ.get("NODE_RANK")]
+        is_first = os.environ.get("LOCAL_RANK") == "0"
+        own = [secrets.randbits(62), zlib.crc32(repr(node).encode()), is_first]
+        rows = exchange(own, info)
+        self._key = f"safecoll/turn/{rows[0][0]}"
+        main_of_node: dict[int, int] = {}
+        self._main_of = []
+        for rank, (_, node_id, starts_a_node) in enumerate(rows):
+            if node_id not in main_of_node or starts_a_node:
+                main_of_node[node_id] = rank
+            self._main_of.append(main_of_node[node_id] if per_node else 0)
+        self.mains = sorted(set(self._main_of))
+
+    @contextlib.contextmanager
+    def turn(self, ranks: Sequence[int]) -> Iterator[bool]:
+        """Yields whether this rank is one of `ranks`, then waits for all of them to finish."""
+        self._turns += 1
+        store = torch_dist.PrefixStore(f"{self._key}/{self._turns}", stores.default_store())
+        if self.info.rank not in ranks:
+            yield False
+        else:
+            _thread.is_in_a_turn = True
+            try:
+                with _pulsing(store):
+                    yield True
+                    _finish_own_device()
+            except BaseException as error:
+                if not _checks_alarm().error:  # Otherwise the others have that report too.
+                    self._tell(store, error, len(ranks))
+                raise
+            finally:
+                _thread.is_in_a_turn = False
+            store.add("done", 1)
+        members = self.info.members()
+        working = [members[rank] for rank in ranks]
+        with threads.waiting_for(threads.Turn(f"{self._key}/{self._turns}", self._call, working)):
+            self._wait(store, ranks)
+        barrier(
+            self.info.group, sync_device=False
+        )  # Nobody ends, with the store, while another still reads it.
+
+    def share(self, payload: bytes) -> bytes:
+        """Give each rank the payload of its main rank."""
+        for main in self.mains:
+            data = broadcast_bytes(payload, main, self.info)
+            if main == self._main_of[self.info.rank]:
+                own = data
+        return own
+
+    def _tell(self, store: Any, error: BaseException, working: int) -> None:
+        kind, text = type(error), "".join(traceback.format_exception(error))[-_MAX_TRACEBACK:]
+        if store.add("failing", 1) == 1:  # Not every store has compare_set or check.
+            store.set(
+                "error", json.dumps([torch_dist.get_rank(), kind.__module__, kind.__name__, text])
+            )
+        # This rank may be about to end, and the store with it.
+        deadline = time.monotonic() + 2
+        while store.add("left", 0) < self.info.size - working and time.monotonic() < deadline:
+            time.sleep(0.01)
+
+    def _wait(self, store: Any, ranks: Sequence[int]) -> None:
+        pause, pulse, heard = 0.001, 0, time.monotonic()
+        while store.add("done", 0) < len(ranks):
+            if store.add("failing", 0):
+                rank, module, name, text = json.loads(store.get("error"))
+                store.add("left", 1)
+                kind = getattr(sys.modules.get(module), name, None)
+                raise with_message(kind, f"{self._call} failed on rank {rank}:\n{text}")
+            if (latest := store.add("pulse", 0)) != pulse:
+                pulse, heard = latest, time.monotonic()
+            _checks_alarm().raise_error()
+            if time.monotonic() - heard > _SILENCE_SECONDS:
+                raise RuntimeError(f"{self._call}: a rank died while the others waited for it.")
+            time.sleep(pause)
+            pause = min(2 * pause, _LONGEST_POLL_SECONDS)
+        is_last = store.add("left", 1) == self.info.size
+        with contextlib.suppress(RuntimeError):
+            for key in ("done", "pulse", "left", "failing") if is_last else ():
+                store.delete_key(key)
+
+
+@contextlib.contextmanager
+def _pulsing(store: Any) -> Iterator[None]:
+    def pulse() -> None:
+        with contextlib.suppress(RuntimeError):  # The working thread will meet a lost store itself.
+            while not finished.wait(_PULSE_SECONDS):
+                store.add("pulse", 1)
+
+    finished, thread = threading.Event(), threading.Thread(target=pulse, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        finished.set()
+        thread.join()
+
+
+def _finish_own_device() -> None:
+    accelerator = devices.default_accelerator()
+    if accelerator and accelerator.is_in_use() and settings.sync_device:
+        finish_device_work(accelerator, [device_index(accelerator, None)])
+
+
+def _checks_alarm() -> Alarm:
+    return (
+        checks.watchdog.verdicts.outside_groups
+        if (checks := session.current)
+        else Alarm(bool, None)
+    )

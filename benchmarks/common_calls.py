@@ -6,6 +6,7 @@ Each is set against what one would write with plain torch, with the checks off.
 import functools
 import os
 import statistics
+import time
 
 import torch
 import torch.distributed as torch_dist
@@ -127,32 +128,28 @@ def small_calls(join):
 
 
 def transfers(join):
-    """A transfer's wait is mostly for the peer, so this times posting it, and waits afterwards."""
-    tensor = torch.zeros(4, device=join(torch_dist))
-    peer, count = 1 - torch_dist.get_rank(), 100
+    """Rank 0's time. Its peer has posted the other halves, so that it waits as little as it can."""
+    tensor, rank, count = torch.zeros(4, device=join(torch_dist)), torch_dist.get_rank(), 100
 
-    def posting(level, module):
-        handles = []
-        post = module.irecv if peer == 0 else module.isend
-        measure = at_level(level, lambda: handles.append(post(tensor, peer)), count)
+    def variant(level, module, name):
+        call, other = getattr(module, name), module.irecv if "send" in name else module.isend
+        once = (lambda: call(tensor, 1).wait()) if name[0] == "i" else lambda: call(tensor, 1)
 
-        def measure_and_finish():
-            seconds = measure()
-            while handles:
-                handles.pop(0).wait()
+        def transfer(repeats):
+            handles = [other(tensor, 0) for _ in range(repeats * rank)]
             torch_dist.barrier()
+            time.sleep(0.002)
+            seconds = 1 if rank else timed(once, repeats)()
+            assert all(handle.wait() for handle in handles)
             return seconds
 
-        return measure_and_finish
+        restart = at_level(level, bool, 1)
+        return lambda: (restart(), transfer(5), transfer(count))[-1]
 
-    def round_trip(module):
-        for call in (module.send, module.recv)[:: 1 if peer else -1]:
-            call(tensor, peer)
-
-    both = (functools.partial(round_trip, module) for module in (torch_dist, safecoll))
-    compare("`send` and `recv`, there and back", *both, 1.25, repeats=50)
-    measures = {"torch": posting("off", torch_dist), "safecoll": posting("on", safecoll)}
-    report("posting an `isend`", measures, 100, {"safecoll": 1.25})
+    for name in ("send", "recv", "isend", "irecv"):
+        sides = {"torch": ("off", torch_dist), "safecoll": ("on", safecoll)}
+        measures = {label: variant(*side, name) for label, side in sides.items()}
+        report(f"`{name}`" + " and `wait()`" * (name[0] == "i"), measures, 60, {"safecoll": 1.25})
 
 
 def host_bound_step(join):

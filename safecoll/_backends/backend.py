@@ -164,6 +164,8 @@ class Backend:
         self, works: Sequence[Any], step: Step, stage: Stage | None, is_checked: bool
     ) -> Any:
         """What an async call returns."""
+        if stage is None and step[0] is ops.SEND:
+            stage = Stage.around(step[1][0][0], is_written=False)
         if stage is None or step[0] is ops.BARRIER:
             return works[0]
         if not self.accelerator:

@@ -15,7 +15,7 @@ from safecoll._buffers.pending import outlast_callbacks_of
 from safecoll._buffers.reductions import Reduction
 from safecoll._buffers.staging import Stage
 from safecoll._buffers.transfer import Transfer
-from safecoll._buffers.work import CheckedWork, DeviceHandle, Handle
+from safecoll._buffers.work import NOTHING_STAGED, CheckedWork, DeviceHandle, Handle
 from safecoll._torch import groups
 from safecoll._torch import operations as ops
 from safecoll._torch.operations import Operation, Step
@@ -115,11 +115,11 @@ class Gloo(Backend):
     def handle(
         self, works: Sequence[Any], step: Step, stage: Stage | None, is_checked: bool
     ) -> Any:
+        if step[0] in ops.TRANSFERS:
+            return Transfer(works[0], stage or NOTHING_STAGED, step[0] is ops.SEND, self.timeout)
         if stage is None or step[0] is ops.BARRIER:
             # A mismatch ends its `wait()`, with an error that needs explaining.
             return CheckedWork(works) if is_checked else works[0]
-        if step[0] in ops.TRANSFERS:
-            return Transfer(works[0], stage, step[0] is ops.SEND, self.timeout)
         handle = (
             DeviceHandle(works, stage, self.accelerator, stage.tensors[0].device.index)
             if self.accelerator

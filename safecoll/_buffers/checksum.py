@@ -57,7 +57,10 @@ def _copy_range(target: Tensor, source: Tensor, start: int) -> None:
         _copy_range(target[: row - skipped], source[first], skipped)
         target, first = target[row - skipped :], first + 1
     if whole := len(target) // row:
-        target[: whole * row].view(whole, *source.shape[1:]).copy_(source[first : first + whole])
+        rows = source[first : first + whole]
+        # The CPU transposes several times faster from a dense copy.
+        is_transposed = source.is_cpu and source.stride(0) < source.stride(-1)
+        target[: whole * row].view(rows.shape).copy_(rows.clone() if is_transposed else rows)
     if len(target) % row:
         _copy_range(target[whole * row :], source[first + whole], 0)
 

@@ -133,9 +133,9 @@ class Stage:
     def after_waiting(self, step: Callable[[], object]) -> None:
         self._write_backs.append(step)
 
-    def note_first_bytes(self, buffer: Tensor) -> None:
+    def note_first_bytes(self, buffer: Tensor, is_plain: bool = False) -> None:
         """Remember how a receive's buffer begins, for `has_changed` to tell when data comes."""
-        if buffer.is_cpu and owns_plain_memory(buffer):
+        if buffer.is_cpu and (is_plain or owns_plain_memory(buffer)):
             read = partial(ctypes.string_at, buffer.data_ptr(), min(buffer.nbytes, 64))
             first = read()
             self.has_changed = lambda: read() != first

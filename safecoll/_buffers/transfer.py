@@ -24,7 +24,7 @@ from typing_extensions import override
 
 from safecoll._buffers.pending import EXIT_GRACE_SECONDS
 from safecoll._buffers.staging import Stage
-from safecoll._buffers.work import Future, Handle
+from safecoll._buffers.work import NOTHING_STAGED, Future, Handle
 from safecoll._errors import is_interruption
 from safecoll._torch.groups import NO_TIMEOUT
 
@@ -35,30 +35,49 @@ _STARVED_SECONDS = 0.5
 
 
 class _Message:
+    # Empty until it has ended, and then None or its error.
+    ending: tuple[BaseException | None, ...] = ()
+
     def __init__(self, work: Any, stage: Stage, is_send: bool) -> None:
         self.work, self.stage, self.is_send = work, stage, is_send
-        self.outcome: concurrent.futures.Future[None] = concurrent.futures.Future()
         self._claimed = threading.Lock()
 
     def claim(self) -> bool:
         """True for exactly one caller, who must then call `complete`."""
-        return self._claimed.acquire(blocking=False)
+        return self._claimed.acquire(False)
+
+    @property
+    def outcome(self) -> concurrent.futures.Future[None]:
+        """For other threads to wait on. Most messages end with no need of one."""
+        if not (found := vars(self).get("_outcome")):
+            found = vars(self).setdefault("_outcome", concurrent.futures.Future())
+        self._tell()
+        return found  # type: ignore[no-any-return]
 
     def complete(self, timeout: timedelta = NO_TIMEOUT) -> None:
         try:
-            self.work.wait(timeout)
-            self.stage.copy_back()
-            self.outcome.set_result(None)
+            self.work.wait(timeout) if timeout else self.work.wait()
+            if self.stage is not NOTHING_STAGED:
+                self.stage.copy_back()
+            self.ending = (None,)
         except BaseException as error:
             if not is_interruption(error):
-                self.outcome.set_exception(error)
+                self.ending = (error,)
                 return
             if not self.work.is_completed():  # The signal came before the wait, not during it.
                 self.complete(timeout)
-            elif not self.outcome.done():
+            elif not self.ending:
                 self.stage.copy_back()
-                self.outcome.set_result(None)
+                self.ending = (None,)
             raise
+        finally:
+            self._tell()
+
+    def _tell(self) -> None:
+        if self.ending and (outcome := vars(self).get("_outcome")) and not outcome.done():
+            with contextlib.suppress(concurrent.futures.InvalidStateError):
+                error = self.ending[0]
+                outcome.set_exception(error) if error else outcome.set_result(None)
 
 
 class _Background:
@@ -84,7 +103,7 @@ class _Background:
     def watch(self, message: _Message) -> None:
         if len(self._open) < _USUAL_THREADS:
             self.start(message)
-        elif not (message in self._open or message.outcome.done()):
+        elif not (message in self._open or message.ending):
             self._queued[message] = None
             if self._has_scout.acquire(blocking=False):
                 _thread.start_new_thread(self._scout, ())
@@ -107,7 +126,7 @@ class _Background:
                 if is_due or time.monotonic() - served > _STARVED_SECONDS:
                     self.start(message)
                     served = served if is_due else time.monotonic()
-                elif message.outcome.done():
+                elif message.ending:
                     self._queued.pop(message, None)
             time.sleep(0.005)
             self._has_scout.release()
@@ -155,12 +174,13 @@ class Transfer(Handle):
         elif message.claim():
             message.complete()
         limit = timeout or self._group_timeout
-        outcome = message.outcome
-        if not (outcome.done() or concurrent.futures.wait([outcome], limit.total_seconds()).done):
+        if not (
+            message.ending or concurrent.futures.wait([message.outcome], limit.total_seconds()).done
+        ):
             operation = "send" if message.is_send else "recv"
             waited = limit // timedelta(milliseconds=1)
             raise RuntimeError(f"Timed out waiting {waited}ms for {operation} operation")
-        if error := outcome.exception():
+        if error := message.ending[0]:
             self._explain(error)
             raise error
         return True
@@ -168,10 +188,10 @@ class Transfer(Handle):
     @override
     def is_completed(self) -> bool:
         _background.watch(self._message)
-        return self._message.outcome.done()
+        return bool(self._message.ending)
 
     def __del__(self) -> None:
-        if not sys.is_finalizing():
+        if not (self._message.ending or sys.is_finalizing()):
             _background.adopt(self._message)
 
     @override

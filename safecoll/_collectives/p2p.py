@@ -131,8 +131,7 @@ def isend(
         group_dst = kwargs.pop("group_src")  # It takes any function but its own isend for irecv.
     fast = None if kwargs else for_safe_tensor(group, tensor)
     if fast and (peer := _fast_peer(fast, dst, group_dst, tag)) is not None:
-        step = SEND, ([tensor], peer, tag), None, peer
-        return fast.send(step, tensor, True, Staged([step], Stage.around(tensor, is_written=False)))
+        return fast.send((SEND, ([tensor], peer, tag), None, peer), tensor, True)
     if answer := overridden("isend", locals()):
         return answer.value
     return _staged(Call("isend", group, True, kwargs), tensor, dst, group_dst, tag)
@@ -167,7 +166,7 @@ def irecv(
         return run_eagerly(irecv, tensor, src, group, tag, group_src, **kwargs)
     fast = None if kwargs else for_safe_tensor(group, tensor)
     if fast and (peer := _fast_peer(fast, src, group_src, tag)) is not None:
-        (stage := Stage.around(tensor, is_written=True)).note_first_bytes(tensor)
+        (stage := Stage.around(tensor, is_written=True)).note_first_bytes(tensor, is_plain=True)
         step = RECV, ([tensor], peer, tag), None, peer
         return fast.send(step, tensor, True, Staged([step], stage))
     if answer := overridden("irecv", locals()):

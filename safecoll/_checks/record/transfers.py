@@ -18,6 +18,7 @@ _PAIRS = WORDS // 2 - 1
 _LOW = 2**32 - 1
 _MAX_ROUTES, _REMEMBERED = 16384, 1024
 _ANY = -1
+_new: Any = tuple.__new__  # A named tuple's own is written in Python.
 
 
 class Transfers:
@@ -57,12 +58,11 @@ class Transfers:
     ) -> tuple[Fingerprint, str] | None:
         """Returns the peer's half if that is on the board, and is not just like this one."""
         call, _, entry, code, size_code, _ = event
-        peer = _ANY if call.root is None else call.root
-        route = call.call == "send", peer, tag if self._pairs_by_tag else 0
-        number = self.counts[route] + 1 if route in self.counts else self._first_on(route)
-        receipt[0] = issued = tuple.__new__(Issued, (self._key, event, number, route, tag, after))
-        if number:
+        is_send, peer = call[0] == "send", _ANY if call[2] is None else call[2]
+        route = is_send, peer, (tag_of_route := tag if self._pairs_by_tag else 0)
+        if number := self.counts.get(route, -1) + 1 or self._first_on(route):
             self.counts[route] = number
+        receipt[0] = issued = _new(Issued, (self._key, event, number, route, tag, after))
         self.recent.append(issued)
 
         if self._entries[code % ENTRIES] is not event:
@@ -70,10 +70,11 @@ class Transfers:
             self._entries[code % ENTRIES] = event
         words, header = self._lane.words, self._board.header
         words[TOTAL] = self.total = self.total + 1
-        words[LAST_WORD], header[LATEST] = code, self._lane_key
+        words[LAST_WORD] = code
+        header[LATEST] = self._lane_key
         if not number:
             return None
-        at, check = self._place_of(route, number)
+        at, check = self._place_of(is_send, peer, tag_of_route, number)
         words[at + 1] = terms = (tag & _LOW) << 32 | size_code
         words[at] = check << 32 | code
         for lock in FENCE:
@@ -88,7 +89,7 @@ class Transfers:
 
     def retract(self, issued: Issued) -> None:
         if issued.route and issued.number and self.counts.get(issued.route) == issued.number:
-            self._lane.words[self._place_of(issued.route, issued.number)[0]] = 0
+            self._lane.words[self._place_of(*issued.route, issued.number)[0]] = 0
             self.counts[issued.route] -= 1
         if self.recent and self.recent[-1] is issued:
             self.recent.pop()
@@ -100,11 +101,9 @@ class Transfers:
 
     def latest(self, is_send: bool, peer: int | None, tag: int) -> Issued | None:
         route = is_send, _ANY if peer is None else peer, tag if self._pairs_by_tag else 0
-        with contextlib.suppress(RuntimeError):  # Another thread has posted one meanwhile.
-            for issued in reversed(self.recent):
-                if issued.route == route:
-                    return issued
-        return None
+        if self.recent and (issued := self.recent[-1]).route == route:
+            return issued
+        return next((each for each in reversed(self.recent.copy()) if each.route == route), None)
 
     def last(self, count: int) -> list[Issued]:
         """The oldest first. Another thread may be posting one."""
@@ -128,8 +127,7 @@ class Transfers:
         self.is_partial |= is_unknown
         return 0 if is_unknown or peer == self._index else 1
 
-    def _place_of(self, route: Route, number: int) -> tuple[int, int]:
-        is_send, peer, tag = route
+    def _place_of(self, is_send: bool, peer: int, tag: int, number: int) -> tuple[int, int]:
         ends = (self._index, peer, tag, number) if is_send else (peer, self._index, tag, number)
         digest = hash(ends)  # That of ints is the same in every process.
         return (digest & _LOW) % _PAIRS * 2, digest >> 32 & _LOW or 1

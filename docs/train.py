@@ -9,11 +9,8 @@ import safecoll as dist  # Was: import torch.distributed as dist
 
 
 def main():
-    on_gpus = torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"])
-    device = torch.device(f"cuda:{os.environ['LOCAL_RANK']}" if on_gpus else "cpu")
-    if on_gpus:
-        torch.cuda.set_device(device)
-    dist.init_process_group("nccl" if on_gpus else "gloo")
+    has_gpus = torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"])
+    device = dist.setup(backend="nccl" if has_gpus else "gloo")
     rank, size = dist.get_rank(), dist.get_world_size()
 
     torch.manual_seed(0)
@@ -47,10 +44,9 @@ def main():
     replicas = torch.empty(len(weights), size, device=device)
     dist.all_gather(list(replicas.unbind(1)), weights)
     assert (replicas == replicas[:, :1]).all()
-    dist.barrier()
+    dist.assert_same(model)  # The same check, with no copy of the weights.
     if rank == 0:
         print(f"All {size} replicas agree.")
-    dist.destroy_process_group()
 
 
 if __name__ == "__main__":

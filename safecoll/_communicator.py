@@ -136,7 +136,7 @@ class Communicator:
             if ledger and not (works or groups.is_connection_loss(error)):
                 ledger.retract(receipt)
             if not is_interruption(error):
-                if ledger and isinstance(error, RuntimeError) and not hasattr(error, "report"):
+                if ledger and isinstance(error, RuntimeError) and "report" not in vars(error):
                     ledger.explain(error, step[3] if step[0] in TRANSFERS else None)
             elif works and staged:
                 with contextlib.suppress(RuntimeError):  # The handler's is the one to raise.

@@ -28,7 +28,8 @@ logged_faults: set[str] = set()
 
 
 class _Reported(RuntimeError):
-    report: dict[str, Any]
+    # Empty in one that safecoll did not raise.
+    report: dict[str, Any] = {}  # noqa: RUF012
 
     def __str__(self) -> str:
         """The traceback that ends a process does not repeat what is printed above it."""

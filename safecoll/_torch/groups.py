@@ -192,7 +192,7 @@ def follow_new_groups(on_new: Callable[[Sequence[int]], None]) -> Callable[[], N
 
     def naming(ranks: Sequence[int], use_hashed_name: bool) -> Any:
         if ranks and not use_hashed_name:
-            on_new(ranks)
+            on_new([int(rank) for rank in ranks])  # They may be NumPy's.
         return original(ranks, use_hashed_name)
 
     def undo() -> None:

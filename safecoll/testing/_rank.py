@@ -67,7 +67,7 @@ def work_and_leave(work: bytes, rank: int) -> object:
     except RuntimeError as error:
         # A rank that was waiting in torch's C++ gets the backend's error, which explains nothing.
         held = session.current.watchdog.verdicts.latest if session.current else None
-        if held and not (held.told.is_set() or hasattr(error, "report")):
+        if held and not (held.told.is_set() or "report" in vars(error)):
             raise held.report.error() from error
         raise
     # Peers that still need this rank are told. Its connections stay open for those that do not.

@@ -60,7 +60,6 @@ class Team:
         self._shown: dict[Path, int] = {}
         self.folder, self._is_quiet = tempfile.mkdtemp(prefix="safecoll-test-"), is_quiet
         context: Any = multiprocessing.get_context("forkserver" if _IS_POSIX else "spawn")
-        variables = {**os.environ, **(environment or {})}
         try:
             with _lock, _without_the_main_module():
                 if _IS_POSIX:
@@ -68,6 +67,8 @@ class Team:
                         _PRELOADED + ["pytest"] * ("pytest" in sys.modules)
                     )
                 for rank in ranks:
+                    own = {k: value.format(rank=rank) for k, value in (environment or {}).items()}
+                    variables = {**os.environ, **own}
                     self._pipes[rank], theirs = context.Pipe()
                     process = context.Process(
                         target=_serve, args=(rank, theirs, self.folder, variables)
@@ -178,9 +179,7 @@ def _without_the_main_module() -> Iterator[None]:
 
 def _serve(rank: int, pipe: Any, folder: str, environment: dict[str, str]) -> None:
     os.environ.clear()
-    os.environ.update(
-        {name: value.replace("{rank}", str(rank)) for name, value in environment.items()}
-    )
+    os.environ.update(environment)
     vars(_config.settings).update(vars(_config.from_environment()))
     torch.set_num_threads(1)
     for descriptor, name in ((1, "stdout"), (2, "stderr")):

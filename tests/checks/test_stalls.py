@@ -4,6 +4,7 @@ import io
 import logging
 import logging.config
 import os
+import queue
 import re
 import signal
 import sys
@@ -179,6 +180,14 @@ def test_a_rank_that_is_frozen_in_the_call(rank, join, tmp_path):
         ).start()
     dist.all_reduce(ones(1))
     assert re.search(r"rank 1 does not answer \(stopped.*last seen at test_stalls.py", warnings())
+
+
+@on_ranks(2)
+def test_a_rank_whose_loader_is_slow_in_lockstep_is_the_late_one(rank, join, tmp_path):
+    warnings, batches = start(join, tmp_path), queue.Queue()
+    threading.Timer(1.5 * rank, batches.put, [None]).start()
+    assert not list(dist.in_lockstep(iter(batches.get, None)))
+    assert "Not arrived:\n rank 1 is at test_stalls.py" in warnings()
 
 
 SILENCERS = {

@@ -3,6 +3,7 @@
 import threading
 import time
 
+import numpy
 import pytest
 import torch
 import torch.distributed as torch_dist
@@ -130,6 +131,14 @@ def test_a_send_from_before_the_checks_began_raises_nothing(rank, join):
     dist.barrier()
 
 
+@on_ranks(2)
+def test_checks_that_begin_on_an_unused_group_pair_its_transfers(rank, join):
+    join(init=torch_dist.init_process_group)
+    dist.watch()
+    with pytest.raises(dist.MismatchError):
+        WAYS["blocking"](ones(1 + rank), rank)
+
+
 GROUPS = {
     "members": lambda rank: [dist.new_group([0, 2] if rank == 2 else [0, 1, 2])],
     "order": lambda rank: [dist.new_group(r) for r in ([0, 2], [1, 2])[:: -1 if rank == 2 else 1]],
@@ -155,7 +164,7 @@ def test_new_groups_that_differ(rank, join, fault):
 def test_correct_ways_to_make_groups(rank, join):
     lines = record_log()
     join()
-    dist.new_group([2, 0] if rank else [0, 2])
+    dist.new_group([2, 0] if rank else list(numpy.array([0, 2])))
     dist.new_group([rank])
     dist.new_subgroups(1)
     if rank < 2:  # Torch lets a rank that is in no later group leave these calls out.

@@ -80,8 +80,10 @@ class Waits:
         }
 
     def is_in_a_call(self) -> bool:
-        waiting = self.thread()
-        return bool(waiting and waiting[1].kind in ("call", "turn", "wait"))
+        return any(
+            isinstance(seen.subject, Blocked) and (seen.is_certain or seen.subject.kind != "torch")
+            for seen, _ in self._seen.values()
+        )
 
     def lasting(self, now: float, seconds: float) -> dict[object, Wait]:
         """Each stays under one key for as long as it lasts. Some may be for nobody."""

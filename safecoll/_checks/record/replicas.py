@@ -121,5 +121,7 @@ def _sample(series: Series, parameters: list[Any]) -> None:
         each = checksum.of_each(local, local[0].device)
         checksums = Reading(torch.cat([checksum.combined(each).view(1), each]))
         series.samples.append(
-            Sample(series.steps, series.excused, checksums, str(site.of_caller()))
+            Sample(
+                series.steps, series.excused, checksums, str(site.of_caller()._replace(inside=None))
+            )
         )

@@ -22,7 +22,7 @@ Owner = Literal["safecoll", "torch", "python", "package", "user"]
 _T = TypeVar("_T")
 
 CHECKS = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_SAFECOLL = os.path.dirname(os.path.dirname(CHECKS)) + os.sep
+SAFECOLL = os.path.dirname(os.path.dirname(CHECKS)) + os.sep
 _PYTHON = sysconfig.get_path("stdlib") + os.sep
 _PACKAGES = tuple(os.sep + name + os.sep for name in ("site-packages", "dist-packages"))
 _MAX_SHAPES, _MAX_STACKS = 4, 256
@@ -33,7 +33,7 @@ helpers: set[CodeType] = set()
 
 @functools.lru_cache(maxsize=4096)
 def owner_of(file: str) -> Owner:
-    if file.startswith(_SAFECOLL):
+    if file.startswith(SAFECOLL):
         return "safecoll"
     if file.startswith(frames.FOLDER):
         return "torch"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import linecache
+import os
 import re
 import sys
 import threading
@@ -21,6 +22,11 @@ from safecoll._torch import frames, groups
 Kind = Literal["call", "turn", "wait", "device", "torch"]
 
 _MAX_STACK = 24
+# The parts of safecoll that wait for peers. The rest may be running the program's own code.
+_SENDING = tuple(
+    site.SAFECOLL + part
+    for part in ("_communicator", "_backends", "_buffers", f"_torch{os.sep}devices")
+)
 # A wait() with no Python frame above it is C++: that of a Work or a future.
 _BARE_WAIT = re.compile(r"(?<!\bos)\.wait\(\)")
 _DEVICE_WAIT = re.compile(r"\.(item|tolist|cpu|numpy|synchronize)\(|_synchronize\(")
@@ -66,17 +72,16 @@ def blocked() -> dict[int, Blocked]:
             frame = frame.f_back
         if frame and (kind := "turn" if thread in turns else _kind_of(frame, frame is top)):
             where = site.capture(frame)
-            if where.user or where.package or thread in callers:
+            if where.user or where.package or (thread in callers and kind != "call"):
                 found[thread] = Blocked(kind, where, 0 if kind == "turn" else frame.f_lasti)
     return found
 
 
 def _kind_of(frame: FrameType, is_top: bool) -> Kind | None:
     code, owner = frame.f_code, owner_of(frame.f_code.co_filename)
-    if owner == "safecoll":
-        is_checking = code.co_filename.startswith(site.CHECKS) and code.co_name != "kernel"
-        return None if is_checking or code in site.helpers else "call"
-    if not is_top:
+    if code.co_filename.startswith(_SENDING) or (owner, code.co_name) == ("safecoll", "kernel"):
+        return "call"
+    if not is_top or code.co_filename.startswith(site.CHECKS):
         return None
     if owner == "torch" and code.co_filename.endswith(frames.WAITS_FOR_PEERS):
         return "call"

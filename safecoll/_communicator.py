@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from safecoll._backends.backend import NO_DTYPES, Backend
+from safecoll._backends.gloo import Gloo
+from safecoll._backends.nccl import Nccl
 from safecoll._backends.transport import Transport
 from safecoll._buffers.layout import PLAIN_TYPES, is_tracked
 from safecoll._buffers.staging import Stage
@@ -177,15 +179,7 @@ def communicator_of(group: Any, device_type: str) -> Communicator:
 
 def _new_backend(group: Any, device_type: str) -> Backend:
     name = groups.backend_name(group, device_type)
-    if "nccl" in name:
-        from safecoll._backends.nccl import Nccl
-
-        return Nccl(group, device_type)
-    if name == "gloo":
-        from safecoll._backends.gloo import Gloo
-
-        return Gloo(group, device_type)
-    return Backend(group, device_type)
+    return (Nccl if "nccl" in name else Gloo if name == "gloo" else Backend)(group, device_type)
 
 
 def is_intercepted() -> bool:

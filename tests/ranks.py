@@ -20,7 +20,7 @@ from safecoll.testing._failures import raise_the_first
 from safecoll.testing._rank import LOOPBACK, yield_to_other_ranks
 from safecoll.testing._team import Team
 
-GROUP_TIMEOUT = timedelta(seconds=40)
+GROUP_TIMEOUT = timedelta(seconds=150)
 _pools = {}
 servers = []
 

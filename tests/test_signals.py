@@ -1,5 +1,6 @@
 """A signal handler that raises during a wait leaves the call sent, finished and counted."""
 
+import os
 import signal
 import time
 
@@ -34,12 +35,12 @@ CALLS = {
 }
 
 
-def raising_soon(error):
+def raising_soon(error, seconds=0.05):
     def handler(*_):
         raise error
 
     signal.signal(signal.SIGALRM, handler)
-    signal.setitimer(signal.ITIMER_REAL, 0.05)
+    signal.setitimer(signal.ITIMER_REAL, seconds)
 
 
 @pytest.mark.parametrize("checks", ["on", "off"])
@@ -49,14 +50,17 @@ def test_every_kind_of_call(rank, join, kind, checks):
     lines = record_log()
     dist.configure(checks=checks)
     join()
+    pid = int(dist.functional.broadcast(os.getpid(), 0))
     for name, call in CALLS.items():
+        call(ones(2, 2).half(), rank)  # The first is slow, and the signal must come in the wait.
         matrix = ones(2, 2).half()
         dist.barrier()
         if rank:
             time.sleep(0.2)
+            os.kill(pid, signal.SIGALRM)
             call(matrix, 1)
             continue
-        raising_soon(error := kind("mine"))
+        raising_soon(error := kind("mine"), seconds=0)
         with pytest.raises(kind) as caught:
             call(matrix, 0)
         assert caught.value is error, name

@@ -52,7 +52,7 @@ def all_ranks(flag: object, *, group: Group = None) -> bool:
     return _vote("all_ranks", flag, "MIN", group)
 
 
-site.helpers.update([any_rank.__code__, all_ranks.__code__])
+site.name_in_sites(any_rank, all_ranks)
 
 
 def _vote(call: str, flag: object, op: str, group: Group) -> bool:

@@ -80,4 +80,4 @@ def main_first(*, per_node: bool = False, group: Group = None) -> Iterator[None]
                 yield
 
 
-site.helpers.update([run_on_main.__code__, vars(main_first)["__wrapped__"].__code__])
+site.name_in_sites(run_on_main, main_first)

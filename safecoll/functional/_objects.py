@@ -75,7 +75,7 @@ def broadcast_object(obj: Any = None, src: int | None = None, *, group: Group = 
     return next(iter(_share("broadcast", obj, "src", src, group)), None)
 
 
-site.helpers.update(each.__code__ for each in (all_gather_object, gather_object, broadcast_object))
+site.name_in_sites(all_gather_object, gather_object, broadcast_object)
 
 
 def dumps(value: object) -> bytes:

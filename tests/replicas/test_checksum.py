@@ -27,7 +27,7 @@ def random_tensor(chance, dtype):
 
 def in_another_layout(chance, tensor):
     rows, columns = tensor.shape
-    room = torch.zeros(2 * tensor.numel() + 3, dtype=tensor.dtype)[chance.randrange(4) :]
+    room = torch.empty(2 * tensor.numel() + 3, dtype=tensor.dtype)[chance.randrange(4) :]
     strides = chance.choice([(columns, 1), (1, rows), (2 * columns, 2), (2, 2 * rows)])
     return room.as_strided(tensor.shape, strides).copy_(tensor)
 

@@ -114,9 +114,9 @@ class Waits:
             # Without a number of its own, a wait is told from the next by everything else.
             names = tuple(call[2:4] + call[:1] for call in calls if call.number)
             rest = None if names and len(names) == len(calls) else (progress_of(ledgers), marks)
-            turn = threads.turns.get(thread)
+            turn, place = threads.turns.get(thread), (blocked.site.identity(), blocked.offset)
             yield (
-                (thread, blocked, (turn and turn.name) or (names, rest)),
+                (thread, place, (turn and turn.name) or (names, rest)),
                 _Seen(blocked, calls, is_certain, thread),
             )
         for position in self.positions:

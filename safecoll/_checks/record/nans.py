@@ -81,7 +81,7 @@ class Tracer:
         with self._lock:
             while self._unread and (is_finite := self._unread[0].is_finite()) is not None:
                 look = self._unread.popleft()
-                line = look.ledger.key, look.event.site, look.event.fingerprint
+                line = look.ledger.key, look.event.site.identity(), look.event.fingerprint
                 if is_finite:
                     self.outbreaks.pop(line, None)
                     self._covered.discard(line)
@@ -107,8 +107,8 @@ class Tracer:
             return ()
         if current != self._pass:
             self._pass, self._gradients, self._versions = current, [], {}
-        if event.site not in self._sites_of_passes:
-            self._sites_of_passes.add(event.site)
+        if event.site.identity() not in self._sites_of_passes:
+            self._sites_of_passes.add(event.site.identity())
             self._wrappers = [*map(weakref.ref, replicas.wrappers_in(replicas.live_modules()))]
         changed: dict[torch.device, dict[str, Tensor]] = {}
         for ddp in filter(None, (wrapper() for wrapper in self._wrappers)):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import gc
+import inspect
 import itertools
 import operator
 import os
@@ -27,8 +28,8 @@ _PYTHON = sysconfig.get_path("stdlib") + os.sep
 _PACKAGES = tuple(os.sep + name + os.sep for name in ("site-packages", "dist-packages"))
 _MAX_SHAPES, _MAX_STACKS = 4, 256
 _MAX_PATH = 12
-# Of safecoll's functions that make calls on the user's behalf, which a site names.
-helpers: set[CodeType] = set()
+# The ids of the helpers' code. Code is never hashed, since what Dynamo has rewritten may not be.
+_helpers: set[int] = set()
 
 
 @functools.lru_cache(maxsize=4096)
@@ -41,6 +42,11 @@ def owner_of(file: str) -> Owner:
         return "package"
     is_python = file.startswith(("<frozen", _PYTHON)) or frames.is_generated(file)
     return "python" if is_python else "user"
+
+
+def name_in_sites(*helpers: Callable[..., object]) -> None:
+    """They make calls on the user's behalf."""
+    _helpers.update(id(inspect.unwrap(helper).__code__) for helper in helpers)
 
 
 Place = tuple[CodeType, int]
@@ -80,7 +86,7 @@ def capture(frame: FrameType | None) -> Site:
                 inside = code
         elif owner == "package" and package is None:
             package = code, frame.f_lasti
-        elif owner == "safecoll" and package is None and code in helpers:
+        elif owner == "safecoll" and package is None and id(code) in _helpers:
             inside = code
         frame = frame.f_back
     return Site(None, package, inside, may_be_replayed)
@@ -191,21 +197,24 @@ def line_number(place: Place) -> int:
     return next((n for start, end, n in code.co_lines() if start <= offset < end and n), 0)
 
 
-@functools.lru_cache(maxsize=1024)
 def _line(place: Place) -> str:
     file = os.path.basename(place[0].co_filename)
     return f"{file}:{line_number(place) or '?'} in {place[0].co_name}"
 
 
-@functools.lru_cache(maxsize=256)
 def _qualified_name(code: CodeType) -> str:
-    if name := getattr(code, "co_qualname", None):
-        return str(name)
-    # Python 3.10 keeps the class's name only on the function.
+    name = getattr(code, "co_qualname", None)
+    return str(name or _name_in_its_class(code.co_filename, code.co_name, code.co_firstlineno))
+
+
+@functools.lru_cache(maxsize=256)
+def _name_in_its_class(file: str, name: str, line: int) -> str:
+    """Python 3.10 keeps the class's name only on the function."""
     for module in list(sys.modules.values()):
         names = getattr(module, "__dict__", {})
-        if names.get("__file__") == code.co_filename:
+        if names.get("__file__") == file:
             for owner in [value for value in names.values() if issubclass(type(value), type)]:
-                if getattr(vars(owner).get(code.co_name), "__code__", None) is code:
-                    return f"{owner.__name__}.{code.co_name}"
-    return code.co_name
+                code = getattr(vars(owner).get(name), "__code__", None)
+                if code and code.co_firstlineno == line:
+                    return f"{owner.__name__}.{name}"
+    return name

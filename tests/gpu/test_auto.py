@@ -140,13 +140,13 @@ def test_a_failed_self_check_leaves_one_rank_on_torchs_path(rank, join, fault, r
     logging.getLogger("safecoll").setLevel(logging.INFO)
     lines = record_log(logging.INFO)
     join()
+    if rank and fault != "nccl":
+        result = ctypes.c_int.in_dll(ctypes.CDLL("libcuda.so.1"), "double_mark_result")
+        result.value = -1 if fault == "lost" else 801
     torch_dist.all_reduce(ones(1))
     torch.cuda.synchronize()
     if rank and fault == "nccl":
         libnccl.load().script("ncclInvalidArgument")
-    elif rank:
-        result = ctypes.c_int.in_dll(ctypes.CDLL("libcuda.so.1"), "double_mark_result")
-        result.value = -1 if fault == "lost" else 801
     libnccl.load().records()
     dist.all_reduce(total := ones(1))
     assert len(libnccl.load().records()) == 1  # The self-check sends nothing.

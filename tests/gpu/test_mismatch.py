@@ -68,7 +68,7 @@ def test_a_barrier_against_ddp(rank, join, path):
     join()
     take(path)
     model = DistributedDataParallel(torch.nn.Linear(2, 2).cuda())
-    assert_told(lambda: rank or model(ones(2)).sum().backward(), "left the training loop", 0)
+    assert_told(lambda: rank or model(ones(2)).sum().backward(), "inside Tensor.backward", 0)
 
 
 @needs_the_direct_path

@@ -79,7 +79,12 @@ class Graph:
         return self._lacks[key]
 
     def _add(self, node: Node, wait: Wait) -> None:
-        edges = [Edge(node, wait, n, self.lack_of(n, wait.kind == "call")) for n in wait.needs]
+        # Nobody waits for a peer in a call that its own GPU has yet to reach.
+        reached = self.evidence.of(node.rank).counts.reached
+        needs = [
+            n for n in wait.needs if not n.is_collective or reached.get(n.key, n.number) >= n.number
+        ]
+        edges = [Edge(node, wait, n, self.lack_of(n, wait.kind == "call")) for n in needs]
         edges = [edge for edge in edges if edge.lack.nodes]
         is_on_device = wait.kind == "device" or any(need.is_on_device for need in wait.needs)
         gpu = Node(node.rank, True)

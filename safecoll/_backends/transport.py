@@ -100,20 +100,22 @@ class BelowKernel(Methods):
 
     @override
     def launch(self, works: list[Any], step: Step, async_op: bool) -> None:
+        if profiler._is_profiler_enabled:
+            return self._long_way.launch(works, step, async_op)
         operation, buffers, op, root = step = (
             _in_place(step) if step[0] is ALL_REDUCE_INTO else step
         )
-        if operation is ops.BARRIER and self._barrier and not profiler._is_profiler_enabled:
+        if operation is ops.BARRIER and self._barrier:
             tensor, *rest = dispatcher.barrier_arguments(*buffers)
             results = starmap(self._barrier.redispatch, ((self._keys, tensor, self._boxed, *rest),))
             works += map(unbox_work, results)
             return None
-        if (transfer := self._transfers.get(operation)) and not profiler._is_profiler_enabled:
+        if transfer := self._transfers.get(operation):
             arguments = self._keys, buffers[0], self._boxed, *buffers[1:]
             works += map(unbox_work, starmap(transfer.redispatch, (arguments,)))
             return None
         key = operation, op, root, async_op
-        if not (found := self._known.get(key) or self._find(*key)) or profiler._is_profiler_enabled:
+        if not (found := self._known.get(key) or self._find(*key)):
             return self._long_way.launch(works, step, async_op)
         below, rest = found
         results = starmap(below.redispatch, ((self._keys, *buffers, *rest),))

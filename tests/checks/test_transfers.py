@@ -96,6 +96,12 @@ def a_sender_far_ahead(rank):
     assert all(handle.wait() for handle in handles)
 
 
+def under_the_profiler(rank):
+    with torch.profiler.profile():
+        for way in WAYS.values():
+            way(ones(2), rank)
+
+
 def objects(rank):
     for value in ("a", list(range(99))):
         (dist.recv_object_list if rank else dist.send_object_list)(held := [value], 1 - rank)
@@ -108,7 +114,13 @@ def test_correct_programs(rank, join, checks, hosts):
     lines = record_log()
     dist.configure(checks=checks)
     join(hosts=hosts)
-    for program in (other_shapes_and_bytes, tags_out_of_order, objects, a_sender_far_ahead):
+    for program in (
+        other_shapes_and_bytes,
+        tags_out_of_order,
+        objects,
+        under_the_profiler,
+        a_sender_far_ahead,
+    ):
         program(rank)
     time.sleep(1.6 * (hosts > 1))
     from_any_rank_among_named_ones(rank)

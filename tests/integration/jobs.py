@@ -31,10 +31,10 @@ def loader():
     return torch.utils.data.DataLoader(dataset(), batch_size=4)
 
 
-def train(model, optimizer=None, steps=4, log=True):
+def train(model, optimizer=None, steps=4, log=True, shard=RANK):
     optimizer, logged = optimizer or torch.optim.Adam(model.parameters(), 0.01), []
     for step in range(steps):
-        features, labels = dataset()[8 * step + RANK : 8 * step + 8 : 2]
+        features, labels = dataset()[8 * step + shard : 8 * step + 8 : 2]
         loss = nn.functional.cross_entropy(model(features), labels)
         optimizer.zero_grad()
         loss.backward()
@@ -96,7 +96,8 @@ def dtensor():
 
     plan = {"0": parallel.ColwiseParallel(), "2": parallel.RowwiseParallel()}
     layers = nn.Sequential(*(layer for index, layer in enumerate(network()) if index != 1))
-    return train(parallel.parallelize_module(layers, dist.init_device_mesh("cpu", (2,)), plan))
+    model = parallel.parallelize_module(layers, dist.init_device_mesh("cpu", (2,)), plan)
+    return train(model, shard=0)  # Ranks that share one model must share their batch.
 
 
 def torchmetrics():

@@ -8,7 +8,9 @@ PAGE = Path(__file__).parent.parent / "docs" / "benchmarks.md"
 PLOT = PAGE.with_suffix(".svg")
 _RATIO = r"(\d\.\d\d)x \(target (\d\.\d\d)x(, MISSED)?\)"
 _ROW = re.compile(rf"^\| ([^|]+) \| ([^|]+) \| [^|]+ \| {_RATIO}", re.MULTILINE)
-_LEFT, _SCALE, _LINE, _WIDTH = 360, 260, 20, 840
+_LEFT, _SCALE, _LINE, _WIDTH = 440, 160, 20, 900
+# A longer bar is cut off here, beside its figure.
+_MOST = 2.0
 
 
 def sections(page):
@@ -31,20 +33,23 @@ def _line(x, top, bottom, style):
 
 
 def draw(page):
-    title = (
-        "Time on Gloo against plain torch (dashed). Shorter is faster; a black mark is the target."
-    )
+    title = "Time against the baseline (dashed). Shorter is faster; a black mark is the target."
     shapes, y = [_text(10, _LINE, title)], _LINE
     for heading, rows in sections(page):
         shapes.append(_text(10, y := y + _LINE + 10, heading, 'font-weight="bold"'))
         for label, ratio, target, is_missed in rows:
             y += _LINE
-            colour, width = "#d55e00" if is_missed else "#56b4e9", round(ratio * _SCALE)
+            colour, width = "#d55e00" if is_missed else "#56b4e9", round(min(ratio, _MOST) * _SCALE)
             shapes += [
                 _text(_LEFT - 8, y, label, 'text-anchor="end"'),
                 f'<rect x="{_LEFT}" y="{y - 12}" width="{width}" height="14" fill="{colour}"/>',
-                _line(_LEFT + target * _SCALE, y - 14, y + 4, 'stroke="black" stroke-width="2"'),
-                _text(_LEFT + 1.45 * _SCALE, y, f"{ratio:.2f}x" + ", missed" * is_missed),
+                _line(
+                    _LEFT + min(target, _MOST) * _SCALE,
+                    y - 14,
+                    y + 4,
+                    'stroke="black" stroke-width="2"',
+                ),
+                _text(_LEFT + _MOST * _SCALE + 10, y, f"{ratio:.2f}x" + ", missed" * is_missed),
             ]
     shapes.append(_line(_LEFT + _SCALE, 2 * _LINE, y + 10, 'stroke="#555" stroke-dasharray="3"'))
     size = f'viewBox="0 0 {_WIDTH} {y + _LINE}" width="{_WIDTH}"'

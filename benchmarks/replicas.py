@@ -62,7 +62,7 @@ def steps(join):
         "`replicas_every=1`": under(replicas_every=1),
         "`trace_nans=True`": under(trace_nans=True),
     }
-    report("DDP step, 2 ranks", measures, 20, {"`replicas_every=100`": 1.01}, lambda *_: "")
+    report("DDP step, 2 ranks", measures, 60, {"`replicas_every=100`": 1.01}, lambda *_: "")
 
 
 if __name__ == "__main__":

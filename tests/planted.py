@@ -5,6 +5,7 @@ A program is written out as source, so that its lines and loops are real ones.
 
 import argparse
 import collections
+import faulthandler
 import json
 import multiprocessing
 import os
@@ -147,6 +148,7 @@ def _be_a_rank(job, rank, folder, library, stall_after):
     log = os.open(f"{folder}/{rank}.log", os.O_WRONLY | os.O_CREAT)
     os.dup2(log, 1)
     os.dup2(log, 2)
+    faulthandler.disable()  # Gloo may abort a rank, which is a result here.
     sys.stdout = sys.stderr = open(log, "w", buffering=1)  # noqa: SIM115
     os.environ.update(LOOPBACK)
     yield_to_other_ranks()

@@ -98,15 +98,16 @@ class Call(Arguments):
         plan = self._plan
         divisor = self.size if plan and plan.divides else 1
         arguments = self.name, regions, plan.dtype if plan else None, divisor
+        self.stage = Stage(*arguments)
         if self.communicator.is_debugged and not self.is_deferred:
             from safecoll._checks.record import in_flight
 
             if self.async_op:
-                self.stage = stage = in_flight.WatchedStage(*arguments)
-                stage.watch(self._tensors)
-                return stage
-            in_flight.land_queue(self.communicator.ledger)
-        self.stage = Stage(*arguments)
+                self.stage = in_flight.WatchedStage(*arguments)
+                self.stage.watch(self._tensors)
+            else:
+                in_flight.land_queue(self.communicator.ledger)
+                self.stage.after_waiting(in_flight.copy_back_finished)
         return self.stage
 
     def send(self, steps: Sequence[Step], describe: Callable[..., Fingerprint], *args: Any) -> Any:

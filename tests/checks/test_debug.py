@@ -42,6 +42,41 @@ def test_a_write_in_flight_is_an_error(rank, join):
 
 
 @on_ranks(2)
+def test_a_write_just_as_the_backend_finishes_is_an_error(rank, join):
+    start(join)
+    for attempt in range(2000):
+        call = CALLS["all_gather" if attempt % 2 else "all_reduce"]
+        handle = call(tensor := TENSORS["slice"](), rank)
+        time.sleep(attempt % 31 * 1e-5)
+        tensor.add_(5)
+        with pytest.raises(RuntimeError, match="was written while"):
+            handle.wait()
+
+
+@on_ranks(2)
+def test_results_reach_a_slice_whose_handle_is_not_waited_for(rank, join):
+    start(join)
+
+    def arrives(tensor, later_call):
+        for _ in range(2000):
+            later_call()
+            votes = [None, None]
+            torch.distributed.all_gather_object(votes, tensor.tolist() == [2] * 4)
+            if all(votes):
+                return True
+        return False
+
+    for later_call in (
+        lambda: dist.all_reduce(ones(1)),
+        lambda: dist.all_reduce(ones(1), async_op=True).wait(),
+    ):
+        handle = dist.all_reduce(tensor := TENSORS["slice"](), async_op=True)
+        assert arrives(tensor, later_call) and handle.wait()
+    dist.all_reduce(tensor := TENSORS["slice"](), async_op=True)
+    assert arrives(tensor, lambda: None)
+
+
+@on_ranks(2)
 def test_a_handle_that_is_never_waited_for_gets_one_warning(rank, join):
     lines = start(join)
     for _ in range(3):

@@ -27,29 +27,46 @@ class WatchedStage(Stage):
     """Views of one storage share a version, so a part of one is watched by its content.
 
     The backend then gets copies to write to. On a device that would undo the order of calls, so
-    there parts are not watched.
+    there parts are not watched. Once the program has the handle, only its own calls copy back: a
+    backend's thread could bury a write that came between its look and its copy.
     """
+
+    _is_held = _is_due = was_written = False
 
     def watch(self, tensors: Sequence[Tensor]) -> None:
         plain = [t for t in tensors if t.layout is torch.strided and owns_plain_memory(t)]
         self._versions = [(t, version_of(t)) for t in plain if _has_its_own_version(t)]
         self._contents = [(t, _bits(t)) for t in plain if t.is_cpu and not _has_its_own_version(t)]
-        self._copies, self.was_written = bool(self._contents), False
+        self._copies = bool(self._contents)
 
-    def look(self, *, is_last: bool = False) -> None:
+    def hold(self) -> None:
         with self._lock:
-            self.was_written |= any(version_of(t) != before for t, before in self._versions)
-            self.was_written |= any(not _bits(t).equal(before) for t, before in self._contents)
-            if is_last:
-                self._versions, self._contents = [], []
+            self._is_held = self._copies
+
+    def release(self) -> None:
+        """Take a last look, and from here on be a stage like any other."""
+        with self._lock:
+            self._look()
+            self._versions, self._contents, self._is_held = [], [], False
+            self.copy_back_if_due()
 
     @override
     def copy_back(self) -> None:
         with self._lock:
-            if self.must_copy_back:
-                self.look()
+            self._is_due = True
+            if not self._is_held:
+                self.copy_back_if_due()
+
+    def copy_back_if_due(self) -> None:
+        with self._lock:
+            if self._is_due and self.must_copy_back:
+                self._look()
                 super().copy_back()
                 self._contents = [(tensor, _bits(tensor)) for tensor, _ in self._contents]
+
+    def _look(self) -> None:
+        self.was_written |= any(version_of(t) != before for t, before in self._versions)
+        self.was_written |= any(not _bits(t).equal(before) for t, before in self._contents)
 
     @override
     def absorb(self, other: Stage) -> None:
@@ -82,10 +99,13 @@ class WatchedWork(CheckedWork):
     def __init__(self, work: Any, stage: Stage | None, name: str, queue: object) -> None:
         """Calls with one `queue`, if that is not None, end in order."""
         super().__init__([work])
-        self._watched = stage if isinstance(stage, WatchedStage) else None
+        self.watched = stage if isinstance(stage, WatchedStage) else None
         self._call, self.queue = f"{name} at {site.of_caller()}", queue
         message = f"the handle of the async {self._call} was never waited for."
         self._unwaited = weakref.finalize(self, _warnings.once, self._call, message)
+        if self.watched:
+            self.watched.hold()
+            weakref.finalize(self, self.watched.release).atexit = False
         _open[self] = None
 
     def land(self, *, is_waited_for: bool) -> None:
@@ -93,8 +113,8 @@ class WatchedWork(CheckedWork):
         _open.pop(self, None)
         if is_waited_for:
             self._unwaited.detach()
-        if self._watched:
-            self._watched.look(is_last=True)
+        if self.watched:
+            self.watched.release()
 
     @override
     def wait(self, timeout: timedelta = NO_TIMEOUT) -> bool:
@@ -104,7 +124,8 @@ class WatchedWork(CheckedWork):
         if self in _open:
             land_queue(self.queue, until=self)
         self.land(is_waited_for=True)
-        if self._watched and self._watched.was_written:
+        copy_back_finished()
+        if self.watched and self.watched.was_written:
             raise RuntimeError(
                 f"a tensor of the async {self._call} was written while the call was in flight. "
                 "Call wait() first, or give the call a clone."
@@ -139,6 +160,13 @@ def land_queue(queue: object, until: WatchedWork | None = None) -> None:
             break
         if work.queue is queue:
             work.land(is_waited_for=True)
+
+
+def copy_back_finished() -> None:
+    """Torch's results arrive unasked, and programs that wait for a later call rely on that."""
+    for work in list(_open):
+        if work.watched:
+            work.watched.copy_back_if_due()
 
 
 def land_all() -> None:

@@ -23,9 +23,9 @@ from tests.ranks import eventually, on_ranks
 def start(join, folder, **options):
     """Join, and return a function that reads the warnings of all ranks."""
     logging.getLogger("safecoll").addHandler(logging.FileHandler(folder / "log"))
-    dist.configure(stall_after=0.6)
     join(**options)
     torch_dist.barrier()
+    dist.configure(stall_after=0.6)  # On a busy machine, ranks may start further apart.
     return lambda: re.sub(" +", " ", (folder / "log").read_text())
 
 
@@ -206,12 +206,13 @@ def test_a_trainers_logging_neither_swallows_nor_doubles_it(rank, join, set_up):
     sys.stderr, reports = io.StringIO(), []
     logging.getLogger().handlers.clear()
     SILENCERS[set_up]()
-    dist.configure(stall_after=0.5, on_report=reports.append)
     join()
     dist.barrier()
+    dist.configure(stall_after=0.5, on_report=reports.append)
     if rank:
         eventually(lambda: reports)
     dist.barrier()
+    dist.destroy_process_group()  # Rank 1 may have had the report before rank 0 logged it.
     assert sys.stderr.getvalue().count("have been waiting") == (
         rank == 0 and set_up != "on purpose"
     )

@@ -12,8 +12,8 @@ from typing_extensions import override
 
 from safecoll._backends import libnccl
 from safecoll._backends.deadline import Track, deadline_of
-from safecoll._backends.libnccl import IN_PROGRESS
-from safecoll._backends.nccl_calls import NcclCalls
+from safecoll._backends.libnccl import IN_PROGRESS, Bound, Call
+from safecoll._backends.nccl_calls import Batch, NcclCalls, barrier_buffer
 from safecoll._backends.transport import Transport
 from safecoll._checks.record import marks, origin, site
 from safecoll._checks.record.ledger import Ledger
@@ -22,9 +22,24 @@ from safecoll._checks.record.origin import patched
 from safecoll._errors import log
 from safecoll._torch import devices, groups, hooks, nccl
 from safecoll._torch.dispatcher import profiler
-from safecoll._torch.operations import Step
+from safecoll._torch.operations import BARRIER, Step
 
 _SPIN_SECONDS = 0.001
+_MAX_BOUND_CALLS = 2048
+
+
+class _Outlet(dict[Call, Bound]):
+    """A communicator and a stream that have passed the self-check, and the calls bound to them."""
+
+    def __init__(self, communicator: int, stream: int, track: Track | None) -> None:
+        """Captured calls have no `track`: in torch too they have no timeout."""
+        self._where, self.track = (communicator, stream), track
+
+    def __missing__(self, call: Call) -> Bound:
+        if len(self) >= _MAX_BOUND_CALLS:
+            self.clear()
+        bound = self[call] = libnccl.load().bind(call, *self._where)
+        return bound
 
 
 class Direct(Transport):
@@ -44,24 +59,27 @@ class Direct(Transport):
         """Raises OSError, saying why, if the group cannot use the direct path."""
         self._nccl, _ = libnccl.load(), marks.driver_function()
         self._deadline, self._ledger = deadline_of(group), ledger
-        self._communicator, self._calls_so_far, self._has_failed = backend
+        self._communicator, self._calls_so_far, self._error = backend
         self._is_auto, self._hooks, self._through_torch = is_auto, hooks.of(group), through_torch
         self._current_device, self._current_stream, self._is_capturing = devices.raw_cuda_getters()
         self._place = group.rank(), group.size()
         list_form = nccl.list_form(groups.backend_name(group, "cuda"))
-        self._calls = NcclCalls(self._nccl, group.rank(), list_form).by_operation
-        self._device_of: dict[int, int] = {}
+        self._calls = NcclCalls(group.rank(), list_form).by_operation
+        # By communicator, stream, device, and whether the stream is capturing.
+        self._outlets: dict[tuple[int, int, int, int], _Outlet] = {}
         self.detour = None
 
     @override
     def launch(self, works: list[Any], step: Step, async_op: bool) -> None:
-        (operation, buffers, op, root), deadline = step, self._deadline
-        if async_op or not (prepare := self._calls.get(operation)):
+        operation, buffers, op, root = step
+        if async_op or (prepare := self._calls.get(operation)) is None:
             return self._decline(works, step, async_op, self.detour)
         may_be_missed = self._is_auto and (profiler._is_profiler_enabled or self._hooks or patched)
         if may_be_missed and (watcher := self._who_would_miss_it()):
             return self._decline(works, step, async_op, watcher)
-        tensor = buffers[-1]
+        if operation is BARRIER:
+            buffers = ([barrier_buffer()],)
+        tensor, deadline = buffers[-1], self._deadline
         index = (tensor[0] if type(tensor) is list else tensor).get_device()
         if index != self._current_device():
             with torch.cuda.device(index):
@@ -73,26 +91,19 @@ class Direct(Transport):
 
         try:
             deadline.is_entered = True
-            if deadline.is_closed or (self._has_failed and self._has_failed()):
+            if deadline.is_closed or (self._error and int(self._error())):
                 self.detour = "the group's communicator has ended"
-            else:
-                where = self._communicator(), stream  # Read for every call: an abort frees it.
-                track = None if is_captured else deadline.tracks.get(where)
-                is_known = self._device_of.get(where[0]) == index and (track or is_captured)
-                if is_known or self._adopt(where, index, is_captured):
-                    track = track or (None if is_captured else deadline.tracks[where])
-                    return self._send(
-                        works, prepare(op, root, *buffers), where, track, operation.kind
-                    )
+            else:  # The communicator is read for every call: an abort frees it.
+                key = self._communicator(), stream, index, is_captured
+                outlet = self._outlets.get(key)
+                if outlet is not None or (outlet := self._adopt(key)) is not None:
+                    return self._send(works, prepare(op, root, buffers), outlet, operation.kind)
         finally:
             deadline.is_entered = False
         return self._decline(works, step, async_op, self.detour)
 
-    def _send(
-        self, works: list[Any], launch: Any, where: tuple[int, int], track: Track | None, name: str
-    ) -> None:
-        """A captured call has no `track`: in torch too it has no timeout."""
-        (function, arguments, copies), self.detour = launch, None
+    def _send(self, works: list[Any], call: Any, outlet: _Outlet, name: str) -> None:
+        track, is_single, self.detour = outlet.track, type(call) is tuple, None
         try:
             if track:  # Before the call, which blocks while NCCL connects to a peer.
                 track.count += 1
@@ -100,21 +111,21 @@ class Direct(Transport):
                 if not self._deadline.is_lit:
                     self._deadline.light()
             try:
-                if type(arguments) is tuple:
-                    converted = function.converted(*arguments, *where)
-                    works.extend(starmap(function.unchecked, (converted,)))  # Success is 0.
+                if is_single:
+                    works += starmap(*outlet[call])  # Success is 0.
                 else:
-                    function = self._launch_group(works, function, arguments, where)
+                    self._launch_group(works, call, outlet)
             finally:
-                if works and type(works[-1]) is int and works[-1]:
-                    self._settle(works, function)
+                if works and works[-1] and type(works[-1]) is int:
+                    self._settle(works, call[0] if is_single else "ncclGroupEnd")
         finally:
             try:
                 if track and (result := track.write_mark(track.count & MASK, 0)):
                     self._mark_again(result, track)
             finally:
-                for target, source in copies if copies and works else ():
-                    target.data.copy_(source.data)
+                if not is_single and works:
+                    for target, source in call.copies:
+                        target.data.copy_(source.data)
 
     def _who_would_miss_it(self) -> str | None:
         if profiler._is_profiler_enabled:
@@ -133,13 +144,13 @@ class Direct(Transport):
             self._hooks, call, lambda file: site.owner_of(file) not in ("user", "package")
         )
 
-    def _adopt(self, where: tuple[int, int], index: int, is_captured: object) -> bool:
+    def _adopt(self, key: tuple[int, int, int, int]) -> _Outlet | None:
         """The self-check, for a communicator and a stream. It does not communicate."""
-        (communicator, stream), tracks = where, self._deadline.tracks
+        (communicator, stream, index, is_captured), tracks = key, self._deadline.tracks
         # Torch's first call also tells the backend which device later barriers belong on.
         if not (communicator and self._calls_so_far()):
             self.detour = "the group has no communicator in use yet"
-            return False
+            return None
         try:
             library = self._nccl
             questions = library.ncclCommCuDevice, library.ncclCommUserRank, library.ncclCommCount
@@ -148,17 +159,17 @@ class Direct(Transport):
                 raise OSError("libnccl does not recognise torch's communicator")
             if device != index:
                 self.detour = f"the group's communicator is on device {device}"
-                return False
-            if not is_captured and where not in tracks:
+                return None
+            if not is_captured and (communicator, stream) not in tracks:
                 if not marks.have_worked(index, stream):
                     self.detour = "the GPU has yet to reach the mark of the self-check"
-                    return False
-                tracks[where] = Track(*where)
+                    return None
+                tracks[communicator, stream] = Track(communicator, stream)
         except (OSError, RuntimeError) as error:
             self._give_up(error)
-            return False
-        self._device_of[communicator] = index
-        return True
+            return None
+        track = None if is_captured else tracks[communicator, stream]
+        return self._outlets.setdefault(key, _Outlet(communicator, stream, track))
 
     def _mark_again(self, result: int, track: Track) -> None:
         try:
@@ -171,22 +182,20 @@ class Direct(Transport):
         self.detour, self._calls = f"the self-check failed: {error}", {}
         log.info("safecoll: NCCL calls go through torch, because %s.", self.detour)
 
-    def _launch_group(
-        self, works: list[Any], function: Any, calls: list[Any], where: tuple[int, int]
-    ) -> Any:
+    def _launch_group(self, works: list[Any], batch: Batch, outlet: _Outlet) -> None:
         library = self._nccl
-        library.check(library.ncclGroupStart, library.ncclGroupStart())
+        library.check("ncclGroupStart", library.ncclGroupStart())
         try:
-            for arguments in calls:
-                if (result := function(*arguments, *where)) != IN_PROGRESS:
-                    library.check(function, result)
+            for call in batch.calls:
+                function, [arguments] = outlet[call]
+                if (result := function(*arguments)) != IN_PROGRESS:
+                    library.check(call[0], result)
         except BaseException:
             library.ncclGroupEnd()  # An open group would swallow this thread's later calls.
             raise
-        works.extend(starmap(library.ncclGroupEnd, [()]))
-        return library.ncclGroupEnd
+        works += starmap(library.ncclGroupEnd, [()])
 
-    def _settle(self, works: list[Any], function: Any) -> None:
+    def _settle(self, works: list[Any], symbol: str) -> None:
         """Raise the error in `works`. A non-blocking communicator may need time to queue a call."""
         start, result = time.monotonic(), works.pop()
         if result == IN_PROGRESS:
@@ -195,14 +204,14 @@ class Direct(Transport):
             waited = time.monotonic() - start
             if waited > self._deadline.timeout:
                 raise torch.distributed.DistBackendError(
-                    f"NCCL's {function.__name__} is still in progress after the group's timeout "
+                    f"NCCL's {symbol} is still in progress after the group's timeout "
                     f"of {self._deadline.timeout:g} s."
                 )
             if waited > _SPIN_SECONDS:
                 time.sleep(_SPIN_SECONDS)
             if self._deadline.is_closed or not (communicator := self._communicator()):
                 raise torch.distributed.DistBackendError(
-                    f"The NCCL communicator was aborted during {function.__name__}."
+                    f"The NCCL communicator was aborted during {symbol}."
                 )
             result = self._nccl.ask(self._nccl.ncclCommGetAsyncError, communicator)
-        self._nccl.check(function, result)
+        self._nccl.check(symbol, result)

@@ -29,6 +29,13 @@ DTYPES = {
     torch.float64: 8,
     torch.bfloat16: 9,
 }
+_NUMBERS: dict[object, int] = dict([*OPS.items(), *DTYPES.items()])
+_NUMBERS_FOR_BOOLS = _NUMBERS | {"SUM": OPS["MAX"]}  # Their sum is a logical or.
+
+# A function's name, then its arguments up to the communicator, with a dtype and an op as in a step.
+Call = tuple[Any, ...]
+# A function that converts nothing, and one set of arguments for it, as `starmap` takes them.
+Bound = tuple[Callable[..., int], tuple[tuple[Any, ...]]]
 
 _DATA = (c_void_p, c_size_t, c_int)  # A buffer, a count and a dtype.
 _WHERE = (c_void_p, c_void_p)  # A communicator and a stream.
@@ -59,42 +66,39 @@ class Library:
         for symbol, (result, *arguments) in SIGNATURES.items():
             function = vars(self)[symbol] = find(symbol)
             function.restype, function.argtypes = result, arguments
-            # Converting arguments is most of what ctypes costs, and the same ones come every step.
-            function.unchecked, function.converted = find(symbol), _converter(arguments)
+        self._unchecked = {symbol: find(symbol) for symbol in SIGNATURES}
 
     if TYPE_CHECKING:
 
         def __getattr__(self, symbol: str) -> Any: ...
 
+    def bind(self, call: Call, communicator: int, stream: int) -> Bound:
+        """Converting arguments is most of what ctypes costs, and the same ones come every step."""
+        symbol, *arguments = call
+        numbers = _NUMBERS_FOR_BOOLS if torch.bool in arguments else _NUMBERS
+        pairs = zip(SIGNATURES[symbol][1:], (*arguments, communicator, stream), strict=True)
+        converted = [kind.from_param(numbers.get(value, value)) for kind, value in pairs]
+        return self._unchecked[symbol], (tuple(converted),)
+
     def ask(self, function: Any, *arguments: int) -> int:
         """Call a function that answers through its last argument."""
         answer = c_int()
-        self.check(function, function(*arguments, ctypes.byref(answer)))
+        self.check(function.__name__, function(*arguments, ctypes.byref(answer)))
         return answer.value
 
     def async_error(self, communicator: int) -> str | None:
         result = self.ask(self.ncclCommGetAsyncError, communicator)
         return None if result in (SUCCESS, IN_PROGRESS) else self._explain(result, "")
 
-    def check(self, function: Any, result: int) -> None:
+    def check(self, symbol: str, result: int) -> None:
         if result != SUCCESS:
-            raise torch.distributed.DistBackendError(
-                self._explain(result, f" in {function.__name__}")
-            )
+            raise torch.distributed.DistBackendError(self._explain(result, f" in {symbol}"))
 
     def _explain(self, result: int, where: str) -> str:
         text = self.ncclGetErrorString(result).decode(errors="replace")
         # NCCL keeps one last error for the process, and ignores the communicator.
         last = (self.ncclGetLastError(None) or b"").decode(errors="replace").strip()
         return f"NCCL error {result}{where}: {text}" + (f"\nLast error: {last}" if last else "")
-
-
-def _converter(types: list[Any]) -> Callable[..., tuple[Any, ...]]:
-    @functools.lru_cache(maxsize=2048)
-    def convert(*values: Any) -> tuple[Any, ...]:
-        return tuple(kind.from_param(value) for kind, value in zip(types, values, strict=True))
-
-    return convert
 
 
 @functools.cache

@@ -13,7 +13,7 @@ from typing_extensions import override
 from safecoll._backends.backend import Backend
 from safecoll._backends.transport import ThroughKernel
 from safecoll._buffers.staging import Stage
-from safecoll._buffers.work import Handle, finish_copies
+from safecoll._buffers.work import Handle, PendingCopies, finish_copies
 from safecoll._checks.record.fingerprint import Fingerprint, shortened
 from safecoll._collectives import own_device
 from safecoll._collectives.arguments import check_keywords, resolve_group
@@ -87,35 +87,52 @@ def barrier(
         kwargs |= {} if timeout is None else {"timeout": timeout}
     indices = tuple(device_ids or ())
     backend = (communicator := _communicator_for(group, indices)).backend
-    accelerator, stage = backend.accelerator or accelerator, Stage("barrier")
-    if accelerator:
-        own = _own_devices(accelerator, group, indices)
-        if sync_device and settings.sync_device:
-            # After the call is recorded: a mismatch can leave the device with work that never ends.
-            awaits_stream = backend.accelerator is not None and not async_op
-            stage.before_sending(
-                functools.partial(own_device.finish_device_work, accelerator, own, awaits_stream)
-            )
-    if communicator.is_debugged:
-        from safecoll._checks.record import in_flight
-
-        in_flight.land_all()
-    if backend.pending_copies:
-        stage.before_sending(functools.partial(finish_copies, backend.pending_copies))
-
+    accelerator = backend.accelerator or accelerator
+    own = _own_devices(accelerator, group, indices) if accelerator else ()
     index, named = _place(backend, group, indices, own) if backend.accelerator else (None, ())
     step = (_new_step if kwargs else _step)(
         backend.device_type, index, named, bool(async_op), **kwargs
     )
-    subject = None if is_intercepted() else found
-    staged = Staged([step], stage, None if subject else ThroughKernel(group, found))
+    if communicator.is_debugged:
+        from safecoll._checks.record import in_flight
+
+        in_flight.land_all()
+    finished = own if sync_device and settings.sync_device else ()
+    waits = _Waits(accelerator, finished, backend.pending_copies, None if async_op else index)
+    # Only torch's backend can see to a timeout, or choose a device.
+    is_plain = not (kwargs or (index is not None and not named) or is_intercepted())
+    staged = Staged([step], waits, None if is_plain else ThroughKernel(group, found))
+    subject = found if is_plain else None
     if index is None or not accelerator:
         return communicator.send(step, subject, async_op, staged)
-    if not async_op:  # The newer NCCL backend's `wait()` blocks only a stream.
-        stage.after_waiting(functools.partial(accelerator.finish_stream, index))
     with accelerator.using(index):  # Torch allocates on the current device.
         work = communicator.send(step, subject, async_op, staged)
     return _DeviceBarrier(work, communicator, accelerator, index) if async_op else None
+
+
+class _Waits(Stage):
+    """A barrier has no tensors to stage, only the device to wait for."""
+
+    def __init__(
+        self, accelerator: Accelerator | None, own: Indices, copies: PendingCopies, at: int | None
+    ) -> None:
+        """It finishes the devices in `own` first, and the current stream of `at` afterwards."""
+        self._accelerator, self._own, self._copies, self._at = accelerator, own, copies, at
+        self.results = []
+
+    @override
+    def prepare(self) -> None:
+        # After the call is recorded: a mismatch can leave the device with work that never ends.
+        if self._accelerator and self._own:
+            own, self._own = self._own, ()  # Once sent, the barrier is itself such work.
+            own_device.finish_device_work(self._accelerator, own, self._at is not None)
+        if self._copies:
+            finish_copies(self._copies)
+
+    @override
+    def copy_back(self) -> None:
+        if self._accelerator and self._at is not None:  # NCCL blocks only a stream.
+            self._accelerator.finish_stream(self._at)
 
 
 def _accelerator_in_use() -> Accelerator | None:

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Sequence
 from typing import Any
+
+import torch
 
 from safecoll._buffers import pending
 from safecoll._communicator import finish_all_copies
@@ -14,10 +17,11 @@ from safecoll._torch.devices import Accelerator
 
 def device_index(accelerator: Accelerator, group: Any) -> int:
     """A bound device, else the one that this rank works on."""
-    for candidate in (group, c10d.GroupMember.WORLD):
-        bound = getattr(candidate, "bound_device_id", None)
-        if bound is not None and bound.type == accelerator.type and bound.index is not None:
-            return int(bound.index)
+    index = _index_of(getattr(group, "bound_device_id", None), accelerator)
+    if index is None:
+        index = _index_of(getattr(c10d.GroupMember.WORLD, "bound_device_id", None), accelerator)
+    if index is not None:
+        return index
 
     # Device 0 is current until the program chooses one, so alone it proves nothing.
     if accelerator.is_in_use() and (current := accelerator.current()):
@@ -28,8 +32,13 @@ def device_index(accelerator: Accelerator, group: Any) -> int:
     return used[0] if used and expected not in used else expected
 
 
+@functools.cache  # Torch is slow to spell a device's type.
+def _index_of(device: torch.device | None, accelerator: Accelerator) -> int | None:
+    return device.index if device is not None and device.type == accelerator.type else None
+
+
 def _used_devices(accelerator: Accelerator) -> list[int]:
-    return [index for index in range(accelerator.count()) if accelerator.has_context(index)]
+    return list(filter(accelerator.has_context, range(accelerator.count())))
 
 
 def backend_knows_better(accelerator: Accelerator, group: Any) -> bool:
@@ -50,12 +59,14 @@ def finish_device_work(
     `awaits_stream` says that the caller will wait for the current stream in any case.
     """
     # A device without a context has no work, and waiting for it would create one.
-    indices = [index for index in indices if accelerator.has_context(index)]
+    indices = list(filter(accelerator.has_context, indices))
     if not indices or accelerator.is_capturing():
         return
-    if awaits_stream and pending.has_unfinished_transfers():
-        accelerator.finish_stream(indices[0])
-    if not pending.has_unfinished_transfers():
-        finish_all_copies()
-        for index in indices:
-            accelerator.synchronize(index)
+    if pending.has_unfinished_transfers():
+        if awaits_stream:
+            accelerator.finish_stream(indices[0])
+        if pending.has_unfinished_transfers():
+            return
+    finish_all_copies()
+    for index in indices:
+        accelerator.synchronize(index)

@@ -27,8 +27,9 @@ class Accelerator:
         self.count: Callable[[], int] = module.device_count
         self.current: Callable[[], int] = module.current_device
         self.stream: Callable[[int | None], Any] = module.current_stream
+        is_capturing = getattr(module, "is_current_stream_capturing", bool)
         # Whether the current stream is recording a graph, which forbids waiting on the host.
-        self.is_capturing: Callable[[], bool] = getattr(module, "is_current_stream_capturing", bool)
+        self.is_capturing: Callable[[], bool] = lambda: module.is_initialized() and is_capturing()
 
     def has_context(self, index: int) -> bool:
         """Whether this process has used the device. Only CUDA can tell its devices apart."""
@@ -57,7 +58,7 @@ class _Cuda(Accelerator):
 
     def __init__(self) -> None:
         super().__init__("cuda")
-        self.is_capturing = C._cuda_isCurrentStreamCapturing
+        self.current, _, self.is_capturing = raw_cuda_getters()
         self._latest_stream: tuple[object, Any] = None, None
 
     @override
@@ -66,8 +67,10 @@ class _Cuda(Accelerator):
 
     @override
     def synchronize(self, index: int) -> None:
-        with self.using(index):
+        if self.current() == index:
             C._cuda_synchronize()
+        else:
+            super().synchronize(index)
 
     @override
     def finish_stream(self, index: int) -> None:

@@ -6,7 +6,7 @@ import functools
 import os
 import threading
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, SupportsInt
 
 from safecoll._torch import VERSION, C, groups, untyped_torch
 from safecoll._torch.listening import Listener, listen
@@ -44,8 +44,8 @@ class Internals(NamedTuple):
     # The current device's, or 0 if there is none. After an abort, some backends raise instead.
     communicator: Callable[[], int]
     calls_so_far: Callable[[], int]
-    # Set where `communicator` may give one that torch's watchdog is freeing.
-    has_failed: Callable[[], bool] | None
+    # Set where `communicator` may give one that torch's watchdog is freeing. It then gives no 0.
+    error: Callable[[], SupportsInt] | None
 
 
 def internals(group: Any) -> Internals:
@@ -60,8 +60,8 @@ def internals(group: Any) -> Internals:
             raise OSError(f"{variable} is set")
     if name not in ("nccl", *ONE_DEVICE_BACKENDS) or not hasattr(backend, "_comm_ptr"):
         raise OSError(f"this torch's {name} backend does not show its communicator")
-    asks = functools.partial(has_failed, backend) if name in ONE_DEVICE_BACKENDS else None
-    return Internals(backend._comm_ptr, backend._get_sequence_number_for_group, asks)
+    error = backend.get_error if name in ONE_DEVICE_BACKENDS else None
+    return Internals(backend._comm_ptr, backend._get_sequence_number_for_group, error)
 
 
 def has_failed(backend: Any) -> bool:

@@ -2,6 +2,7 @@
 
 import os
 import time
+from datetime import timedelta
 
 import pytest
 import torch
@@ -10,7 +11,16 @@ import torch.distributed as torch_dist
 import safecoll as dist
 from safecoll._torch import groups, nccl
 from tests import ranks
-from tests.gpu.gpus import GPUS, keep_busy, needs_a_gpu, on_gpus, ones
+from tests.gpu.gpus import (
+    GPUS,
+    keep_busy,
+    needs_a_gpu,
+    needs_the_direct_path,
+    on_gpus,
+    ones,
+    take,
+    went_through_torch,
+)
 
 pytestmark = needs_a_gpu
 needs_four_gpus = pytest.mark.skipif(GPUS < 4, reason="needs four GPUs")
@@ -168,3 +178,28 @@ def test_a_transfer_on_the_current_stream_does_not_keep_it_from_finishing_others
         (dist.send if rank else dist.recv)(value, 1 - rank)
         dist.barrier()
         assert side.query()
+
+
+@needs_the_direct_path
+@on_gpus(2)
+def test_a_direct_barrier_waits_for_the_device_and_for_a_late_peer(rank, tmp_path):
+    take("auto")
+    side = busy_side_stream()
+    if rank:
+        time.sleep(1)
+        (tmp_path / "ready").touch()
+    assert not went_through_torch(dist.barrier)
+    assert side.query() and (tmp_path / "ready").exists()
+
+
+@needs_the_direct_path
+@on_gpus(2)
+def test_a_barrier_that_needs_torchs_backend_meets_a_direct_one(rank):
+    take("auto")
+    for barrier in (
+        lambda: dist.barrier(async_op=True).wait(),
+        lambda: dist.barrier(timeout=timedelta(seconds=60)),
+    ):
+        assert went_through_torch(barrier if rank else dist.barrier) == bool(rank)
+    dist.all_reduce(total := ones(1))
+    assert total.item() == 2

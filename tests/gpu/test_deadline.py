@@ -89,6 +89,9 @@ def rank_1_fails(rank, join, fault, then):
         os.kill(os.getpid(), signal.SIGKILL)
     value = ones(2)
     print("called at", time.monotonic(), flush=True)
+    if then == "barrier":
+        dist.barrier()
+        print("went on")
     with torch.cuda.stream(side if then == "side stream" else None):
         reduce_directly(value)
         if then == "hold the GIL":
@@ -114,8 +117,15 @@ def test_an_absent_peer_ends_the_job_with_a_report(then):
         assert re.search(r"rank 1 +has not made the call", output)
 
 
-def test_a_dead_peer_ends_the_job_long_before_the_timeout():
-    assert re.search(r"rank 1\b.*died", output_of_a_stopped_rank(15, "dead", "read"))
+def test_an_absent_peer_ends_a_barrier():
+    output = output_of_a_stopped_rank(TIMEOUT + 15, "absent", "barrier")
+    assert f"is unfinished after its timeout of {TIMEOUT} s" in output
+    assert re.search(r"rank 0 +barrier +test_deadline.py:\d+", output)
+
+
+@pytest.mark.parametrize("then", ["read", "barrier"])
+def test_a_dead_peer_ends_the_job_long_before_the_timeout(then):
+    assert re.search(r"rank 1\b.*died", output_of_a_stopped_rank(15, "dead", then))
 
 
 def test_a_rank_that_holds_the_gil_is_ended_by_the_kernel():

@@ -45,6 +45,7 @@ def direct_calls(rank, dtype=None):
         lambda d: d.all_gather(list(t(4).chunk(2)), t(2)),
         lambda d: d.all_gather([t(1), t(2)], t(1 + rank)),
         lambda d: d.gather(t(2), [t(2), t(2)] if rank else None, 1),
+        lambda d: d.barrier(),
     ]
 
 
@@ -96,7 +97,9 @@ def test_the_first_call_is_torchs_and_the_current_device_does_not_matter(rank, j
     join(is_bound=is_bound)
     x, other = ones(1), torch.cuda.device_count() - 1 - torch.cuda.current_device()
     with torch.cuda.device(other):
-        assert [went_through_torch(dist.all_reduce, x) for _ in range(3)] == [True, False, False]
+        assert went_through_torch(dist.all_reduce, x)
+        torch.cuda.synchronize(x.device)  # The self-check does not wait long for a busy stream.
+        assert [went_through_torch(dist.all_reduce, x) for _ in range(2)] == [False, False]
         assert torch.cuda.current_device() == other
     assert x.item() == 8
     group = torch_dist.group.WORLD

@@ -75,7 +75,7 @@ def test_a_real_error_becomes_an_exception_with_nccls_text(join, path):
         if len(arguments) > 2:  # A call that sends, given no communicator.
             function = getattr(library, symbol)
             with pytest.raises(torch.distributed.DistBackendError) as caught:
-                library.check(function, function(*[0] * len(arguments)))
+                library.check(function.__name__, function(*[0] * len(arguments)))
             assert str(caught.value).startswith(f"NCCL error {invalid} in {symbol}: invalid argum")
     with pytest.raises(RuntimeError, match=r"(?s)ncclCommCuDevice: invalid.*comm argument is NULL"):
         library.ask(library.ncclCommCuDevice, 0)

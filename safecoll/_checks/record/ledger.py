@@ -166,7 +166,7 @@ class Ledger(Alarm):
         if self.device:
             if nccl.estimate.is_running:
                 return
-            if self.device.is_in_use() and self.device.is_capturing():
+            if self.device.is_capturing():
                 return self._note_replayable(event)
 
         if event.size_code:

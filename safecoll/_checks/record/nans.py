@@ -68,7 +68,7 @@ class Tracer:
         """At the input of the ledger's latest call."""
         number, event = ledger.count, ledger.event_at(ledger.count)
         real = [_as_real(tensor) for tensor in tensors if _may_hold_a_nan(tensor)]
-        is_capturing = ledger.device and ledger.device.is_in_use() and ledger.device.is_capturing()
+        is_capturing = ledger.device and ledger.device.is_capturing()
         if event and real and not is_capturing:
             gradients = self._look_at_gradients(event)  # Read first, and so landed by then.
             extremes = [end.to(real[0].device) for tensor in real for end in torch.aminmax(tensor)]

@@ -78,8 +78,8 @@ def device_keys(device_type: str) -> Any:
 def boxed_op_name(op: Any) -> str | None:
     """None through torch 2.9, whose kernels cannot read the op."""
     if _unbox_op:
-        return _OP_NAMES.get(int(_unbox_op(op).op))
-    return _OP_NAMES.get(op.op()) if can_read_boxed_ops() else None
+        return _OP_NAMES.get(hash(_unbox_op(op)))  # An op hashes as its number.
+    return _OP_NAMES.get(op._get_method("op")()) if can_read_boxed_ops() else None
 
 
 @functools.cache

@@ -1,6 +1,8 @@
 """Torch's own parallel modules on NCCL under the patch: right parameters, and no false alarm."""
 
 import copy
+import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -9,7 +11,9 @@ from torch.distributed.algorithms import Join
 from torch.nn.parallel import DistributedDataParallel
 
 import safecoll as dist
-from tests.gpu.gpus import needs_a_gpu, on_both_paths, on_gpus, take
+from safecoll._checks.record import site
+from safecoll._communicator import communicator_of
+from tests.gpu.gpus import needs_a_gpu, on_both_paths, on_gpus, ones, take
 from tests.ranks import record_log
 
 pytestmark = needs_a_gpu
@@ -63,3 +67,23 @@ def test_join_pairs_a_python_call_with_ddps_own(rank, join, path):
         list(train(model, torch.randn(1 + 2 * rank, 5, 4).cuda()))
     first, second = dist.functional.all_gather(model.module.weight.detach()).cpu()
     assert torch.equal(first, second) and not lines
+
+
+@on_gpus(1)
+def test_calls_on_autograds_thread_name_the_line_of_their_backward(join):
+    def assert_came_from_the_line_above():
+        line = str(ledger.event_at(ledger.count).site)
+        assert line.startswith(f"test_training.py:{sys._getframe(1).f_lineno - 1} in "), line
+
+    join()
+    model, batch = DistributedDataParallel(torch.nn.Linear(4, 2).cuda()), torch.ones(4).cuda()
+    ledger, like_the_bucket = communicator_of(dist.group.WORLD, "cuda").ledger, ones(10)
+    for step in range(4):
+        with mock.patch.object(site, "of_caller", wraps=site.of_caller) as walk:
+            model(batch).sum().backward()
+            assert_came_from_the_line_above()
+            torch_dist.all_reduce(like_the_bucket)
+            assert_came_from_the_line_above()
+            model(batch).sum().backward()
+            assert_came_from_the_line_above()
+        assert walk.called == (step == 0)

@@ -156,7 +156,7 @@ def of_tensor(
     call: str, tensor: Tensor, op: str | None = None, root: int | None = None
 ) -> Fingerprint:
     """For a call in which each rank gives or gets one such tensor."""
-    return _of_shapes(call, tensor.dtype, (tuple(tensor.shape),), op, root)
+    return _of_shapes(call, tensor.dtype, (tensor.shape,), op, root)
 
 
 def of_tensors(call: str, tensors: Sequence[Tensor], op: str | None = None) -> Fingerprint:
@@ -169,7 +169,7 @@ def of_tensors(call: str, tensors: Sequence[Tensor], op: str | None = None) -> F
 
 def of_list(call: str, tensors: Sequence[Tensor], op: str | None = None) -> Fingerprint:
     """For a call with one tensor per rank, which may differ in size."""
-    shapes = tuple(tuple(tensor.shape) for tensor in tensors)
+    shapes = tuple([tensor.shape for tensor in tensors])
     return _of_shapes(call, tensors[0].dtype, shapes, op, None)
 
 
@@ -181,8 +181,8 @@ def _of_shapes(
     op: str | None,
     root: int | None,
 ) -> Fingerprint:
-    if dtype.is_complex:  # Torch sends the real view.
-        shapes = tuple((*shape, 2) for shape in shapes)
+    parts = (2,) if dtype.is_complex else ()  # Torch sends the real view.
+    shapes = tuple((*shape, *parts) for shape in shapes)
     sizes = [math.prod(shape) for shape in shapes]
     found = Fingerprint(call, _dtype_name(dtype), root, op=_comparable(op))
     if len(set(sizes)) > 1:

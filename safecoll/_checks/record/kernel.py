@@ -140,7 +140,8 @@ def _kernel(name: str, operator: dispatcher.Operator, ledger_of: LedgerOf) -> Ca
         if seen_ops is not None:
             seen_ops.setdefault(op, args[group_at + 1])
         if (not announced or announced.fingerprint) and (tensors := _flat(args[:group_at])):
-            device_type = "cpu" if tensors[0].is_cpu else tensors[0].device.type
+            first = tensors[0]
+            device_type = "cpu" if first.is_cpu else "cuda" if first.is_cuda else first.device.type
             ledger = ledger_of(dispatcher.unbox_group(args[group_at]), device_type)
         if ledger and is_transfer:
             found, is_sound = _inspect_transfer(name, args, tensors[0], ledger)
@@ -149,7 +150,8 @@ def _kernel(name: str, operator: dispatcher.Operator, ledger_of: LedgerOf) -> Ca
         elif ledger:
             found, is_sound = _inspect(name, args, op, tensors, ledger)
 
-        receipt, results, tag = [0], list[Any](), args[-1] if is_transfer else 0
+        results: list[Any] = []
+        receipt, tag = [0], args[-1] if is_transfer else 0
         # The dispatcher leaves out arguments that have their defaults.
         is_async = not (ledger and ledger.progress) or _is_async(name, args[async_at:])
         try:
@@ -157,7 +159,7 @@ def _kernel(name: str, operator: dispatcher.Operator, ledger_of: LedgerOf) -> Ca
                 ledger.record(found, None, receipt, is_async, tag)
                 if ledger.tracer and has_op and receipt[0]:
                     ledger.tracer(ledger, _flat(args[group_at - 1 : group_at]), op)
-            results.extend(starmap(redispatch, ((keys & below, *args),)))
+            results += starmap(redispatch, ((keys & below, *args),))
             if ledger and found and not is_sound:
                 ledger.record(found, None, receipt, True, tag)
         except BaseException:

@@ -97,14 +97,15 @@ def of_caller() -> Site:
     is_known = found.user or found.package or found.may_be_replayed
     if is_known or threading.get_ident() == threading.main_thread().ident:
         return found
-    # Autograd's threads work for the line that called backward(), which waits there.
     task = frames.current_backward_pass()
-    return _of_backward_pass(task) if task >= 0 else found
+    return _of_backward_pass(task)[0] if task >= 0 else found
 
 
 @functools.lru_cache(maxsize=1)
-def _of_backward_pass(_: int) -> Site:
-    return of_main_thread()._replace(may_be_replayed=False)
+def _of_backward_pass(_: int) -> tuple[Site, tuple[object, ...]]:
+    """Autograd's threads work for the line that called backward(), which waits there."""
+    found = of_main_thread()._replace(may_be_replayed=False)
+    return found, found.identity()
 
 
 class Stacks(Generic[_T]):
@@ -114,40 +115,47 @@ class Stacks(Generic[_T]):
     """
 
     def __init__(self) -> None:
-        # The depths of those frames, and by their places a value and the code to keep alive.
-        self._shapes: list[tuple[list[int], dict[tuple[int, ...], tuple[_T, object]]]] = []
+        # The depths of those frames, whether the stacks are of autograd's threads, and by their
+        # places a value and the code to keep alive.
+        self._shapes: list[tuple[list[int], bool, dict[tuple[Any, ...], tuple[_T, object]]]] = []
 
     def find(self) -> _T | None:
-        for depths, known in self._shapes:
-            places: tuple[int, ...] = ()
+        for depths, is_autograds, known in self._shapes:
+            places: tuple[Any, ...] = ()
             try:
                 for depth in depths:
                     frame = sys._getframe(depth)
                     places += id(frame.f_code), frame.f_lasti
             except ValueError:  # This stack is not as deep.
                 continue
-            if places in known:
-                return known[places][0]
+            if is_autograds:
+                if frame.f_back or (task := frames.current_backward_pass()) < 0:
+                    continue
+                places += _of_backward_pass(task)[1]
+            if found := known.get(places):
+                return found[0]
         return None
 
     def keep(self, value: _T, where: Site, caller: FrameType) -> None:
-        """`caller` is the frame that calls `find`. Another thread's site is not kept."""
-        stack = [(frame.f_code, frame.f_lasti) for frame, _ in traceback.walk_stack(caller)]
-        if capture(caller) != where or not (where.user or where.package):
+        """`caller` is the frame that calls `find`."""
+        if not (where.user or where.package):
             return
-        stack = stack[: stack.index(where.user) + 1] if where.user else stack
+        own = capture(caller)
+        is_autograds = not (own.user or own.package)
+        stack = [(frame.f_code, frame.f_lasti) for frame, _ in traceback.walk_stack(caller)]
+        stack = stack[: stack.index(own.user) + 1] if own.user else stack
         # The first frame that is not plumbing tells a compiled call from an eager one.
-        first = next(place for place in stack if not _is_plumbing(place[0].co_filename))
-        inside = [place for place in stack if place[0] is where.inside][-1:]
-        telling = {stack.index(place) for place in (first, *inside, where.package) if place}
+        first = next((place for place in stack if not _is_plumbing(place[0].co_filename)), None)
+        inside = [place for place in stack if place[0] is own.inside][-1:]
+        telling = {stack.index(place) for place in (first, *inside, own.package) if place}
         indices = sorted(telling | {len(stack) - 1})
-        depths = [index + 1 for index in indices]
-        known = next((known for each, known in self._shapes if each == depths), None)
+        shape = [index + 1 for index in indices], is_autograds
+        known = next((each[2] for each in self._shapes if each[:2] == shape), None)
         if known is None:
-            self._shapes = [*self._shapes[1 - _MAX_SHAPES :], (depths, known := {})]
+            self._shapes = [*self._shapes[1 - _MAX_SHAPES :], (*shape, known := {})]
         if len(known) < _MAX_STACKS:
             places = tuple(n for i in indices for n in (id(stack[i][0]), stack[i][1]))
-            known[places] = value, stack
+            known[places + (where.identity() if is_autograds else ())] = value, stack
 
 
 def _is_plumbing(file: str) -> bool:

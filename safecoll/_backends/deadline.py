@@ -175,7 +175,7 @@ class Deadline:
         if self._asked_at is None:
             self._asked_at = time.monotonic()
             watchdog.suspect_a_loss(ledger, ledger.ranges)
-        is_open = ledger in watchdog.broken or watchdog.verdicts.loss_of(ledger.ranges, {})
+        is_open = ledger in watchdog.losses.broken or watchdog.verdicts.loss_of(ledger.ranges, {})
         return bool(is_open) and time.monotonic() - self._asked_at < _ASKING_SECONDS
 
     def _error(self, communicator: int) -> str | None:

@@ -1,5 +1,6 @@
 """Ranks that need one which is gone are told which and why. The others carry on."""
 
+import faulthandler
 import os
 import pickle
 import re
@@ -91,6 +92,24 @@ def test_across_hosts_also_if_it_served_the_store(rank, join, tmp_path, end, los
                 time.sleep(0.2)
                 return ENDS[end][0]()
             assert_is_told(lost, "all_reduce", ENDS[end][1], 15)
+            time.sleep(1.5 * (rank == 0))  # It serves the store.
+
+
+@pytest.mark.parametrize("hosts", [2, 4])
+@on_ranks(4)
+def test_a_rank_that_gloo_aborts_is_not_blamed_for_what_it_was_sent(rank, join, hosts):
+    with in_a_child(rank == 1) as is_running:
+        if is_running:
+            faulthandler.disable()
+            join(hosts=hosts)
+            dist.barrier()
+            dist.barrier()
+            part, parts = ones(8 if rank == 3 else 4), list(ones(4, 4)) if rank == 1 else None
+            with pytest.raises(dist.MismatchError, match=r"gather float32\[8\]") as caught:
+                dist.gather(part, parts, 1)
+                dist.barrier()
+            assert caught.value.report["suspects"] == [3]
+            assert re.search(r"rank 1 +(has died|does not answer)", str(caught.value))
             time.sleep(1.5 * (rank == 0))  # It serves the store.
 
 

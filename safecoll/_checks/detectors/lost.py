@@ -11,7 +11,7 @@ from safecoll._checks.record.events import from_ranges, includes, to_ranges
 
 # A call that a rank made just before it left ends within this time.
 SETTLING_SECONDS = 0.5
-_MAX_GONE = 8
+MAX_GONE = 8
 
 
 def lost_to(wait: Wait, need: Need, gone: Mapping[int, Departure]) -> list[int]:
@@ -60,7 +60,7 @@ def detect(graph: Graph, broken: tuple[int, Need] | None, store_has_ended: bool)
     ]
     keys = tuple(sorted({e.need.key for e in edges if e.need and e.need.is_collective}))
     waiting = to_ranges(sorted({edge.node.rank for edge in edges}))
-    listed = [each._replace(is_final=True) for each in (causes | needed).values()][:_MAX_GONE]
+    listed = [each._replace(is_final=True) for each in (causes | needed).values()][:MAX_GONE]
     suspects = after[1] if after else tuple(causes)
     return Report("lost_rank", "\n".join(lines), waiting, suspects, keys, gone=tuple(listed))
 

@@ -114,6 +114,11 @@ class Inquiries:
             channel.delete(f"{prefix}/statements")
         return verdict
 
+    def put_off(self) -> Verdict:
+        """Make way for a more urgent inquiry, unless this one has its verdict already."""
+        own = Verdict(self._rank, None, again_in=self._pace.news_seconds)
+        return self._channel.claim(f"inquiry/{self._number - 1}/verdict", own)
+
     def _is_ripe(
         self,
         inquiry: Inquiry,
@@ -128,8 +133,13 @@ class Inquiries:
             is_whole = all(each.answer is not None for each in statements.values())
             return have_answered and (is_whole or waited > _MAJORITY_SECONDS)
         if not dispute:
-            is_lost = inquiry.is_into_a_loss and gone and not self._channel.spans_hosts
-            return bool(have_answered or (is_lost and waited > _LOST_SECONDS))
+            if not (inquiry.is_into_a_loss and gone):
+                return have_answered
+            if not self._channel.spans_hosts:
+                return have_answered or waited > _LOST_SECONDS
+            # Gloo aborts a rank that is sent too much. The survivors' windows may show who sent it.
+            has_died = any(each.how == "died" for each in list(gone.values()))
+            return waited > patience if has_died else have_answered
         parties = [statements.get(rank) for rank in dispute.calls]
         is_confirmed = all(each and each.call for each in parties)
         if is_confirmed and (dispute.route or waited > _MAJORITY_SECONDS):

@@ -72,7 +72,7 @@ class Inquiry(NamedTuple):
 class Verdict(NamedTuple):
     author: int
     report: Report | None
-    # The seconds until a deadlock will have lasted long enough.
+    # The seconds until a deadlock will have lasted long enough, or a loss may be looked into.
     again_in: float | None = None
 
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Iterator
 
-from safecoll._checks.detectors.evidence import Answer, Departure, Need, Statement, Wait
+from safecoll._checks.detectors.evidence import Answer, Dispute, Statement, Wait
 from safecoll._checks.detectors.report import Report, as_users_see_it
 from safecoll._checks.monitor import delivery
 from safecoll._checks.monitor.channel import Channel
@@ -17,8 +17,10 @@ from safecoll._checks.monitor.comparison import Comparison, dispute_of
 from safecoll._checks.monitor.departures import Departures
 from safecoll._checks.monitor.examiner import Examiner
 from safecoll._checks.monitor.inquiries import Inquiries
+from safecoll._checks.monitor.losses import Losses
 from safecoll._checks.monitor.messages import Inquiry, Verdict
 from safecoll._checks.monitor.pace import Pace
+from safecoll._checks.monitor.policy import Stop
 from safecoll._checks.monitor.stalls import Stalls
 from safecoll._checks.monitor.testimony import Testimony
 from safecoll._checks.monitor.verdicts import Verdicts, end_frozen_ranks
@@ -32,7 +34,6 @@ from safecoll._config import settings
 _GIVE_UP_SECONDS = 8.0
 # A wait shorter than this is ordinary, and is left out of reports.
 _BRIEF_SECONDS = 0.15
-_MAX_GONE = 8
 
 
 class Watchdog:
@@ -46,6 +47,7 @@ class Watchdog:
             channel, self.pace, self.departures, self.examiners, first_inquiry
         )
         self.waits, self.verdicts, self._stalls = Waits(), Verdicts(), Stalls()
+        self.losses = Losses(self.rank, channel.size, self.pace, self.verdicts)
         self.testimony = Testimony(self.rank, channel.size, self.waits, lambda: self.ledgers)
         self.last: Ledger | None = None
         self.wake = threading.Event()
@@ -55,10 +57,7 @@ class Watchdog:
         self._retired: dict[str, float | None] = {}
         self._uncounted: set[str] = set()
         self._conflicts: dict[Ledger, Conflict] = {}
-        # For each ledger, a call that lost a connection and has yet to be inquired into.
-        self.broken: dict[Ledger, Need] = {}
         self._started: float | None = None
-        self._next_loss_inquiry = 0.0
         self._calls_when_cut_off: int | None = None
         self._settled = threading.Condition()
         self._askers: list[Ledger] = []
@@ -67,7 +66,7 @@ class Watchdog:
 
     @property
     def is_busy(self) -> bool:
-        return bool(self.inquiries.current or self._conflicts or self.broken)
+        return bool(self.inquiries.current or self._conflicts or self.losses.broken)
 
     @property
     def groups(self) -> list[Comparison]:
@@ -119,7 +118,7 @@ class Watchdog:
         self.channel.warnings.once(f"tags {ledger.key} {ours.event.site}", message)
 
     def suspect_a_loss(self, ledger: Ledger, peers: Ranges) -> None:
-        self.broken[ledger] = broken_call(ledger, peers)
+        self.losses.broken[ledger] = broken_call(ledger, peers)
         self.wake.set()
 
     def ask_who_is_lost(self, ledger: Ledger, peers: Ranges) -> None:
@@ -137,7 +136,7 @@ class Watchdog:
         """Without a conflict, it asks whether a peer has one."""
 
         def is_settled() -> bool:
-            is_open = self._steps < fresh or ledger.is_disputed or ledger in self.broken
+            is_open = self._steps < fresh or ledger.is_disputed or ledger in self.losses.broken
             return bool(ledger.error) or self.has_stopped or not is_open
 
         with self._settled:
@@ -255,7 +254,10 @@ class Watchdog:
                 inquiries.state(
                     self._statement(inquiry, disputed.ledger if disputed else None, now)
                 )
-            verdict = inquiries.take_part(now, disputed)
+            if inquiry.is_into_a_loss and self._conflicts:  # The mismatch may be its cause.
+                verdict = inquiries.put_off()
+            else:
+                verdict = inquiries.take_part(now, disputed)
         finally:
             if verdict:
                 inquiries.current = None
@@ -274,13 +276,8 @@ class Watchdog:
                 return Inquiry(self.rank, dispute.members, dispute)
             del self._conflicts[ledger]  # Taken back or forgotten since.
             ledger.is_disputed = False
-        known = tuple(sorted(gone.values(), key=_is_blameless)[:_MAX_GONE])
-        for ledger, need in list(self.broken.items()):
-            if not (ledger.error or self.verdicts.loss_of(need.ranks, gone)):
-                return Inquiry(self.rank, self._everyone, None, True, (self.rank, need), known)
-            del self.broken[ledger]
-        if is_lost and now >= self._next_loss_inquiry:
-            return Inquiry(self.rank, self._everyone, None, True, None, known)
+        if inquiry := self.losses.due(now, gone, is_lost):
+            return inquiry
         if question := next(filter(None, questions), None):
             return Inquiry(self.rank, self._everyone, question=question)
         return None if may_warn is None else Inquiry(self.rank, self._everyone, may_warn=may_warn)
@@ -310,38 +307,23 @@ class Watchdog:
         return self.testimony.of_waits(told, self.waits.has_other_threads(now, brief), self.last)
 
     def _conclude(self, now: float, inquiry: Inquiry, verdict: Verdict) -> None:
-        dispute, report, stop = inquiry.dispute, verdict.report, None
-        is_news = is_author = verdict.author == self.rank
+        report, is_author = verdict.report, verdict.author == self.rank
         if report and not report.is_about_the_checks:
             delivery.hand_over(report)
         with self._settled:
-            ledger = group.ledger if (group := self._group_of(inquiry)) else None
-            if dispute and report and report.is_about_the_checks:
-                is_news &= self._stop_comparing(
-                    dispute.key, dispute.accused, report, dispute.route is not None
-                )
-            elif report and report.is_fatal:
-                for departure in report.gone:
-                    self.departures.confirm(departure)
-                held = self.verdicts.hold(report, now)
-                is_lost = report.kind == "lost_rank"
-                stop = held and not is_lost and self.verdicts.stop(held, self.ledgers, self._askers)
-                # A member that has yet to use the group hears of it, and no other rank.
-                is_news = bool(held and dispute and not stop)
-            if ledger:
-                self._conflicts.pop(ledger, None)
-                ledger.is_disputed = False
+            stop, is_news = (
+                self._apply(now, inquiry, report, is_author) if report else (None, False)
+            )
+            if group := self._group_of(inquiry):
+                self._conflicts.pop(group.ledger, None)
+                group.ledger.is_disputed = False
             if inquiry.is_into_a_loss:
-                self._next_loss_inquiry = now + (0 if report else 4 * self.pace.news_seconds)
-                asked = inquiry.broken and inquiry.broken[1]
-                for each, need in list(self.broken.items()):
-                    if asked and (need.key, need.ranks) == (asked.key, asked.ranks):
-                        del self.broken[each]
+                self.losses.note_verdict(now, inquiry, verdict)
             self._settled.notify_all()
         if question := inquiry.question:
             if examiner := self.examiners.get(question.topic):
                 examiner.conclude(now, question, report)
-        elif not (dispute or inquiry.is_into_a_loss):
+        elif not (inquiry.dispute or inquiry.is_into_a_loss):
             self._stalls.note_verdict(
                 now, *self._stated_waits, verdict, inquiry.may_warn, is_author
             )
@@ -352,22 +334,34 @@ class Watchdog:
         if report:
             end_frozen_ranks(report, self.channel.board)
 
-    def _stop_comparing(self, key: str, accused: int, report: Report, is_pair: bool) -> bool:
+    def _apply(
+        self, now: float, inquiry: Inquiry, report: Report, is_author: bool
+    ) -> tuple[Stop | None, bool]:
+        """Returns what is to be started, and whether this rank is to log the report."""
+        if (dispute := inquiry.dispute) and report.is_about_the_checks:
+            return None, self._stop_comparing(dispute, report) and is_author
+        if not report.is_fatal:
+            return None, is_author
+        for departure in report.gone:
+            self.departures.confirm(departure)
+        if not (held := self.verdicts.hold(report, now)) or report.kind == "lost_rank":
+            return None, False
+        stop = self.verdicts.stop(held, self.ledgers, self._askers)
+        # A member that has yet to use the group hears of it, and no other rank.
+        return stop, bool(dispute and not stop)
+
+    def _stop_comparing(self, dispute: Dispute, report: Report) -> bool:
         """Returns whether that is news."""
-        group = self._groups.get(key)
+        key, group = dispute.key, self._groups.get(dispute.key)
         if report.kind == "uncounted":
             is_news = key not in self._uncounted
             self._uncounted.add(key)
             if group:
                 group.ledger.is_compared = False
             return is_news
-        if is_pair and group and group.ledger.transfers:
+        if group and dispute.route and group.ledger.transfers:
             group.ledger.transfers.stop_pairing()
-        return bool(group) and (is_pair or self._groups[key].distrust(accused))
-
-
-def _is_blameless(departure: Departure) -> bool:
-    return departure.is_consequence or not (departure.exception or departure.how == "died")
+        return group is not None and (bool(dispute.route) or group.distrust(dispute.accused))
 
 
 def _around(ranks: list[int], own: int) -> set[int]:

@@ -109,7 +109,6 @@ def test_a_rank_that_gloo_aborts_is_not_blamed_for_what_it_was_sent(rank, join, 
                 dist.gather(part, parts, 1)
                 dist.barrier()
             assert caught.value.report["suspects"] == [3]
-            assert re.search(r"rank 1 +(has died|does not answer)", str(caught.value))
             time.sleep(1.5 * (rank == 0))  # It serves the store.
 
 

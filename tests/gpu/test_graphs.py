@@ -47,6 +47,7 @@ def test_reduce_overhead_under_the_patch(rank, join, has_an_opaque_call):
 @on_gpus(2, timeout=240)
 def test_one_rank_meets_a_new_shape_while_its_peer_replays(rank, join, is_patched):
     lines = record_log()
+    dist.configure(stall_after="off")  # One rank waits while the other compiles.
     if is_patched:
         dist.patch()
     join()

@@ -10,7 +10,7 @@ gradient of the sum of all ranks' losses. The backward pass is a collective too.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -21,13 +21,14 @@ from safecoll._buffers.reductions import Op
 from safecoll._collectives.call import Group
 from safecoll._collectives.overrides import is_outsider
 from safecoll._communicator import for_safe_tensor
-from safecoll._torch import compiler
 from safecoll._torch.compiler import is_compiling, run_eagerly
 from safecoll._torch.groups import NON_MEMBER
 from safecoll._torch.operations import ALL_REDUCE_INTO
-from safecoll.functional import _agreement as agreement
+from safecoll.functional import _arithmetic as arithmetic
+from safecoll.functional import _joining as joining
+from safecoll.functional import _mapping as mapping
 from safecoll.functional import _packing as packing
-from safecoll.functional._group_info import GroupInfo, info_of
+from safecoll.functional._group_info import info_of
 from safecoll.functional._objects import all_gather_object, broadcast_object, gather_object
 from safecoll.functional._primitives import primitive
 
@@ -82,12 +83,14 @@ def all_reduce(
                 fast.send((ALL_REDUCE_INTO, (result, data), name, None), data, False)
                 return result
 
-    name = _op_name("all_reduce", ("sum" if weight is None else "mean") if op is None else op)
+    name = arithmetic.op_name(
+        "all_reduce", ("sum" if weight is None else "mean") if op is None else op
+    )
     if weight is not None:
         if name != "AVG":
             raise ValueError(f'all_reduce: weight gives a mean, but op is {op!r}. Pass op="mean".')
-        _check_weight(weight)
-    _check_dtype("all_reduce", dtype, name)
+        arithmetic.check_weight(weight)
+    arithmetic.check_dtype("all_reduce", dtype, name)
     if is_outsider("all_reduce", group):
         return None
     info = info_of("all_reduce", group)
@@ -95,11 +98,11 @@ def all_reduce(
     def send(tensor: Tensor) -> Tensor:
         tensor = tensor if dtype is None else tensor.to(dtype)
         if weight is not None:
-            return _weighted_mean(tensor, weight, info)
-        return primitive("all_reduce", _for_op(tensor, name), info, name)
+            return arithmetic.weighted_mean(tensor, weight, info)
+        return primitive("all_reduce", arithmetic.for_op(tensor, name), info, name)
 
     call = f"all_reduce(op={name}, weighted={weight is not None}{_shown(dtype)})"
-    return _map(call, data, info, send, name if dtype is None else None)
+    return mapping.elementwise(call, data, info, send, name if dtype is None else None)
 
 
 def reduce_scatter(
@@ -120,8 +123,8 @@ def reduce_scatter(
     Example:
         >>> assert functional.reduce_scatter(torch.arange(2)).tolist() == [2 * rank]
     """
-    name = _op_name("reduce_scatter", op)
-    _check_dtype("reduce_scatter", dtype, name)
+    name = arithmetic.op_name("reduce_scatter", op)
+    arithmetic.check_dtype("reduce_scatter", dtype, name)
     if is_outsider("reduce_scatter", group):
         return None
     info, call = info_of("reduce_scatter", group), f"reduce_scatter(op={name}{_shown(dtype)})"
@@ -139,14 +142,16 @@ def reduce_scatter(
     def send(tensors: list[Tensor], _: object) -> list[Tensor]:
         split = [parts(tensor) for tensor in tensors]
         rows = torch.cat([each.flatten(1) for each in split], dim=1)
-        own = primitive("reduce_scatter", _for_op(rows, name), info, name)
+        own = primitive("reduce_scatter", arithmetic.for_op(rows, name), info, name)
         return packing.pieces(own, [each.shape[1:] for each in split])
 
     if isinstance(data, Tensor):
-        _check("reduce_scatter", data, own_op)
-        own = primitive("reduce_scatter", _for_op(parts(data), name), info, name)
-        return _as_result(own, data, own_op, False)
-    return _nested(call, data, info, send, own_op, lambda leaf: parts(leaf.tensor, leaf.path))
+        mapping.check_tensor("reduce_scatter", data, own_op)
+        own = primitive("reduce_scatter", arithmetic.for_op(parts(data), name), info, name)
+        return arithmetic.as_result(own, data, own_op, False)
+    return mapping.nested(
+        call, data, info, send, own_op, lambda leaf: parts(leaf.tensor, leaf.path)
+    )
 
 
 def all_gather(data: Any, *, group: Group = None) -> Any:
@@ -166,7 +171,9 @@ def all_gather(data: Any, *, group: Group = None) -> Any:
     if is_outsider("all_gather", group):
         return None
     info = info_of("all_gather", group)
-    return _map("all_gather()", data, info, lambda tensor: primitive("all_gather", tensor, info))
+    return mapping.elementwise(
+        "all_gather()", data, info, lambda tensor: primitive("all_gather", tensor, info)
+    )
 
 
 def gather(data: Any, dst: int | None = None, *, group: Group = None) -> Any:
@@ -232,7 +239,7 @@ def all_gather_cat(
         >>> tokens = functional.all_gather_cat(torch.ones(1, rank + 1), pad=0)
         >>> assert tokens.tolist() == [[1, 0], [1, 1]]
     """
-    return _cat("all_gather", data, None, dim, pad, return_lengths, group)
+    return joining.cat("all_gather", data, None, dim, pad, return_lengths, group)
 
 
 def gather_cat(
@@ -261,7 +268,7 @@ def gather_cat(
     Example:
         >>> assert len(functional.gather_cat(torch.ones(rank + 1), 0)) == (0 if rank else 3)
     """
-    return _cat("gather", data, dst, dim, pad, return_lengths, group)
+    return joining.cat("gather", data, dst, dim, pad, return_lengths, group)
 
 
 def all_to_all(parts: Sequence[Tensor], *, group: Group = None) -> list[Tensor]:
@@ -314,7 +321,9 @@ def shift(x: Any, by: int = 1, *, group: Group = None) -> Any:
     from safecoll.functional import _routing as routing
 
     info = info_of("shift", group)
-    return _map(f"shift(by={by % info.size})", x, info, lambda t: routing.shifted(t, by, info))
+    return mapping.elementwise(
+        f"shift(by={by % info.size})", x, info, lambda t: routing.shifted(t, by, info)
+    )
 
 
 def get_rank(group: Group = None) -> int:
@@ -353,185 +362,10 @@ def _rooted(kind: str, data: Any, name: str, rank: int | None, group: Group) -> 
         return None
     info = info_of(kind, group)
     root = info.root(kind, name, rank)
-    return _map(f"{kind}(root={root})", data, info, lambda t: primitive(kind, t, info, "SUM", root))
-
-
-def _map(
-    call: str, data: Any, info: GroupInfo, send: Callable[[Tensor], Tensor], op: str | None = None
-) -> Any:
-    """Apply a collective that treats every element alike."""
-    if isinstance(data, Tensor):
-        _check(call.partition("(")[0], data, op)
-        return _as_result(send(data), data, op, False)
-
-    def send_bucket(tensors: list[Tensor], _: object) -> list[Tensor]:
-        return packing.pieces(send(packing.joined(tensors)), [tensor.shape for tensor in tensors])
-
-    return _nested(call, data, info, send_bucket, op)
-
-
-def _nested(
-    call: str,
-    data: Any,
-    info: GroupInfo,
-    send: Callable[[list[Tensor], list[int]], Sequence[Tensor]],
-    op: str | None,
-    check: Callable[[agreement.Leaf], object] = id,
-) -> Any:
-    if is_compiling():
-        return run_eagerly(_nested, call, data, info, send, op, check)
-    name = call.partition("(")[0]
-    leaves, rebuild = packing.flatten(name, data, info.size)
-    for leaf in leaves:
-        _check(name, leaf.tensor, op)
-        check(leaf)
-    tensors, _ = agreement.agree(call, leaves, info)
-    results = zip(packing.by_bucket(tensors, send), tensors, leaves, strict=True)
-    return rebuild(
-        [_as_result(result, given, op, leaf.is_number) for result, given, leaf in results]
+    return mapping.elementwise(
+        f"{kind}(root={root})", data, info, lambda t: primitive(kind, t, info, "SUM", root)
     )
-
-
-def _cat(
-    kind: str, data: Any, dst: int | None, dim: int, pad: Any, with_lengths: bool, group: Group
-) -> Any:
-    name = kind + "_cat"
-    if is_outsider(name, group):
-        return None
-    info = info_of(name, group)
-    root = info.root(name, "dst", dst)
-    if not isinstance(dim, int):
-        raise TypeError(f"{name}: dim is {dim!r}. Pass an int.")
-    call = f"{name}(root={root}) along dim={dim}"
-    if pad is not None:
-        if not isinstance(pad, (int, float)):
-            raise TypeError(f"{name}: pad is {pad!r}. Pass a number.")
-        arguments = kind, f"{call} with pad", data, info, root, dim, with_lengths, pad
-        return run_eagerly(_uneven_cat, *arguments) if is_compiling() else _uneven_cat(*arguments)
-    if not is_compiling():
-        return _uneven_cat(kind, call, data, info, root, dim, with_lengths)
-    if with_lengths or not isinstance(data, Tensor):
-        return run_eagerly(_uneven_cat, kind, call, data, info, root, dim, with_lengths)
-    tensor = torch.atleast_1d(data)
-    if tensor.shape != (0,) and not -tensor.dim() <= dim < tensor.dim():
-        return run_eagerly(_uneven_cat, kind, call, data, info, root, dim, with_lengths)
-    if not info.is_alone():
-        from safecoll import _compile
-
-        given, name = {"call": call, "tensor": tensor, "dim": dim}, _compile.name_of(info.group)
-        _, token = _compile.opaque(agreement.require_even, _compile.next_token(), name, "", given)
-        _compile.finish_opaque_call(token)
-    rows = tensor.movedim(dim, 0)
-    gathered = primitive(kind, rows.reshape(-1), info, "SUM", root)
-    length = gathered.shape[0] * rows.shape[0]
-    return gathered.reshape((length, *rows.shape[1:])).movedim(0, dim).contiguous()
-
-
-def _uneven_cat(
-    kind: str,
-    call: str,
-    data: Any,
-    info: GroupInfo,
-    root: int,
-    dim: int,
-    with_lengths: bool,
-    pad: float | None = None,
-) -> Any:
-    leaves, rebuild = packing.flatten(kind + "_cat", data, info.size)
-    leaves = [leaf._replace(tensor=torch.atleast_1d(leaf.tensor)) for leaf in leaves]
-    for path, tensor, _ in leaves:
-        if tensor.shape != (0,) and not -tensor.dim() <= dim < tensor.dim():
-            raise ValueError(
-                f"{kind}_cat: dim is {dim}, but data{path} has shape {list(tensor.shape)}. "
-                "Pass one of its dimensions."
-            )
-    if pad is not None:
-        leaves = agreement.padded(call, leaves, info, dim, pad)
-    tensors, lengths = agreement.agree(call, leaves, info, dim)
-
-    def send(bucket: list[Tensor], indices: list[int]) -> list[Tensor]:
-        axes = [dim if tensor.dim() > 1 else 0 for tensor in bucket]
-        rows = [tensor.movedim(axis, 0) for tensor, axis in zip(bucket, axes, strict=True)]
-        shapes = [
-            [
-                (lengths[index][rank], *own.shape[1:])
-                for index, own in zip(indices, rows, strict=True)
-            ]
-            for rank in range(info.size)
-        ]
-        longest = max(sum(torch.Size(shape).numel() for shape in each) for each in shapes)
-        padding = bucket[0].new_zeros(longest - sum(own.numel() for own in rows))
-        gathered = primitive(kind, packing.joined([*rows, padding]), info, "SUM", root)
-        by_rank = [packing.pieces(*each) for each in zip(gathered, shapes, strict=False)]
-        by_rank = by_rank or [packing.pieces(gathered.flatten(), [(0, *r.shape[1:]) for r in rows])]
-        parts = zip(zip(*by_rank, strict=True), axes, strict=True)
-        return [torch.cat([p.movedim(0, axis) for p in each], axis) for each, axis in parts]
-
-    results = rebuild(packing.by_bucket(tensors, send))
-    return (results, rebuild(lengths)) if with_lengths else results
-
-
-def _op_name(call: str, op: Any) -> str:
-    if is_compiling():
-        name = (compiler.op_name(op) or "").strip().upper()
-        name = "AVG" if name == "MEAN" else name
-    else:
-        name = reductions.op_name(call, op)
-    if name not in reductions.OP_NAMES:
-        raise ValueError(f"{call}: op is {op!r}. Pass a plain op such as 'sum' or 'mean'.")
-    return name
-
-
-def _check_dtype(call: str, dtype: Any, op: str) -> None:
-    if dtype is None:
-        return
-    if not isinstance(dtype, torch.dtype):
-        raise TypeError(f"{call}: dtype is {dtype!r}. Pass one such as torch.float32.")
-    if op == "AVG" and not (dtype.is_floating_point or dtype.is_complex):
-        raise TypeError(f"{call}: dtype is {dtype}, which cannot hold a mean. Pass a float's.")
-    reductions.require_defined(call, op, dtype)
 
 
 def _shown(dtype: torch.dtype | None) -> str:
     return "" if dtype is None else f", dtype={dtype}"
-
-
-def _check(call: str, tensor: Tensor, op: str | None) -> None:
-    """Refuse what a later collective would, while nothing has been sent."""
-    packing.check_dense(call, "", tensor)
-    if op is not None and op != "AVG":
-        reductions.require_defined(call, op, tensor.dtype)
-
-
-def _is_exact(tensor: Tensor) -> bool:
-    return not (tensor.is_floating_point() or tensor.is_complex())
-
-
-def _for_op(tensor: Tensor, op: str) -> Tensor:
-    return tensor.double() if op == "AVG" and _is_exact(tensor) else tensor
-
-
-def _as_result(result: Tensor, given: Tensor, op: str | None, is_number: bool) -> Tensor:
-    """The mean of an integer tensor has the dtype that dividing it would give."""
-    is_widened = op == "AVG" and _is_exact(given) and not is_number
-    return result.to(torch.get_default_dtype()) if is_widened else result
-
-
-def _check_weight(weight: Any) -> None:
-    if isinstance(weight, Tensor):
-        if weight.numel() != 1:
-            raise ValueError(f"all_reduce: weight has shape {list(weight.shape)}. Pass one number.")
-    elif not isinstance(weight, (int, float)) and not hasattr(weight, "__float__"):
-        raise TypeError(f"all_reduce: weight is of type {type(weight).__name__}. Pass a number.")
-    elif not weight >= 0:
-        raise ValueError(f"all_reduce: weight is {weight}. Pass a number that is 0 or more.")
-
-
-def _weighted_mean(tensor: Tensor, weight: float | Tensor, info: GroupInfo) -> Tensor:
-    tensor = _for_op(tensor, "AVG")
-    wide = tensor if tensor.element_size() >= 4 else tensor.float()  # The sums must not overflow.
-    own = weight if isinstance(weight, Tensor) else wide.new_full((), weight)
-    own = own.to(wide.device, wide.dtype).reshape(1)
-    weighted = torch.where(own == 0, 0, wide.reshape(-1)) * own
-    sums = primitive("all_reduce", torch.cat([weighted, own]), info)
-    return (sums[:-1] / sums[-1]).reshape(tensor.shape).to(tensor.dtype)

@@ -1,0 +1,95 @@
+"""Gathers tensors whose lengths may differ, and joins them along a dimension."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from safecoll._collectives.call import Group
+from safecoll._collectives.overrides import is_outsider
+from safecoll._torch.compiler import is_compiling, run_eagerly
+from safecoll.functional import _agreement as agreement
+from safecoll.functional import _packing as packing
+from safecoll.functional._group_info import GroupInfo, info_of
+from safecoll.functional._primitives import primitive
+
+
+def cat(
+    kind: str, data: Any, dst: int | None, dim: int, pad: Any, with_lengths: bool, group: Group
+) -> Any:
+    name = kind + "_cat"
+    if is_outsider(name, group):
+        return None
+    info = info_of(name, group)
+    root = info.root(name, "dst", dst)
+    if not isinstance(dim, int):
+        raise TypeError(f"{name}: dim is {dim!r}. Pass an int.")
+    call = f"{name}(root={root}) along dim={dim}"
+    if pad is not None:
+        if not isinstance(pad, (int, float)):
+            raise TypeError(f"{name}: pad is {pad!r}. Pass a number.")
+        arguments = kind, f"{call} with pad", data, info, root, dim, with_lengths, pad
+        return run_eagerly(_uneven_cat, *arguments) if is_compiling() else _uneven_cat(*arguments)
+    if not is_compiling():
+        return _uneven_cat(kind, call, data, info, root, dim, with_lengths)
+    if with_lengths or not isinstance(data, Tensor):
+        return run_eagerly(_uneven_cat, kind, call, data, info, root, dim, with_lengths)
+    tensor = torch.atleast_1d(data)
+    if tensor.shape != (0,) and not -tensor.dim() <= dim < tensor.dim():
+        return run_eagerly(_uneven_cat, kind, call, data, info, root, dim, with_lengths)
+    if not info.is_alone():
+        from safecoll import _compile
+
+        given, name = {"call": call, "tensor": tensor, "dim": dim}, _compile.name_of(info.group)
+        _, token = _compile.opaque(agreement.require_even, _compile.next_token(), name, "", given)
+        _compile.finish_opaque_call(token)
+    rows = tensor.movedim(dim, 0)
+    gathered = primitive(kind, rows.reshape(-1), info, "SUM", root)
+    length = gathered.shape[0] * rows.shape[0]
+    return gathered.reshape((length, *rows.shape[1:])).movedim(0, dim).contiguous()
+
+
+def _uneven_cat(
+    kind: str,
+    call: str,
+    data: Any,
+    info: GroupInfo,
+    root: int,
+    dim: int,
+    with_lengths: bool,
+    pad: float | None = None,
+) -> Any:
+    leaves, rebuild = packing.flatten(kind + "_cat", data, info.size)
+    leaves = [leaf._replace(tensor=torch.atleast_1d(leaf.tensor)) for leaf in leaves]
+    for path, tensor, _ in leaves:
+        if tensor.shape != (0,) and not -tensor.dim() <= dim < tensor.dim():
+            raise ValueError(
+                f"{kind}_cat: dim is {dim}, but data{path} has shape {list(tensor.shape)}. "
+                "Pass one of its dimensions."
+            )
+    if pad is not None:
+        leaves = agreement.padded(call, leaves, info, dim, pad)
+    tensors, lengths = agreement.agree(call, leaves, info, dim)
+
+    def send(bucket: list[Tensor], indices: list[int]) -> list[Tensor]:
+        axes = [dim if tensor.dim() > 1 else 0 for tensor in bucket]
+        rows = [tensor.movedim(axis, 0) for tensor, axis in zip(bucket, axes, strict=True)]
+        shapes = [
+            [
+                (lengths[index][rank], *own.shape[1:])
+                for index, own in zip(indices, rows, strict=True)
+            ]
+            for rank in range(info.size)
+        ]
+        longest = max(sum(torch.Size(shape).numel() for shape in each) for each in shapes)
+        padding = bucket[0].new_zeros(longest - sum(own.numel() for own in rows))
+        gathered = primitive(kind, packing.joined([*rows, padding]), info, "SUM", root)
+        by_rank = [packing.pieces(*each) for each in zip(gathered, shapes, strict=False)]
+        by_rank = by_rank or [packing.pieces(gathered.flatten(), [(0, *r.shape[1:]) for r in rows])]
+        parts = zip(zip(*by_rank, strict=True), axes, strict=True)
+        return [torch.cat([p.movedim(0, axis) for p in each], axis) for each, axis in parts]
+
+    results = rebuild(packing.by_bucket(tensors, send))
+    return (results, rebuild(lengths)) if with_lengths else results

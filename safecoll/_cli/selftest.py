@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 import safecoll
-from safecoll._checks.detectors.report import name_ranks
+from safecoll._checks.detectors.report import aligned, name_ranks
 from safecoll._cli.hazards import HAZARDS, Hazard
 from safecoll._cli.supervisor import DIRECT, PATIENCE, TIMEOUT_SECONDS, CannotStart, Job, Supervisor
 from safecoll._torch import nccl, torch_dist
@@ -109,10 +109,7 @@ def report(backend: str, plain: list[list[Any]], safe: list[list[Any]]) -> tuple
         title = hazard.title + (f" (rank {shown})" if shown else "")
         rows.append((title, _cell(hazard.right(shown, len(outcomes[0]))), cells[0], cells[1]))
         right = [count + (not ranks) for count, ranks in zip(right, wrong, strict=True)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-    lines.insert(1, "  ".join("-" * width for width in widths))
-    total = len(HAZARDS)
+    lines, total = aligned(rows, is_headed=True), len(HAZARDS)
     lines.append(f"Right: plain torch {right[0]} of {total}, safecoll {right[1]} of {total}.")
     return lines, right[1] == total
 

@@ -9,6 +9,7 @@ import os
 import time
 from typing import Any
 
+from safecoll._checks.detectors.report import aligned
 from safecoll._checks.record import folder, snapshot
 from safecoll._checks.record.board import File
 from safecoll._checks.record.snapshot import Snapshot
@@ -84,7 +85,5 @@ def _text(job: dict[str, Any]) -> str:
         call = f"{rank['call']}, {rank['call_line']}" if rank["call"] else "none"
         numbers = [str(rank[name]) for name in ("rank", "pid", "state", "calls", "behind")]
         rows.append([*numbers, call, rank["line"] or "unknown"])
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
     heading = f"job {job['job']}: {len(job['ranks'])} of {job['world_size']} ranks are on this host"
-    return "\n".join([heading, *lines])
+    return "\n  ".join([heading, *aligned(rows)])

@@ -99,17 +99,12 @@ class Supervisor:
 
 
 def _in_a_word(outcome: Outcome) -> Any:
-    if outcome.kind == "crashed":
-        return (
-            f"crash ({signal.Signals(-outcome.value).name if outcome.value < 0 else outcome.value})"
-        )
-    return (
-        "hang"
-        if outcome.kind == "hung"
-        else outcome.value[1]
-        if outcome.kind == "raised"
-        else outcome.value
-    )
+    kind, value = outcome.kind, outcome.value
+    if kind == "crashed":
+        return f"crash ({signal.Signals(-value).name if value < 0 else value})"
+    if kind == "hung":
+        return "hang"
+    return value[1] if kind == "raised" else value
 
 
 # On a rank
@@ -129,7 +124,7 @@ def _join(job: Job, prefix: str, backend: str, library: str, rank: int) -> str:
             device = torch.device("cuda", job.local_ranks[rank] % torch.cuda.device_count())
             torch.cuda.set_device(device)
         store = torch_dist.PrefixStore(prefix, job.connect())
-        bound = {"device_id": device} if backend == "nccl" else {}
+        bound = groups.binding_to(device) if backend == "nccl" else {}
         dist.init_process_group(backend, store=store, rank=rank, world_size=job.size, **bound)
         torch_dist.all_reduce(torch.zeros(1, device=device))
     except Exception as error:

@@ -157,9 +157,16 @@ def table(cells: Mapping[int, tuple[str, ...]], first: Collection[int] = ()) -> 
     groups = sorted(alike.items(), key=lambda g: (g[1][0] not in leading, len(g[1]), g[1][0]))
     hidden = [rank for _, ranks in groups[_MAX_ROWS - 1 : -1] for rank in ranks]
     rows = [(name_ranks(r), *said) for said, r in groups[:-1][: _MAX_ROWS - 1] + groups[-1:]]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    lines = ["  " + line for line in aligned(rows)]
     return [*lines, f"  and others on {name_ranks(hidden)}"] if hidden else lines
+
+
+def aligned(rows: Sequence[Sequence[str]], *, is_headed: bool = False) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    rule = [["-" * width for width in widths]] * is_headed
+    return [
+        "  ".join(map(str.ljust, row, widths)).rstrip() for row in (*rows[:1], *rule, *rows[1:])
+    ]
 
 
 def section(heading: str, cells: Mapping[int, tuple[str, ...]]) -> list[str]:

@@ -17,9 +17,9 @@ from safecoll._checks.detectors.report import as_users_see_it, shown
 from safecoll._checks.monitor import messages
 from safecoll._checks.monitor.channel import Channel
 from safecoll._checks.monitor.messages import Arrival, Window
-from safecoll._checks.monitor.pairing import Pairing
+from safecoll._checks.monitor.pairing import Pairing, published
 from safecoll._checks.record import fingerprint
-from safecoll._checks.record.events import Conflict, Event
+from safecoll._checks.record.events import Conflict, Event, indexed
 from safecoll._checks.record.fingerprint import Fingerprint
 from safecoll._checks.record.ledger import Ledger
 
@@ -73,10 +73,8 @@ class Comparison:
         if (ledger.count, retractions) == (self._published[-1], self._retractions):
             return
         count, events = ledger.recent(self._published[0] - 1)
-        distinct = {id(event): event for event in events}
-        positions = {key: position for position, key in enumerate(distinct)}
-        calls = [Call(fingerprint.fitted(e.fingerprint), str(e.site)) for e in distinct.values()]
-        window = Window(count, calls, [positions[id(event)] for event in events])
+        distinct, order = indexed(events)
+        window = Window(count, list(map(published, distinct)), order)
         key = f"{ledger.key}/window/{ledger.index}"
         if self._channel.put(key, window, to_store=not ledger.is_on_one_host):
             self._published.append(count)

@@ -9,7 +9,7 @@ from safecoll._checks.monitor import messages
 from safecoll._checks.monitor.channel import Channel
 from safecoll._checks.monitor.messages import Half, Halves
 from safecoll._checks.record import fingerprint
-from safecoll._checks.record.events import Conflict, Issued
+from safecoll._checks.record.events import Conflict, Event, Issued, indexed
 from safecoll._checks.record.ledger import Ledger
 
 _WINDOW, _STRICT_SLOTS = 256, 256
@@ -34,10 +34,11 @@ class Pairing:
         if not transfers or (total := transfers.total) == self._published:
             return
         if own := self._remote():
-            calls = {id(each.event): _call_of(each) for each in own}
-            positions = {key: position for position, key in enumerate(calls)}
-            halves = [(e.route, e.number, e.tag, positions[id(e.event)]) for e in own if e.route]
-            self._put(self._window_key(self._ledger.index), Halves([*calls.values()], halves))
+            distinct, order = indexed([each.event for each in own])
+            pairs = zip(own, order, strict=True)
+            halves = [(each.route, each.number, each.tag, at) for each, at in pairs if each.route]
+            window = Halves(list(map(published, distinct)), halves)
+            self._put(self._window_key(self._ledger.index), window)
         self._published = self._published if self._channel.store.failure else total
 
     def find_conflict(self) -> Conflict | None:
@@ -69,7 +70,7 @@ class Pairing:
         ledger, (is_send, peer, tag) = self._ledger, own.route
         ends = (ledger.index, peer) if is_send else (peer, ledger.index)
         key = f"{ledger.key}/pair/{ends[0]}/{ends[1]}/{hash((tag, own.number)) % _STRICT_SLOTS}"
-        self._put(f"{key}/{is_send}", Half(tag, own.number, own.tag, _call_of(own)))
+        self._put(f"{key}/{is_send}", Half(tag, own.number, own.tag, published(own.event)))
         theirs = None
         with contextlib.suppress(ValueError):
             theirs = messages.decode(Half, self._channel.store.get(f"{key}/{not is_send}") or b"")
@@ -94,5 +95,5 @@ class Pairing:
         self._channel.store.put(key, messages.encode(message))
 
 
-def _call_of(own: Issued) -> Call:
-    return Call(fingerprint.fitted(own.event.fingerprint), str(own.event.site))
+def published(event: Event) -> Call:
+    return Call(fingerprint.fitted(event.fingerprint), str(event.site))

@@ -21,7 +21,7 @@ from safecoll._checks.detectors.evidence import (
 from safecoll._checks.detectors.report import MAX_WITNESSES, as_users_see_it, shown
 from safecoll._checks.monitor.waits import Waits, counter_of, progress_of, text_of
 from safecoll._checks.record import blocks, fingerprint, site, snapshot, threads
-from safecoll._checks.record.events import Event, Issued
+from safecoll._checks.record.events import Issued, indexed
 from safecoll._checks.record.ledger import Ledger
 
 _MAX_COUNTERS = 256
@@ -162,9 +162,7 @@ def _last_calls(ledger: Ledger, most: int) -> list[str]:
 
 def _history(ledger: Ledger, number: int) -> History:
     numbers = range(max(number - _HISTORY, 0) + 1, number + 1)
-    events: list[Event] = list(filter(None, map(ledger.event_at, numbers)))
-    distinct = {id(event): event for event in events}
-    positions = {key: position for position, key in enumerate(distinct)}
+    distinct, order = indexed([event for event in map(ledger.event_at, numbers) if event])
     steps = [
         Step(
             str(as_users_see_it(event.fingerprint, ledger.members)),
@@ -172,6 +170,6 @@ def _history(ledger: Ledger, number: int) -> History:
             tuple(map(blocks.line_of, event.path)),
             blocks.around(event.path),
         )
-        for event in distinct.values()
+        for event in distinct
     ]
-    return History(steps, [positions[id(event)] for event in events])
+    return History(steps, order)

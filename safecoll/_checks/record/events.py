@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from safecoll._checks.record.fingerprint import Fingerprint
@@ -39,6 +39,13 @@ class Event(NamedTuple):
     size_code: int
     # The lines that led to it when it was first made.
     path: tuple[Place, ...]
+
+
+def indexed(events: Sequence[Event]) -> tuple[list[Event], list[int]]:
+    """The distinct ones, and each one's index among those. An event's code cannot be hashed."""
+    distinct = {id(event): event for event in events}
+    indices = {key: index for index, key in enumerate(distinct)}
+    return list(distinct.values()), [indices[id(event)] for event in events]
 
 
 class Issued(NamedTuple):

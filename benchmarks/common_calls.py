@@ -16,7 +16,7 @@ from benchmarks import harness
 from benchmarks.checks_cost import at_level
 from benchmarks.harness import heading, report, say, timed
 from safecoll._communicator import communicator_of
-from safecoll._torch import dispatcher
+from safecoll._torch import dispatcher, groups
 from safecoll._torch.operations import ALL_REDUCE
 
 IS_DOUBLE = "CUDA_DOUBLE_DEVICES" in os.environ
@@ -94,7 +94,7 @@ def on_nccl(tensor):
 
 
 def under_kernels(call, repeats, until_done=False):
-    """The checks' kernel, beside one that only passes the call on: the least that it could cost."""
+    """The checks' kernel, beside the least that a kernel or a group's hook could cost."""
     plain, checked = (at_level(c, call, repeats, until_done=until_done) for c in ("off", "on"))
     below = dispatcher.c10d_operator("allreduce_").redispatch
 
@@ -109,7 +109,15 @@ def under_kernels(call, repeats, until_done=False):
         dispatcher.destroy_library(library)
         return seconds
 
-    return {"torch": plain, "an empty kernel": with_an_empty_kernel, "checks on": checked}
+    def with_an_empty_hook():
+        safecoll.configure(checks="off")
+        torch_dist.group.WORLD.register_pre_hook(1, lambda _: None)
+        seconds = plain()
+        torch_dist.group.WORLD.unregister_pre_hook(1)
+        return seconds
+
+    hook = {"an empty pre-hook": with_an_empty_hook} if groups.GROUPS_HAVE_HOOKS else {}
+    return {"torch": plain, **hook, "an empty kernel": with_an_empty_kernel, "checks on": checked}
 
 
 def small_calls(join):

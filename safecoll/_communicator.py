@@ -197,7 +197,7 @@ def for_safe_tensor(
     if type(tensor) not in PLAIN_TYPES or has_torch_function(tensor):
         return None
     try:
-        if not (any_strides or tensor.is_contiguous()) or tensor.is_neg() or tensor.is_mkldnn:
+        if not (any_strides or tensor.is_contiguous()) or tensor.is_neg():
             return None
     except RuntimeError:  # Compressed sparse tensors cannot answer.
         return None
@@ -205,7 +205,12 @@ def for_safe_tensor(
         return None
     if group is None:
         group = world._default_pg
-    device_type = "cpu" if tensor.is_cpu else "cuda" if tensor.is_cuda else tensor.device.type
+    if tensor.is_cuda:
+        device_type = "cuda"
+    elif tensor.is_mkldnn:
+        return None
+    else:
+        device_type = "cpu" if tensor.is_cpu else tensor.device.type
     try:
         found = _communicators[id(group)][device_type]
     except KeyError:

@@ -98,29 +98,26 @@ def may_end_the_process() -> bool:
     return os.environ.get(f"TORCH_{name}", os.environ.get(name, "")).strip() not in ("0", "2")
 
 
-class _Estimate(threading.local):
-    is_running = False
-
-
-# Inside `_time_estimator`, NCCL only simulates this thread's calls.
-estimate = _Estimate()
+# The threads inside `_time_estimator`, whose calls NCCL only simulates.
+estimating: set[int] = set()
 
 
 def follow(on_batch: Callable[[Any], None]) -> Callable[[], None]:
-    """Keep `estimate` true, and pass on None as each coalesced batch starts, then its work.
+    """Keep `estimating` true, and pass on None as each coalesced batch starts, then its work.
 
     Returns the function that ends this.
     """
 
-    def estimating(is_running: bool, call: Callable[[], Any], *_: object) -> Any:
-        returned, estimate.is_running = call(), is_running
+    def note(change: Callable[[int], None], call: Callable[[], Any], *_: object) -> Any:
+        returned = call()
+        change(threading.get_ident())
         return returned
 
     def batching(call: Callable[[], Any], *_: object) -> Any:
         on_batch(work := call())
         return work
 
-    start, end = (functools.partial(estimating, is_running) for is_running in (True, False))
+    start, end = (functools.partial(note, each) for each in (estimating.add, estimating.discard))
     return listen(
         {"_start_time_estimate": start, "_end_time_estimate": end}
         | dict.fromkeys(("_start_coalescing", "_end_coalescing"), batching)

@@ -129,11 +129,11 @@ class Comparison:
         start, agreed = count - len(events), set()
         pairs = zip(events, window.order[start - their_start :], strict=False)
         for number, (event, position) in enumerate(pairs, start + 1):
-            if (id(event), position) not in agreed:
+            if (event, position) not in agreed:
                 theirs = window.calls[position]
                 if fingerprint.difference(event.fingerprint, ledger.index, theirs[0], index):
                     return Conflict(number, peer, *theirs, peer in self._channel.board.peers)
-                agreed.add((id(event), position))
+                agreed.add((event, position))
         self._compared[index] = min(count, window.last)
         return None
 

@@ -34,7 +34,7 @@ def counter_of(key: str, route: Route) -> str:
 
 def latest_on(ledger: Ledger) -> Issued | None:
     event = ledger.event_at(count := ledger.count)
-    return event and Issued(ledger.key, event, count, None, 0)
+    return Issued(ledger.key, event, count, None, 0) if event else None
 
 
 def text_of(issued: Issued, ledger: Ledger) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from safecoll._checks.record.fingerprint import Fingerprint
@@ -28,13 +29,17 @@ def includes(ranges: Ranges, rank: int) -> bool:
     return any(first <= rank <= last for first, last in ranges)
 
 
-class Event(NamedTuple):
+@dataclass(slots=True, eq=False)
+class Event:
     """A call from one line. Its `code` is the low part of its word on the board."""
 
     fingerprint: Fingerprint
     site: Site
     entry: bytes
     code: int
+    slot: int
+    # A peer's word needs a closer look if its XOR with this one's is at least so large.
+    least_difference: int
     # A digest of a transfer's dtype and size, and 0 for a collective.
     size_code: int
     # The lines that led to it when it was first made.
@@ -42,10 +47,9 @@ class Event(NamedTuple):
 
 
 def indexed(events: Sequence[Event]) -> tuple[list[Event], list[int]]:
-    """The distinct ones, and each one's index among those. An event's code cannot be hashed."""
-    distinct = {id(event): event for event in events}
-    indices = {key: index for index, key in enumerate(distinct)}
-    return list(distinct.values()), [indices[id(event)] for event in events]
+    """The distinct ones, and each one's index among those."""
+    indices = {event: index for index, event in enumerate(dict.fromkeys(events))}
+    return list(indices), [indices[event] for event in events]
 
 
 class Issued(NamedTuple):

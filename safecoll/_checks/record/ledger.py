@@ -85,6 +85,7 @@ class Ledger(Alarm):
         self.title, self.members = title, members
         self.lane_key = int.from_bytes(hashlib.sha256(identity.encode()).digest()[:7], "little") + 1
         self.key, self.index = f"{self.lane_key:x}", members.index(board.rank)
+        self._first_tag = self.lane_key & TAG_MASK  # Python is quicker with small numbers.
         self.count = self.retractions = 0
         self.transfers: Transfers | None = None
         self.progress = progress
@@ -164,25 +165,24 @@ class Ledger(Alarm):
                 return self._note_replayable(event)
         callers.add(get_ident())
         if self.device:
-            if nccl.estimate.is_running:
+            if nccl.estimating and get_ident() in nccl.estimating:
                 return
             if self.device.is_capturing():
                 return self._note_replayable(event)
 
         if event.size_code:
             return self._record_transfer(event, step[1][-1] if step else tag, receipt, async_op)
-        code = event.code
-        if self._entries[code % ENTRIES] is not event:
-            self._lane.write_entry(code % ENTRIES, event.entry)
-            self._entries[code % ENTRIES] = event
+        if self._entries[event.slot] is not event:
+            self._lane.write_entry(event.slot, event.entry)
+            self._entries[event.slot] = event
         if len(self._history) <= self.count + 1 < _HISTORY:
             self._history += [None] * len(self._history)
         # With no call in them, no signal handler or other thread runs between these five lines.
         number = self.count + 1
         self._history[number % _HISTORY] = event
         receipt[0] = self.count = number
-        tag = self.lane_key + number & TAG_MASK
-        self._lane.words[tag % WORDS] = word = tag << TAG_SHIFT | code
+        tag = self._first_tag + number & TAG_MASK
+        self._lane.words[at := tag % WORDS] = word = tag << TAG_SHIFT | event.code
         for lock in self._fence:
             with lock:
                 pass
@@ -194,10 +194,8 @@ class Ledger(Alarm):
             self._referee.look_for_a_restart()
         if header[NEWS] != self._news:
             self._find_neighbours()
-        # Equal splits still have to pair up.
-        at, least = tag % WORDS, 0 if event.fingerprint.sends else ENTRIES
         for words in self._neighbours_words:
-            if words[at] ^ word < _TAG_UNIT and words[at] ^ word >= least:
+            if event.least_difference <= words[at] ^ word < _TAG_UNIT:
                 self._compare_neighbours(number, event, tag)
                 break
         if settings.checks in STRICT_LEVELS and (
@@ -219,7 +217,7 @@ class Ledger(Alarm):
         """The call that was recorded for a step which has just been sent."""
         if step[0] not in TRANSFERS:
             event = self.event_at(self.count)
-            return event and Issued(self.key, event, self.count, None, 0)
+            return Issued(self.key, event, self.count, None, 0) if event else None
         transfers = self.transfers
         return transfers.latest(step[0] is SEND, step[3], step[1][-1]) if transfers else None
 
@@ -310,10 +308,11 @@ class Ledger(Alarm):
                 self._events.clear()
             found = found._replace(nccl_is_direct=self._nccl_is_direct)
             text = fingerprint.encode(found)
-            code = digest_of(text) << SLOT_BITS | next(self._slots)
+            code = digest_of(text) << SLOT_BITS | (slot := next(self._slots))
+            least = 0 if found.sends else ENTRIES  # Equal splits still have to pair up.
             size = found.is_transfer and zlib.crc32(f"{found.dtype}{found.numel}".encode()) | 1
             entry, path = entry_of(text, str(where)), site.path_of_caller()
-            event = self._events[key] = Event(found, where, entry, code, size, path)
+            event = self._events[key] = Event(found, where, entry, code, slot, least, size, path)
         return event
 
     def _note_replayable(self, event: Event) -> None:

@@ -57,17 +57,17 @@ class Transfers:
         self, event: Event, tag: int, after: int, receipt: list[Any]
     ) -> tuple[Fingerprint, str] | None:
         """Returns the peer's half if that is on the board, and is not just like this one."""
-        call, _, entry, code, size_code, _ = event
-        is_send, peer = call[0] == "send", _ANY if call[2] is None else call[2]
+        call, code = event.fingerprint, event.code
+        is_send, peer = call.call == "send", _ANY if call.root is None else call.root
         route = is_send, peer, (tag_of_route := tag if self._pairs_by_tag else 0)
         if number := self.counts.get(route, -1) + 1 or self._first_on(route):
             self.counts[route] = number
         receipt[0] = issued = _new(Issued, (self._key, event, number, route, tag, after))
         self.recent.append(issued)
 
-        if self._entries[code % ENTRIES] is not event:
-            self._lane.write_entry(code % ENTRIES, entry)
-            self._entries[code % ENTRIES] = event
+        if self._entries[event.slot] is not event:
+            self._lane.write_entry(event.slot, event.entry)
+            self._entries[event.slot] = event
         words, header = self._lane.words, self._board.header
         words[TOTAL] = self.total = self.total + 1
         words[LAST_WORD] = code
@@ -75,7 +75,7 @@ class Transfers:
         if not number:
             return None
         at, check = self._place_of(is_send, peer, tag_of_route, number)
-        words[at + 1] = terms = (tag & _LOW) << 32 | size_code
+        words[at + 1] = terms = (tag & _LOW) << 32 | event.size_code
         words[at] = check << 32 | code
         for lock in FENCE:
             with lock:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import inspect
 import weakref
 from types import GeneratorType
@@ -11,6 +10,7 @@ from typing import Any
 import torch
 
 from safecoll._torch import c10d
+from safecoll._torch.living import instances_of
 
 # Not empty while any group is in such a block.
 queues: dict[Any, list[Any]] = c10d._world.pg_coalesce_state
@@ -37,8 +37,8 @@ def end_with_its_block(group: Any) -> None:
             if device:
                 group._end_coalescing(device)
 
-    for found in gc.get_objects():
-        if type(found) is GeneratorType and found.gi_code is code and found.gi_frame is not None:
+    for found in instances_of(GeneratorType):
+        if found.gi_code is code and found.gi_frame is not None:
             variables = found.gi_frame.f_locals
             if variables.get("op_list") is queue:
                 weakref.finalize(found, leave, variables["device"])

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -12,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from safecoll._torch import untyped_torch
+from safecoll._torch.living import instances_of
 
 _LOCAL_HOOKS = ("post_localSGD_hook", "noop_hook", "PostLocalSGDState")
 
@@ -51,9 +51,8 @@ def is_a_flat_shard(tensor: Tensor) -> bool:
 
 
 def live_modules() -> list[nn.Module]:
-    """Nothing lists a process's modules. This takes about 0.1 s, and no step pays for it again."""
-    found = [each for each in gc.get_objects() if issubclass(type(each), nn.Module)]
-    return [each for each in found if "_modules" in vars(each)]
+    """Slow, so no step may pay for it again."""
+    return [each for each in instances_of(nn.Module) if "_modules" in vars(each)]
 
 
 def wrappers_in(modules: Sequence[nn.Module]) -> list[DistributedDataParallel]:

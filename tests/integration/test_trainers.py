@@ -6,13 +6,14 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from tests.programs import TORCHRUN, run
 
 JOBS = Path(__file__).with_name("jobs.py")
-TORCH_PARTS = (
-    "ddp ddp_static_graph ddp_join ddp_comm_hook zero_optimizer fsdp2_with_checkpoint dtensor"
-)
+TORCH_PARTS = "ddp ddp_static_graph ddp_join ddp_comm_hook zero_optimizer dtensor"
+if torch.__version__ >= "2.6":  # Earlier, FSDP2 needs a GPU.
+    TORCH_PARTS += " fsdp2_with_checkpoint"
 
 
 def launch(folder, names, patched, flags=(), **options):

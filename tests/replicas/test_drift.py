@@ -1,6 +1,9 @@
 """`replicas_every` finds replicas that part, and leaves alone those that do so on purpose."""
 
+import concurrent.futures
 import contextlib
+import sys
+import threading
 import time
 
 import pytest
@@ -193,3 +196,22 @@ def test_it_adds_no_collective_and_ends_with_the_checks(join):
 def test_a_bad_setting(value):
     with pytest.raises(ValueError, match="whole number of steps"):
         dist.configure(replicas_every=value)
+
+
+@on_ranks(2)
+def test_the_search_for_a_model_disturbs_no_other_thread(join):
+    """Python cannot finish a tuple that something refers to, as a list of all objects does."""
+    start(join)
+    model, is_over = models.ddp(), threading.Event()
+    sys.setswitchinterval(1e-4)
+
+    def build_tuples():
+        while not is_over.is_set():
+            tuple([] for _ in range(1000))
+
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        building, _clutter = pool.submit(build_tuples), [[] for _ in range(100_000)]
+        for _ in range(10):  # Each new optimizer starts a search.
+            models.step(model, torch.optim.SGD(model.parameters(), 0.01))
+        is_over.set()
+    assert building.exception() is None

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils.weak import TensorWeakRef
 
 from safecoll._buffers import checksum
 from safecoll._checks.record import site
@@ -41,7 +42,7 @@ class Series:
 
 class _Part(NamedTuple):
     series: Series
-    parameters: list[weakref.ref[Tensor]]
+    parameters: list[Callable[[], Any]]
     wrappers: list[weakref.ref[Any]]
 
 
@@ -95,7 +96,8 @@ class Sampler:
         key = hashlib.sha256(repr([members, forms]).encode()).hexdigest()[:14]
         names = [name.rpartition("#")[0] for name in order]
         series = self.series.setdefault(key, Series(key, groups.group_title(group), members, names))
-        return _Part(series, [weakref.ref(named[n]) for n in order], [*map(weakref.ref, wrappers)])
+        parameters: list[Callable[[], Any]] = [TensorWeakRef(named[name]) for name in order]
+        return _Part(series, parameters, [*map(weakref.ref, wrappers)])
 
 
 def _unique(name: str, parameter: Tensor, own: list[Tensor]) -> str:

@@ -15,6 +15,7 @@ import safecoll
 from benchmarks import harness
 from benchmarks.checks_cost import at_level
 from benchmarks.harness import heading, report, say, timed
+from safecoll._buffers.forms import form_of
 from safecoll._communicator import communicator_of
 from safecoll._torch import dispatcher, groups
 from safecoll._torch.operations import ALL_REDUCE
@@ -186,9 +187,9 @@ def the_check_alone(join):
     join(safecoll)
     tensor, rank, size = torch.zeros(4), safecoll.get_rank(), safecoll.get_world_size()
     ledger = communicator_of(safecoll.new_group(), "cpu").ledger
-    step, times = (ALL_REDUCE, ([tensor],), "SUM", None), []
+    form, step, times = form_of(tensor), (ALL_REDUCE, ([tensor],), "SUM", None), []
     # The frames of a call, which the ledger looks past because they are safecoll's.
-    frames = "def all_reduce(): send()\ndef send(): ledger.record(tensor, step, [0])"
+    frames = "def all_reduce(): send()\ndef send(): ledger.record(form, step, [0])"
     exec(compile(frames, safecoll.__file__, "exec"), names := dict(locals()))
     measure = timed(names["all_reduce"], 500)
     for turn in list(range(size)) * 40:

@@ -5,15 +5,16 @@ from __future__ import annotations
 import contextlib
 import weakref
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor
 
-from safecoll._backends.backend import NO_DTYPES, Backend
+from safecoll._backends.backend import MAX_TAG, NO_DTYPES, Backend
 from safecoll._backends.gloo import Gloo
 from safecoll._backends.nccl import Nccl
 from safecoll._backends.transport import Transport
-from safecoll._buffers.layout import PLAIN_TYPES, is_tracked
+from safecoll._buffers.forms import Form
 from safecoll._buffers.staging import Stage
 from safecoll._buffers.work import Handle, RegisteredWork, finish_copies
 from safecoll._checks.monitor import session
@@ -22,14 +23,13 @@ from safecoll._config import settings
 from safecoll._errors import is_interruption
 from safecoll._torch import groups, pytree
 from safecoll._torch.coalescing import queues
-from safecoll._torch.dispatcher import dispatch_modes, has_torch_function, is_transforming
+from safecoll._torch.dispatcher import dispatch_modes, is_jit_tracing, is_transforming
 from safecoll._torch.groups import WORLD, c10d_names, registers_works, world
 from safecoll._torch.operations import TRANSFERS, Step
 
-_AS_USUAL = contextlib.nullcontext()
 
-
-class Staged(NamedTuple):
+@dataclass(slots=True)
+class Staged:
     """What a call off the fast path adds: all of its steps, its copies, and perhaps a transport."""
 
     steps: Sequence[Step]
@@ -67,16 +67,26 @@ class Communicator:
             return group_rank
         return None
 
+    def partner(self, global_rank: object, group_rank: object, tag: object) -> int | None:
+        """As `peer`, for a send or a receive."""
+        if type(tag) is not int or not 0 <= tag <= MAX_TAG:
+            return None
+        if group_rank is None and type(global_rank) is int and self.group_ranks:
+            peer = self.group_ranks.get(global_rank)
+        else:
+            peer = self.peer(global_rank, group_rank)
+        return None if peer == self.rank else peer
+
     def send(
         self,
         step: Step,
-        subject: Tensor | Fingerprint | None,
+        subject: Form | Fingerprint | None,
         async_op: bool,
         staged: Staged | None = None,
     ) -> Any:
         """Record one call, launch it, and wait or return its handle.
 
-        `subject` is its fingerprint, or the tensor that gives it. None leaves that to the kernel.
+        `subject` is its fingerprint, or the form that gives it. None leaves that to the kernel.
         """
         ledger, handle = self.ledger, None
         works: list[Any] = []
@@ -104,19 +114,22 @@ class Communicator:
 
     def _finish_staged(self, works: list[Any], staged: Staged, async_op: bool) -> Any:
         """It takes up where an earlier attempt left off."""
-        (steps, stage, transport), is_resumed = staged, bool(works)
+        steps, stage, is_resumed = staged.steps, staged.stage, bool(works)
         stage.prepare()
         if self.ledger and not works:  # An abort may have ended a wait for the device.
             self.ledger.raise_error()
-        # `wait_tensor` must find the handle, and not the works inside it.
-        with groups.not_registering() if registers_works() else _AS_USUAL:
-            for step in steps[len(works) :]:
-                (transport or self.transport).launch(works, step, async_op)
+        launch = (staged.transport or self.transport).launch
+        for step in steps[len(works) :]:
+            if registers_works():  # `wait_tensor` must find the handle, and not the works in it.
+                with groups.not_registering():
+                    launch(works, step, async_op)
+            else:
+                launch(works, step, async_op)
         if async_op and any(works):
             return self.handle(works, steps[0], stage)
-        for work in filter(None, works):
+        for work in works:
             # A second wait for one of Gloo's transfers would hang.
-            if not (steps[0][0] in TRANSFERS and is_resumed and work.is_completed()):
+            if work and not (is_resumed and steps[0][0] in TRANSFERS and work.is_completed()):
                 work.wait()
         if self.backend.pending_copies and steps[0][0] not in TRANSFERS:
             finish_copies(self.backend.pending_copies)
@@ -184,46 +197,27 @@ def _new_backend(group: Any, device_type: str) -> Backend:
 
 def is_intercepted() -> bool:
     """Whether something on this thread has to see a call as one of torch's functions makes it."""
-    return c10d_names[WORLD] is not world or is_transforming() or bool(dispatch_modes())
+    is_traced = is_transforming() or is_jit_tracing() or dispatch_modes() > 0
+    return is_traced or c10d_names[WORLD] is not world
 
 
-def for_safe_tensor(
-    group: Any, tensor: Any, op: str | None = None, any_strides: bool = False
-) -> Communicator | None:
-    """None unless the backend can take `tensor`, and reduce into it with `op`, with no help.
-
-    Every fast path starts here, with cold caches, where each look at a tensor costs 0.5 µs.
-    """
-    if type(tensor) not in PLAIN_TYPES or has_torch_function(tensor):
-        return None
-    try:
-        if not (any_strides or tensor.is_contiguous()) or tensor.is_neg():
-            return None
-    except RuntimeError:  # Compressed sparse tensors cannot answer.
-        return None
-    if queues or c10d_names[WORLD] is not world or is_transforming() or dispatch_modes():
+def for_safe(group: Any, form: Form, op: str | None = None) -> Communicator | None:
+    """None unless the backend can take such a tensor as it is, and reduce it with `op`."""
+    if not form.is_safe or queues or c10d_names[WORLD] is not world or dispatch_modes():
         return None
     if group is None:
         group = world._default_pg
-    if tensor.is_cuda:
-        device_type = "cuda"
-    elif tensor.is_mkldnn:
-        return None
-    else:
-        device_type = "cpu" if tensor.is_cpu else tensor.device.type
     try:
-        found = _communicators[id(group)][device_type]
+        found = _communicators[id(group)][form.device_type]
     except KeyError:
         if not groups.is_group(group):
             return None
-        found = communicator_of(group, device_type)
+        found = communicator_of(group, form.device_type)
     if found.revision is not settings.revision:
-        found = communicator_of(group, device_type)
-    backend = found.backend
-    # No native dtype is complex, so there is no conj bit to test.
-    if tensor.dtype not in found.safe_dtypes[op] or backend.pending_copies:
+        found = communicator_of(group, form.device_type)
+    if form.dtype not in found.safe_dtypes[op] or found.backend.pending_copies:
         return None
-    return None if op == "AVG" and backend.averages_in_place and is_tracked(tensor) else found
+    return None if form.is_tracked and op == "AVG" and found.backend.averages_in_place else found
 
 
 def finish_all_copies() -> None:

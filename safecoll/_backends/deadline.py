@@ -7,7 +7,6 @@ makes no CUDA call, so it cannot spoil a graph's capture.
 from __future__ import annotations
 
 import atexit
-import collections
 import functools
 import math
 import multiprocessing.util
@@ -32,6 +31,7 @@ from safecoll._errors import Warnings
 from safecoll._torch import devices, groups, nccl
 
 TICK_SECONDS = 0.2
+RING = 4096
 # The fuse burns this much longer than the timeout, to let an orderly stop come first.
 FUSE_MARGIN_SECONDS = 8
 _LEAVING_SECONDS = 1.0
@@ -45,18 +45,19 @@ class Track:
     def __init__(self, communicator: int, stream: int) -> None:
         self.communicator, self.word = communicator, marks.new_word()
         self.write_mark, self.count = marks.writer(stream, self.word), 0
-        # For each call that may be unfinished: its number here, its name, and its ledger's number.
-        self.calls: collections.deque[tuple[int, str, int]] = collections.deque()
-        # When the oldest of them was first seen to be that, and its number.
+        # A ring of each call's name and its ledger's number. A GPU queues fewer calls than fit.
+        self.calls = [("", 0)] * RING
+        # When the oldest unfinished one was first seen to be that, and its number.
         self.waiting: tuple[float, int] = 0.0, 0
         # Calls up to the number were promised at least these seconds.
         self.promises: list[tuple[int, float]] = []
 
     def oldest(self) -> tuple[int, str, int] | None:
-        landed, calls = self.word.value, self.calls
-        while calls and (landed - calls[0][0]) & marks.MASK <= marks.MASK // 2:
-            calls.popleft()
-        return calls[0] if calls else None
+        """The first unfinished call, with its number here."""
+        count = self.count  # A later call's mark may have landed by the next line.
+        behind = (count - self.word.value) & marks.MASK
+        number = count - behind + 1
+        return (number, *self.calls[number % RING]) if 0 < behind <= marks.MASK // 2 else None
 
 
 class Deadline:
@@ -65,10 +66,8 @@ class Deadline:
     def __init__(self, group: Any) -> None:
         self._group, self._title = weakref.ref(group), groups.group_title(group)
         self._backend = groups.backend_of(group, "cuda")
-        self._members, self._index = (
-            list(groups.group_ranks(group) or range(group.size())),
-            group.rank(),
-        )
+        self._members = list(groups.group_ranks(group) or range(group.size()))
+        self._index = group.rank()
         self._timeout, self._extension = groups.group_timeout(group, "cuda").total_seconds(), 0.0
         self._extended_at: dict[Track, int] = {}
         self._lock, self._has_failed = threading.RLock(), False
@@ -157,7 +156,7 @@ class Deadline:
     def _judge(self, track: Track, call: tuple[int, str, int], seconds: float) -> None:
         timeout = max([self.timeout, *(promised for _, promised in track.promises)])
         group, error = self._group(), self._error(track.communicator)
-        if (error or seconds >= timeout) and track.oldest() is call:
+        if (error or seconds >= timeout) and track.oldest() == call:
             ledger = None if group is None else session.ledger_of(group, "cuda")
             if not (error and ledger and self._is_being_explained(ledger)):
                 unfinished, peers = self._evidence(ledger, *call[1:])
@@ -193,9 +192,8 @@ class Deadline:
         if not (ledger and event and event.fingerprint.call == name):
             return found, {}
         call = str(as_users_see_it(event.fingerprint, self._members))
-        return found._replace(call=call, site=str(event.site), number=number), ledger.peers_at(
-            number
-        )
+        found = found._replace(call=call, site=str(event.site), number=number)
+        return found, ledger.peers_at(number)
 
     def _fail(self, ledger: Ledger | None, report: Report) -> None:
         self._has_failed, self.alarm = True, ledger or self.alarm

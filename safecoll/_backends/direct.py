@@ -11,7 +11,7 @@ import torch
 from typing_extensions import override
 
 from safecoll._backends import libnccl
-from safecoll._backends.deadline import Track, deadline_of
+from safecoll._backends.deadline import RING, Track, deadline_of
 from safecoll._backends.libnccl import IN_PROGRESS, Bound, Call
 from safecoll._backends.nccl_calls import Batch, NcclCalls, barrier_buffer
 from safecoll._backends.transport import Transport
@@ -74,8 +74,8 @@ class Direct(Transport):
         operation, buffers, op, root = step
         if async_op or (prepare := self._calls.get(operation)) is None:
             return self._decline(works, step, async_op, self.detour)
-        may_be_missed = self._is_auto and (profiler._is_profiler_enabled or self._hooks or patched)
-        if may_be_missed and (watcher := self._who_would_miss_it()):
+        may_be_missed = profiler._is_profiler_enabled or self._hooks or patched
+        if may_be_missed and self._is_auto and (watcher := self._who_would_miss_it()):
             return self._decline(works, step, async_op, watcher)
         if operation is BARRIER:
             buffers = ([barrier_buffer()],)
@@ -103,27 +103,30 @@ class Direct(Transport):
         return self._decline(works, step, async_op, self.detour)
 
     def _send(self, works: list[Any], call: Any, outlet: _Outlet, name: str) -> None:
-        track, is_single, self.detour = outlet.track, type(call) is tuple, None
+        track, self.detour = outlet.track, None
         try:
             if track:  # Before the call, which blocks while NCCL connects to a peer.
-                track.count += 1
-                track.calls.append((track.count, name, self._ledger.count if self._ledger else 0))
+                count = track.count + 1
+                track.calls[count % RING] = name, self._ledger.count if self._ledger else 0
+                track.count = count
                 if not self._deadline.is_lit:
                     self._deadline.light()
             try:
-                if is_single:
-                    works += starmap(*outlet[call])  # Success is 0.
+                if type(call) is tuple:
+                    function, arguments = outlet[call]
+                    for result in starmap(function, arguments):
+                        works.append(result)  # Success is 0.
                 else:
                     self._launch_group(works, call, outlet)
             finally:
                 if works and works[-1] and type(works[-1]) is int:
-                    self._settle(works, call[0] if is_single else "ncclGroupEnd")
+                    self._settle(works, call[0] if type(call) is tuple else "ncclGroupEnd")
         finally:
             try:
                 if track and (result := track.write_mark(track.count & MASK, 0)):
                     self._mark_again(result, track)
             finally:
-                if not is_single and works:
+                if type(call) is not tuple and works:
                     for target, source in call.copies:
                         target.data.copy_(source.data)
 
@@ -175,7 +178,7 @@ class Direct(Transport):
         try:
             marks.write_again(result, track.write_mark, track.count & MASK)
         except OSError as error:
-            track.calls.pop()
+            track.count -= 1
             self._give_up(error)
 
     def _give_up(self, error: Exception) -> None:

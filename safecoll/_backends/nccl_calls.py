@@ -16,6 +16,8 @@ from safecoll._backends.libnccl import Call
 from safecoll._torch import operations as ops
 from safecoll._torch.operations import Operation
 
+_CURRENT_DEVICE = torch.device("cuda")
+
 
 class Batch(NamedTuple):
     """The calls of one NCCL group, and the copies that follow it as a target and a source each."""
@@ -79,7 +81,7 @@ class NcclCalls:
 
 def barrier_buffer() -> Tensor:
     """On the current device. Nobody reads it. One that was kept could outlive its memory pool."""
-    return torch.empty(1, dtype=torch.float32, device="cuda")
+    return torch.empty((1,), dtype=torch.float32, device=_CURRENT_DEVICE)
 
 
 def _barrier(_: None, __: None, buffers: tuple[list[Tensor]]) -> Call:

@@ -70,21 +70,29 @@ class Methods(Transport):
     def __init__(self, group: Any, backend: Any = None) -> None:
         self._long_way, self._backend = ThroughKernel(group), backend
         self._target = weakref.ref(group if backend is None else backend)
-        # Each operation's latest op, root and async_op, which cost less to compare than to hash.
-        self._latest: dict[Operation, tuple[Any, ...]] = {}
+        # By operation, op, root and async_op: what to call, and its last arguments.
+        self._known: dict[tuple[Any, ...], tuple[Any, ...]] = {}
 
     @override
     def launch(self, works: list[Any], step: Step, async_op: bool) -> None:
-        if profiler._is_profiler_enabled:
-            return self._long_way.launch(works, step, async_op)
-        operation, buffers, op, root = _in_place(step) if step[0] is ALL_REDUCE_INTO else step
-        latest = self._latest.get(operation)
-        if latest is None or latest[0] is not op or latest[1] != root or latest[2] is not async_op:
-            method = getattr(type(self._target()), operation.method)
-            latest = op, root, async_op, method, _options(operation, op, root, async_op)
-            self._latest[operation] = latest
-        for work in starmap(latest[3], ((self._target(),) + buffers + latest[4],)):
+        operation, buffers, op, root = step
+        known = self._known.get((operation, op, root, async_op))
+        if known is None or profiler._is_profiler_enabled:
+            return self._launch_slowly(works, step, async_op)
+        for work in starmap(known[0], ((self._target(),) + buffers + known[1],)):
             works.append(work)
+
+    def _launch_slowly(self, works: list[Any], step: Step, async_op: bool) -> None:
+        if step[0] is ALL_REDUCE_INTO:
+            return self.launch(works, _in_place(step), async_op)
+        key = step[0], step[2], step[3], async_op
+        if profiler._is_profiler_enabled or not (found := self._find(*key)):
+            return self._long_way.launch(works, step, async_op)
+        self._known[key] = found
+        return self.launch(works, step, async_op)
+
+    def _find(self, *key: Any) -> tuple[Any, ...] | None:
+        return getattr(type(self._target()), key[0].method), _options(*key)
 
 
 class BelowKernel(Methods):
@@ -92,40 +100,31 @@ class BelowKernel(Methods):
 
     def __init__(self, group: Any, device_type: str) -> None:
         self._boxed, self._keys = group.boxed(), dispatcher.device_keys(device_type)
-        self._known: dict[tuple[Any, ...], tuple[Any, ...]] = {}
-        self._barrier = dispatcher.c10d_operator("barrier")
-        self._transfers = {o: dispatcher.c10d_operator(o.operator) for o in (ops.SEND, ops.RECV)}
         # Its backend is released last: unlike a boxed group, it lets go of the GIL while it ends.
         super().__init__(group, groups.backend_of(group, device_type))
 
     @override
     def launch(self, works: list[Any], step: Step, async_op: bool) -> None:
-        if profiler._is_profiler_enabled:
-            return self._long_way.launch(works, step, async_op)
-        operation, buffers, op, root = step = (
-            _in_place(step) if step[0] is ALL_REDUCE_INTO else step
-        )
-        if operation is ops.BARRIER and self._barrier:
-            tensor, *rest = dispatcher.barrier_arguments(*buffers)
-            results = starmap(self._barrier.redispatch, ((self._keys, tensor, self._boxed, *rest),))
-            works += map(unbox_work, results)
-            return None
-        if transfer := self._transfers.get(operation):
-            arguments = self._keys, buffers[0], self._boxed, *buffers[1:]
-            works += map(unbox_work, starmap(transfer.redispatch, (arguments,)))
-            return None
-        key = operation, op, root, async_op
-        if not (found := self._known.get(key) or self._find(*key)):
-            return self._long_way.launch(works, step, async_op)
-        below, rest = found
-        results = starmap(below.redispatch, ((self._keys, *buffers, *rest),))
-        works += map(unbox_work, map(_SECOND, results) if below.returns_tensors else results)
+        operation, buffers, op, root = step
+        known = self._known.get((operation, op, root, async_op))
+        if known is None or profiler._is_profiler_enabled:
+            return self._launch_slowly(works, step, async_op)
+        below, rest = known
+        if rest is None:  # The step has them.
+            own = dispatcher.barrier_arguments(*buffers) if operation is ops.BARRIER else buffers
+            buffers, rest = own[:1], own[1:]
+        results = starmap(below.redispatch, ((self._keys, *buffers, self._boxed, *rest),))
+        for work in map(unbox_work, map(_SECOND, results) if below.returns_tensors else results):
+            works.append(work)
 
+    @override
     def _find(self, *key: Any) -> tuple[Any, ...] | None:
-        below = dispatcher.c10d_operator(key[0].operator) if key[0].operator else None
-        if below and (rest := dispatcher.trailing_arguments(below, *key[1:])):
-            self._known[key] = below, (self._boxed, *rest)
-        return self._known.get(key)
+        if not (below := key[0].operator and dispatcher.c10d_operator(key[0].operator)):
+            return None
+        if key[0] is ops.BARRIER or key[0] in ops.TRANSFERS:
+            return below, None
+        rest = dispatcher.trailing_arguments(below, *key[1:])
+        return (below, tuple(rest)) if rest else None
 
 
 class TorchFunctions(Transport):

@@ -5,7 +5,6 @@ Comparing address ranges is not enough: the columns of a matrix interleave witho
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterable, Sequence
 from math import gcd
 from typing import NamedTuple
@@ -58,7 +57,6 @@ def overlaps_itself(region: Region | None) -> bool:
     return False
 
 
-@functools.lru_cache(maxsize=1024)
 def repeats_elements(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
     axes = [(stride, size - 1) for stride, size in zip(strides, shape, strict=True) if size > 1]
     return overlaps_itself(Region(0, _reach(axes) + 1, tuple(axes)))

@@ -15,7 +15,7 @@ BITWISE = ("BAND", "BOR", "BXOR")
 OP_NAMES = ("SUM", "AVG", "PRODUCT", "MIN", "MAX", *BITWISE)
 OPS: dict[str, Any] = {name: getattr(ReduceOp, name) for name in OP_NAMES}
 _NAME_BY_WORD = {name.lower(): name for name in OP_NAMES} | {"mean": "AVG"}
-_SUM = OPS["SUM"]
+SUM = OPS["SUM"]
 _NAME_BY_ID = {id(op): name for name, op in OPS.items()}
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -41,7 +41,7 @@ class Reduction(NamedTuple):
 
 def known_op_name(op: Any) -> str:
     """The name, in capitals, of any spelling of a reduce op; empty for anything else."""
-    if op is _SUM:
+    if op is SUM:
         return "SUM"
     if name := _NAME_BY_ID.get(id(op)):
         return name

@@ -58,7 +58,7 @@ class Stage:
         return stage
 
     def updated_view(self, tensor: Tensor) -> Tensor:
-        """As `updated`, in a call that is waited for, if `is_plain_view` and nothing else holds."""
+        """As `updated`, in a call that is waited for, for a tensor whose form has a `copied`."""
         self._log_copy(tensor, "tensor")
         buffer = (target := tensor.data).contiguous()
         self._write_backs.append(partial(target.copy_, buffer))
@@ -152,6 +152,8 @@ class Stage:
 
     def copy_back(self) -> None:
         """Divide and copy back. Any thread may call this, any number of times."""
+        if not self._write_backs:
+            return
         with self._lock:
             # C code takes and makes each write, so a signal can neither lose nor repeat one.
             collections.deque(map(_CALL, self._undone), maxlen=0)

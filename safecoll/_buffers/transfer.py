@@ -24,7 +24,7 @@ from typing_extensions import override
 
 from safecoll._buffers.pending import EXIT_GRACE_SECONDS
 from safecoll._buffers.staging import Stage
-from safecoll._buffers.work import NOTHING_STAGED, Future, Handle
+from safecoll._buffers.work import Future, Handle
 from safecoll._errors import is_interruption
 from safecoll._torch.groups import NO_TIMEOUT
 
@@ -37,28 +37,25 @@ _STARVED_SECONDS = 0.5
 class _Message:
     # Empty until it has ended, and then None or its error.
     ending: tuple[BaseException | None, ...] = ()
+    _outcome: concurrent.futures.Future[None] | None = None
 
     def __init__(self, work: Any, stage: Stage, is_send: bool) -> None:
         self.work, self.stage, self.is_send = work, stage, is_send
-        self._claimed = threading.Lock()
-
-    def claim(self) -> bool:
-        """True for exactly one caller, who must then call `complete`."""
-        return self._claimed.acquire(False)
+        # Its one item goes to one caller of `next`, who must then call `complete`.
+        self.claims = iter((True,))
 
     @property
     def outcome(self) -> concurrent.futures.Future[None]:
         """For other threads to wait on. Most messages end with no need of one."""
-        if not (found := vars(self).get("_outcome")):
-            found = vars(self).setdefault("_outcome", concurrent.futures.Future())
+        new: concurrent.futures.Future[None] = concurrent.futures.Future()
+        self._outcome = found = self._outcome or new  # No other thread runs within this line.
         self._tell()
-        return found  # type: ignore[no-any-return]
+        return found
 
     def complete(self, timeout: timedelta = NO_TIMEOUT) -> None:
         try:
             self.work.wait(timeout) if timeout else self.work.wait()
-            if self.stage is not NOTHING_STAGED:
-                self.stage.copy_back()
+            self.stage.copy_back()
             self.ending = (None,)
         except BaseException as error:
             if not is_interruption(error):
@@ -71,10 +68,17 @@ class _Message:
                 self.ending = (None,)
             raise
         finally:
-            self._tell()
+            if self._outcome:
+                self._tell()
+
+    def wait_for_its_thread(self, limit: timedelta) -> None:
+        if not concurrent.futures.wait([self.outcome], limit.total_seconds()).done:
+            operation = "send" if self.is_send else "recv"
+            waited = limit // timedelta(milliseconds=1)
+            raise RuntimeError(f"Timed out waiting {waited}ms for {operation} operation")
 
     def _tell(self) -> None:
-        if self.ending and (outcome := vars(self).get("_outcome")) and not outcome.done():
+        if self.ending and (outcome := self._outcome) and not outcome.done():
             with contextlib.suppress(concurrent.futures.InvalidStateError):
                 error = self.ending[0]
                 outcome.set_exception(error) if error else outcome.set_result(None)
@@ -96,7 +100,7 @@ class _Background:
 
     def start(self, message: _Message) -> None:
         self._queued.pop(message, None)
-        if message.claim():
+        if next(message.claims, False):
             self._open.add(message)
             _thread.start_new_thread(self._complete, (message,))
 
@@ -112,7 +116,7 @@ class _Background:
         """Nobody will ask when a dropped send ends, so one thread can serve them all in turn."""
         if not message.is_send:
             self.watch(message)
-        elif message.claim():
+        elif next(message.claims, False):
             self._open.add(message)
             self._dropped_sends.put(message)
             if self._has_reaper.acquire(blocking=False):
@@ -171,15 +175,10 @@ class Transfer(Handle):
         message = self._message
         if timeout:
             _background.start(message)
-        elif message.claim():
+        elif next(message.claims, False):
             message.complete()
-        limit = timeout or self._group_timeout
-        if not (
-            message.ending or concurrent.futures.wait([message.outcome], limit.total_seconds()).done
-        ):
-            operation = "send" if message.is_send else "recv"
-            waited = limit // timedelta(milliseconds=1)
-            raise RuntimeError(f"Timed out waiting {waited}ms for {operation} operation")
+        if not message.ending:
+            message.wait_for_its_thread(timeout or self._group_timeout)
         if error := message.ending[0]:
             self._explain(error)
             raise error

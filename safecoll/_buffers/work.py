@@ -37,11 +37,11 @@ class Handle(Work):
     # With the checks on: the group's ledger, and its record of the call.
     ledger: Any = None
     issued: Any = None
+    _future: Future | None = None
 
     def __init__(self, works: Sequence[Any], stage: Stage = NOTHING_STAGED) -> None:
         super().__init__()
         self._works, self._stage = works, stage
-        self._future: Future | None = None
 
     @override
     def wait(self, timeout: timedelta = NO_TIMEOUT) -> bool:
@@ -82,9 +82,8 @@ class Handle(Work):
     def copy_back_unattended(self, abort: Callable[[], object]) -> None:
         """Copy back when the backend finishes, as torch's results arrive even if nobody waits."""
         if self._stage.must_copy_back:
-            with contextlib.suppress(
-                RuntimeError
-            ):  # A backend without futures leaves it to wait().
+            # A backend without futures leaves it to wait().
+            with contextlib.suppress(RuntimeError):
                 future, key = self.get_future(), object()
                 pending.note_callback(key, abort)
                 future.add_done_callback(functools.partial(pending.forget_callback, key))
@@ -92,7 +91,7 @@ class Handle(Work):
     def _explain(self, failure: BaseException) -> None:
         """The checks may have a better error to raise."""
         if self.ledger:
-            self.ledger.explain(failure, self.issued and self.issued.peer)
+            self.ledger.explain_wait(failure, self.issued)
 
     def _copy_back(self) -> None:
         self._stage.copy_back()

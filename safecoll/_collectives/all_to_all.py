@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from safecoll._buffers.layout import is_safe_pair
+from safecoll._buffers.forms import form_of, is_safe_pair
 from safecoll._checks.record.fingerprint import (
     of_all_to_all_lists,
     of_all_to_all_single,
@@ -15,7 +15,7 @@ from safecoll._checks.record.fingerprint import (
 from safecoll._collectives.arguments import byte_size, entries
 from safecoll._collectives.call import Call, Group, MaybeWork, traced
 from safecoll._collectives.overrides import overridden
-from safecoll._communicator import Communicator, for_safe_tensor
+from safecoll._communicator import Communicator, for_safe
 from safecoll._torch.compiler import is_compiling
 from safecoll._torch.operations import (
     ALL_TO_ALL_FLAT,
@@ -49,8 +49,8 @@ def all_to_all_single(
     if is_compiling():
         args = output, input, output_split_sizes, input_split_sizes, group, async_op
         return traced(all_to_all_single, "output", args, kwargs)
-    fast = None if kwargs else for_safe_tensor(group, input)
-    if fast and is_safe_pair(output, input):
+    fast = None if kwargs else for_safe(group, form := form_of(input))
+    if fast and is_safe_pair(output, input, form):
         own_rows = _own_rows(fast, input, input_split_sizes)
         if own_rows is not None and own_rows == _own_rows(fast, output, output_split_sizes):
             buffers = output, input, output_split_sizes or [], input_split_sizes or []

@@ -12,6 +12,7 @@ from typing_extensions import override
 
 from safecoll._backends.backend import Backend
 from safecoll._backends.transport import ThroughKernel
+from safecoll._buffers.forms import NO_BYTES
 from safecoll._buffers.staging import Stage
 from safecoll._buffers.work import Handle, PendingCopies, finish_copies
 from safecoll._checks.record.fingerprint import Fingerprint, shortened
@@ -23,20 +24,20 @@ from safecoll._communicator import (
     Communicator,
     Staged,
     communicator_of,
-    for_safe_tensor,
+    for_safe,
     is_intercepted,
 )
 from safecoll._config import settings
 from safecoll._torch import devices, groups
 from safecoll._torch.compiler import is_compiling
 from safecoll._torch.devices import Accelerator
+from safecoll._torch.dispatcher import is_transforming
 from safecoll._torch.groups import NO_TIMEOUT
 from safecoll._torch.operations import BARRIER, Step, new_options
 
 Indices = tuple[int, ...]
 
 _UNNAMED = Fingerprint("barrier")
-_ON_THE_CPU = torch.empty(0, dtype=torch.uint8, device="cpu")
 
 
 def barrier(
@@ -75,11 +76,11 @@ def barrier(
     found = _UNNAMED if name is None else Fingerprint("barrier", name=shortened(name))
     is_usual = device_ids is None and timeout is None and not kwargs
     accelerator = _accelerator_in_use()
-    fast = is_usual and not accelerator and for_safe_tensor(group, _ON_THE_CPU)
+    fast = is_usual and not (accelerator or is_transforming()) and for_safe(group, NO_BYTES)
     if fast and fast.backend.is_only_backend:
         return fast.send(_step("cpu", None, (), bool(async_op)), found, async_op)
 
-    if is_outsider("barrier", group):
+    if group is not None and is_outsider("barrier", group):
         return None
     group = resolve_group("barrier", group)
     if not is_usual:
@@ -90,9 +91,8 @@ def barrier(
     accelerator = backend.accelerator or accelerator
     own = _own_devices(accelerator, group, indices) if accelerator else ()
     index, named = _place(backend, group, indices, own) if backend.accelerator else (None, ())
-    step = (_new_step if kwargs else _step)(
-        backend.device_type, index, named, bool(async_op), **kwargs
-    )
+    where = backend.device_type, index, named, bool(async_op)
+    step = _new_step(*where, **kwargs) if kwargs else _step(*where)
     if communicator.is_debugged:
         from safecoll._checks.record import in_flight
 
@@ -103,7 +103,7 @@ def barrier(
     is_plain = not (kwargs or (index is not None and not named) or is_intercepted())
     staged = Staged([step], waits, None if is_plain else ThroughKernel(group, found))
     subject = found if is_plain else None
-    if index is None or not accelerator:
+    if index is None or not accelerator or (not async_op and index == accelerator.current()):
         return communicator.send(step, subject, async_op, staged)
     with accelerator.using(index):  # Torch allocates on the current device.
         work = communicator.send(step, subject, async_op, staged)

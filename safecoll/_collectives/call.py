@@ -11,6 +11,7 @@ from typing_extensions import Self
 
 from safecoll._backends.transport import TorchFunctions
 from safecoll._buffers import reductions
+from safecoll._buffers.forms import Form
 from safecoll._buffers.layout import PLAIN_TYPES
 from safecoll._buffers.overlap import Region
 from safecoll._buffers.staging import Stage
@@ -18,7 +19,7 @@ from safecoll._buffers.work import Handle
 from safecoll._checks.monitor import session
 from safecoll._checks.record.fingerprint import Fingerprint, as_sent
 from safecoll._collectives.arguments import Arguments
-from safecoll._communicator import Staged, is_intercepted
+from safecoll._communicator import Communicator, Staged, is_intercepted
 from safecoll._errors import warn_user
 from safecoll._torch import ProcessGroup, ReduceOp, Work, coalescing, pytree
 from safecoll._torch.dispatcher import has_torch_function
@@ -28,6 +29,8 @@ from safecoll._torch.tensors import owns_plain_memory
 Group: TypeAlias = ProcessGroup | Any | None
 # None unless async_op is true. `Any` spares callers a None check, as torch's own functions do.
 MaybeWork: TypeAlias = Work | Any
+# A safe call that two functions share. Each sends it, so that the ledger finds its line fast.
+Ready: TypeAlias = tuple[Communicator, Step, Form]
 
 _warned_of_truncation = False
 

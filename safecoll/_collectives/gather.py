@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from safecoll._buffers.layout import is_safe_list, is_safe_whole, is_tracked
+from safecoll._buffers.forms import form_of, is_safe_list, safe_whole
 from safecoll._buffers.staging import shaped
 from safecoll._checks.record.fingerprint import (
     of_list,
@@ -15,9 +15,9 @@ from safecoll._checks.record.fingerprint import (
     of_tensors,
 )
 from safecoll._collectives.arguments import byte_size, entries
-from safecoll._collectives.call import Call, Group, MaybeWork, as_future, traced
+from safecoll._collectives.call import Call, Group, MaybeWork, Ready, as_future, traced
 from safecoll._collectives.overrides import overridden
-from safecoll._communicator import for_safe_tensor
+from safecoll._communicator import for_safe
 from safecoll._torch.compiler import is_compiling
 from safecoll._torch.operations import (
     ALL_GATHER,
@@ -50,9 +50,9 @@ def all_gather(
     """
     if is_compiling():
         return traced(all_gather, "tensor_list", (tensor_list, tensor, group, async_op), kwargs)
-    fast = None if kwargs else for_safe_tensor(group, tensor)
-    if fast and is_safe_list(tensor_list, fast.size, tensor, fast.rank):
-        return fast.send((ALL_GATHER, ([tensor_list], [tensor]), None, None), tensor, async_op)
+    fast = None if kwargs else for_safe(group, form := form_of(tensor))
+    if fast and is_safe_list(tensor_list, fast.size, tensor, form, fast.rank):
+        return fast.send((ALL_GATHER, ([tensor_list], [tensor]), None, None), form, async_op)
 
     if answer := overridden("all_gather", locals()):
         return answer.value
@@ -99,6 +99,8 @@ def all_gather_single(
     Example:
         >>> dist.all_gather_single(torch.empty(2, 3), torch.ones(3))
     """
+    if not (kwargs or is_compiling()) and (safe := _safe_flat(output_tensor, input_tensor, group)):
+        return safe[0].send(safe[1], safe[2], async_op)
     name = "all_gather_single"
     return _all_gather_flat(name, output_tensor, input_tensor, group, async_op, kwargs)
 
@@ -125,8 +127,18 @@ def all_gather_into_tensor(
     Example:
         >>> dist.all_gather_into_tensor(torch.empty(2, 3), torch.ones(3))
     """
+    if not (kwargs or is_compiling()) and (safe := _safe_flat(output_tensor, input_tensor, group)):
+        return safe[0].send(safe[1], safe[2], async_op)
     name = "all_gather_into_tensor"
     return _all_gather_flat(name, output_tensor, input_tensor, group, async_op, kwargs)
+
+
+def _safe_flat(output: Any, tensor: Any, group: Group) -> Ready | None:
+    fast = for_safe(group, form := form_of(tensor))
+    whole = fast and safe_whole(output, tensor, form, fast.size, fast.rank)
+    if fast and whole and not whole.is_tracked:
+        return fast, (ALL_GATHER_FLAT, (output, tensor), None, None), form
+    return None
 
 
 def _all_gather_flat(
@@ -140,12 +152,6 @@ def _all_gather_flat(
     if is_compiling():
         args = output_tensor, input_tensor, group, async_op
         return traced(all_gather_into_tensor, "output_tensor", args, kwargs)
-    fast = None if kwargs else for_safe_tensor(group, input_tensor)
-    is_safe = fast and is_safe_whole(output_tensor, input_tensor, fast.size, fast.rank)
-    if fast and is_safe and not is_tracked(output_tensor):
-        step = ALL_GATHER_FLAT, (output_tensor, input_tensor), None, None
-        return fast.send(step, input_tensor, async_op)
-
     if answer := overridden(name, locals()):
         return answer.value
     with Call(name, group, async_op, kwargs) as call:
@@ -249,14 +255,14 @@ def gather(
     if is_compiling():
         args = tensor, gather_list, dst, group, async_op, group_dst
         return traced(gather, "gather_list", args, kwargs)
-    fast = None if kwargs else for_safe_tensor(group, tensor)
+    fast = None if kwargs else for_safe(group, form := form_of(tensor))
     if fast and (root := fast.peer(dst, group_dst)) is not None:
         if root != fast.rank:
             if gather_list is None:
-                return fast.send((GATHER, ([], [tensor]), None, root), tensor, async_op)
+                return fast.send((GATHER, ([], [tensor]), None, root), form, async_op)
         # A backend may copy the root's own tensor where autograd would see it.
-        elif is_safe_list(gather_list, fast.size, tensor, root) and not tensor.requires_grad:
-            return fast.send((GATHER, ([gather_list], [tensor]), None, root), tensor, async_op)
+        elif is_safe_list(gather_list, fast.size, tensor, form, root) and not form.requires_grad:
+            return fast.send((GATHER, ([gather_list], [tensor]), None, root), form, async_op)
 
     if answer := overridden("gather", locals()):
         return answer.value

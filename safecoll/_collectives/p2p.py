@@ -11,12 +11,13 @@ from torch import Tensor
 
 from safecoll._backends.backend import MAX_TAG
 from safecoll._backends.transport import TorchFunctions
+from safecoll._buffers.forms import form_of
 from safecoll._buffers.staging import Stage
 from safecoll._buffers.work import NOTHING_STAGED
 from safecoll._checks.record.fingerprint import Fingerprint, of_tensor
 from safecoll._collectives.call import Call, Group, MaybeWork, traced
 from safecoll._collectives.overrides import is_outsider, overridden
-from safecoll._communicator import Communicator, Staged, for_safe_tensor
+from safecoll._communicator import Staged, for_safe
 from safecoll._torch import Work, c10d, groups, operations
 from safecoll._torch.compiler import is_compiling, run_eagerly
 from safecoll._torch.operations import BATCH, RECV, SEND, Step
@@ -48,9 +49,9 @@ def send(
     if is_compiling():
         traced(send, "", (tensor, dst, group, tag, group_dst), kwargs)
         return
-    fast = None if kwargs else for_safe_tensor(group, tensor)
-    if fast and (peer := _fast_peer(fast, dst, group_dst, tag)) is not None:
-        fast.send((SEND, ([tensor], peer, tag), None, peer), tensor, False)
+    fast = None if kwargs else for_safe(group, form := form_of(tensor))
+    if fast and (peer := fast.partner(dst, group_dst, tag)) is not None:
+        fast.send((SEND, ([tensor], peer, tag), None, peer), form, False)
         fast.backend.note_waited_transfer(tensor)
     elif not overridden("send", locals()):
         _staged(Call("send", group, False, kwargs), tensor, dst, group_dst, tag)
@@ -84,11 +85,11 @@ def recv(
             return int(run_eagerly(recv, tensor, None, group, tag, **kwargs))
         traced(recv, "tensor", (tensor, src, group, tag, group_src), kwargs)
         return -1 if isinstance(group, int) else _global_rank(group, src, group_src)
-    fast = None if kwargs else for_safe_tensor(group, tensor)
-    if fast and (peer := _fast_peer(fast, src, group_src, tag)) is not None:
-        fast.send((RECV, ([tensor], peer, tag), None, peer), tensor, False)
+    fast = None if kwargs else for_safe(group, form := form_of(tensor))
+    if fast and (peer := fast.partner(src, group_src, tag)) is not None:
+        fast.send((RECV, ([tensor], peer, tag), None, peer), form, False)
         fast.backend.note_waited_transfer(tensor)
-        return _global_rank(group, src, group_src)
+        return _global_rank(group, src, group_src) if src is None else src
     if answer := overridden("recv", locals()):
         return answer.value  # type: ignore[no-any-return]
     sender = _staged(Call("recv", group, False, kwargs), tensor, src, group_src, tag)
@@ -129,9 +130,9 @@ def isend(
         return run_eagerly(isend, tensor, dst, group, tag, group_dst, **kwargs)
     if "group_src" in kwargs and sys._getframe(1).f_code is c10d.batch_isend_irecv.__code__:
         group_dst = kwargs.pop("group_src")  # It takes any function but its own isend for irecv.
-    fast = None if kwargs else for_safe_tensor(group, tensor)
-    if fast and (peer := _fast_peer(fast, dst, group_dst, tag)) is not None:
-        return fast.send((SEND, ([tensor], peer, tag), None, peer), tensor, True)
+    fast = None if kwargs else for_safe(group, form := form_of(tensor))
+    if fast and (peer := fast.partner(dst, group_dst, tag)) is not None:
+        return fast.send((SEND, ([tensor], peer, tag), None, peer), form, True)
     if answer := overridden("isend", locals()):
         return answer.value
     return _staged(Call("isend", group, True, kwargs), tensor, dst, group_dst, tag)
@@ -164,20 +165,14 @@ def irecv(
     """
     if is_compiling():
         return run_eagerly(irecv, tensor, src, group, tag, group_src, **kwargs)
-    fast = None if kwargs else for_safe_tensor(group, tensor)
-    if fast and (peer := _fast_peer(fast, src, group_src, tag)) is not None:
+    fast = None if kwargs else for_safe(group, form := form_of(tensor))
+    if fast and (peer := fast.partner(src, group_src, tag)) is not None:
         (stage := Stage.around(tensor, is_written=True)).note_first_bytes(tensor, is_plain=True)
         step = RECV, ([tensor], peer, tag), None, peer
-        return fast.send(step, tensor, True, Staged([step], stage))
+        return fast.send(step, form, True, Staged([step], stage))
     if answer := overridden("irecv", locals()):
         return answer.value
     return _staged(Call("irecv", group, True, kwargs), tensor, src, group_src, tag)
-
-
-def _fast_peer(fast: Communicator, rank: object, group_rank: object, tag: object) -> int | None:
-    """The peer's group rank, if the transfer can start at once."""
-    peer = fast.peer(rank, group_rank)
-    return peer if peer != fast.rank and type(tag) is int and 0 <= tag <= MAX_TAG else None
 
 
 def _staged(call: Call, tensor: Tensor, rank: Any, group_rank: Any, tag: Any) -> Any:

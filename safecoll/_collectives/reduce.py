@@ -5,17 +5,17 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, is_inference_mode_enabled
 
-from safecoll._buffers.layout import is_plain_view, is_safe_list
+from safecoll._buffers.forms import form_of, is_safe_list
 from safecoll._buffers.overlap import overlap, overlapping_pair, region_of
-from safecoll._buffers.reductions import Op, known_op_name
+from safecoll._buffers.reductions import SUM, Op, known_op_name
 from safecoll._buffers.staging import Stage
 from safecoll._checks.record.fingerprint import of_tensor, of_tensors
 from safecoll._collectives.arguments import entries
 from safecoll._collectives.call import Call, Group, MaybeWork, as_future, traced
 from safecoll._collectives.overrides import overridden
-from safecoll._communicator import Staged, for_safe_tensor
+from safecoll._communicator import Staged, for_safe
 from safecoll._torch import ReduceOp
 from safecoll._torch.compiler import is_compiling
 from safecoll._torch.operations import ALL_REDUCE, ALL_REDUCE_INTO, ALL_REDUCE_MANY, REDUCE, Step
@@ -55,17 +55,17 @@ def all_reduce(
             kwargs,
             out=out,
         )
-    if not kwargs and (fast := for_safe_tensor(group, tensor, name := known_op_name(op))):
+    form, name = form_of(tensor), "SUM" if op is SUM else known_op_name(op)
+    if not kwargs and (fast := for_safe(group, form, name)):
         if out is None:
-            return fast.send((ALL_REDUCE, ([tensor],), name, None), tensor, async_op)
-        if is_safe_list([out], 1, tensor, 0):
-            return fast.send((ALL_REDUCE_INTO, (out, tensor), name, None), tensor, async_op)
-    elif not (kwargs or async_op) and out is None:
-        fast = for_safe_tensor(group, tensor, name, any_strides=True)
-        if fast and is_plain_view(tensor):
-            stage = Stage("all_reduce")
-            step: Step = ALL_REDUCE, ([stage.updated_view(tensor)],), name, None
-            return fast.send(step, tensor, False, Staged([step], stage))
+            return fast.send((ALL_REDUCE, ([tensor],), name, None), form, async_op)
+        if is_safe_list([out], 1, tensor, form, 0):
+            return fast.send((ALL_REDUCE_INTO, (out, tensor), name, None), form, async_op)
+    copied = None if kwargs or async_op or is_inference_mode_enabled() else form.copied
+    if copied and out is None and (fast := for_safe(group, copied, name)):
+        stage = Stage("all_reduce")
+        step: Step = ALL_REDUCE, ([stage.updated_view(tensor)],), name, None
+        return fast.send(step, form, False, Staged([step], stage))
 
     if answer := overridden("all_reduce", locals()):
         return answer.value
@@ -166,10 +166,10 @@ def reduce(
     """
     if is_compiling():
         return traced(reduce, "tensor", (tensor, dst, op, group, async_op, group_dst), kwargs)
-    if not kwargs and (fast := for_safe_tensor(group, tensor, name := known_op_name(op))):
+    if not kwargs and (fast := for_safe(group, form := form_of(tensor), name := known_op_name(op))):
         root = fast.peer(dst, group_dst)
         if root == fast.rank or (root is not None and fast.backend.keeps_reduce_inputs):
-            return fast.send((REDUCE, ([tensor],), name, root), tensor, async_op)
+            return fast.send((REDUCE, ([tensor],), name, root), form, async_op)
 
     if answer := overridden("reduce", locals()):
         return answer.value

@@ -7,16 +7,16 @@ from typing import Any
 
 from torch import Tensor
 
-from safecoll._buffers.layout import is_safe_list, is_safe_whole, is_tracked
+from safecoll._buffers.forms import Form, form_of, is_safe_list, safe_whole
 from safecoll._buffers.reductions import Op, known_op_name
 from safecoll._checks.record.fingerprint import (
     of_list,
     of_tensor,
 )
 from safecoll._collectives.arguments import entries
-from safecoll._collectives.call import Call, Group, MaybeWork, traced
+from safecoll._collectives.call import Call, Group, MaybeWork, Ready, traced
 from safecoll._collectives.overrides import overridden
-from safecoll._communicator import Communicator, for_safe_tensor
+from safecoll._communicator import Communicator, for_safe
 from safecoll._torch import ReduceOp
 from safecoll._torch.compiler import is_compiling
 from safecoll._torch.operations import (
@@ -51,9 +51,10 @@ def reduce_scatter(
     """
     if is_compiling():
         return traced(reduce_scatter, "output", (output, input_list, op, group, async_op), kwargs)
-    fast = None if kwargs else _for_safe_output(group, output, name := known_op_name(op), async_op)
-    if fast and is_safe_list(input_list, fast.size, output, fast.rank):
-        return fast.send((REDUCE_SCATTER, ([output], [input_list]), name, None), output, async_op)
+    form, name = form_of(output), known_op_name(op)
+    fast = None if kwargs else _for_safe_output(group, form, name, async_op)
+    if fast and is_safe_list(input_list, fast.size, output, form, fast.rank):
+        return fast.send((REDUCE_SCATTER, ([output], [input_list]), name, None), form, async_op)
 
     if answer := overridden("reduce_scatter", locals()):
         return answer.value
@@ -92,6 +93,8 @@ def reduce_scatter_single(
     Example:
         >>> dist.reduce_scatter_single(torch.empty(3), torch.ones(2, 3))
     """
+    if not (kwargs or is_compiling()) and (safe := _safe_flat(output, input, op, group, async_op)):
+        return safe[0].send(safe[1], safe[2], async_op)
     return _reduce_scatter_flat("reduce_scatter_single", output, input, op, group, async_op, kwargs)
 
 
@@ -119,7 +122,18 @@ def reduce_scatter_tensor(
     Example:
         >>> dist.reduce_scatter_tensor(torch.empty(3), torch.ones(2, 3))
     """
+    if not (kwargs or is_compiling()) and (safe := _safe_flat(output, input, op, group, async_op)):
+        return safe[0].send(safe[1], safe[2], async_op)
     return _reduce_scatter_flat("reduce_scatter_tensor", output, input, op, group, async_op, kwargs)
+
+
+def _safe_flat(output: Any, input: Any, op: Op, group: Group, async_op: bool) -> Ready | None:
+    form, name = form_of(output), known_op_name(op)
+    fast = _for_safe_output(group, form, name, async_op)
+    whole = fast and safe_whole(input, output, form, fast.size, fast.rank)
+    if fast and whole and not whole.requires_grad:
+        return fast, (REDUCE_SCATTER_FLAT, (output, input), name, None), form
+    return None
 
 
 def _reduce_scatter_flat(
@@ -133,11 +147,6 @@ def _reduce_scatter_flat(
 ) -> MaybeWork:
     if is_compiling():
         return traced(reduce_scatter_tensor, "output", (output, input, op, group, async_op), kwargs)
-    fast = None if kwargs else _for_safe_output(group, output, name := known_op_name(op), async_op)
-    is_safe = fast and is_safe_whole(input, output, fast.size, fast.rank)
-    if fast and is_safe and not input.requires_grad:
-        return fast.send((REDUCE_SCATTER_FLAT, (output, input), name, None), output, async_op)
-
     if answer := overridden(function, locals()):
         return answer.value
     with Call(function, group, async_op, kwargs) as call:
@@ -151,10 +160,6 @@ def _reduce_scatter_flat(
         return call.send(steps, of_tensor, "reduce_scatter", output, call.op_name)
 
 
-def _for_safe_output(group: Group, output: Tensor, op: str, async_op: bool) -> Communicator | None:
-    fast = for_safe_tensor(group, output, op)
-    return (
-        fast
-        if fast and fast.backend.scatters_natively(async_op) and not is_tracked(output)
-        else None
-    )
+def _for_safe_output(group: Group, form: Form, op: str, async_op: bool) -> Communicator | None:
+    fast = None if form.is_tracked else for_safe(group, form, op)
+    return fast if fast and fast.backend.scatters_natively(async_op) else None

@@ -7,14 +7,14 @@ from typing import Any
 
 from torch import Tensor
 
-from safecoll._buffers.layout import is_safe_list, is_tracked
+from safecoll._buffers.forms import form_of, is_safe_list
 from safecoll._buffers.staging import shaped
 from safecoll._checks.record.fingerprint import (
     of_tensor,
 )
 from safecoll._collectives.call import Call, Group, MaybeWork, traced
 from safecoll._collectives.overrides import overridden
-from safecoll._communicator import for_safe_tensor
+from safecoll._communicator import for_safe
 from safecoll._torch.compiler import is_compiling
 from safecoll._torch.operations import (
     BROADCAST,
@@ -47,9 +47,9 @@ def broadcast(
     """
     if is_compiling():
         return traced(broadcast, "tensor", (tensor, src, group, async_op, group_src), kwargs)
-    fast = None if kwargs else for_safe_tensor(group, tensor)
+    fast = None if kwargs else for_safe(group, form := form_of(tensor))
     if fast and (root := fast.peer(src, group_src)) is not None:
-        return fast.send((BROADCAST, ([tensor],), None, root), tensor, async_op)
+        return fast.send((BROADCAST, ([tensor],), None, root), form, async_op)
 
     if answer := overridden("broadcast", locals()):
         return answer.value
@@ -94,13 +94,13 @@ def scatter(
     if is_compiling():
         args = tensor, scatter_list, src, group, async_op, group_src
         return traced(scatter, "tensor", args, kwargs)
-    fast = None if kwargs else for_safe_tensor(group, tensor)
-    if fast and not is_tracked(tensor) and (root := fast.peer(src, group_src)) is not None:
+    fast = None if kwargs else for_safe(group, form := form_of(tensor))
+    if fast and not form.is_tracked and (root := fast.peer(src, group_src)) is not None:
         if root != fast.rank:
             if scatter_list is None:
-                return fast.send((SCATTER, ([tensor], []), None, root), tensor, async_op)
-        elif is_safe_list(scatter_list, fast.size, tensor, root):
-            return fast.send((SCATTER, ([tensor], [scatter_list]), None, root), tensor, async_op)
+                return fast.send((SCATTER, ([tensor], []), None, root), form, async_op)
+        elif is_safe_list(scatter_list, fast.size, tensor, form, root):
+            return fast.send((SCATTER, ([tensor], [scatter_list]), None, root), form, async_op)
 
     if answer := overridden("scatter", locals()):
         return answer.value

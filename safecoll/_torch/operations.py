@@ -63,11 +63,11 @@ ALL_GATHER_MANY = Operation("all_gather", "all_gather_coalesced", "allgather_coa
 GATHER = Operation("gather", "gather", "gather", "Gather", _swapped, "dst", "gather_")
 GATHER_FLAT = Operation("gather", "gather_single", root="dst")
 SCATTER = Operation("scatter", "scatter", "scatter", "Scatter", _both, "src", "scatter_")
-REDUCE_SCATTER = Operation("reduce_scatter", "reduce_scatter", "reduce_scatter", "ReduceScatter", _both)
-REDUCE_SCATTER_FLAT = Operation("reduce_scatter", _REDUCE_SCATTER, "_reduce_scatter_base", "ReduceScatter")
+REDUCE_SCATTER = Operation("reduce_scatter", "reduce_scatter", "reduce_scatter", "ReduceScatter", _both, operator="reduce_scatter_")
+REDUCE_SCATTER_FLAT = Operation("reduce_scatter", _REDUCE_SCATTER, "_reduce_scatter_base", "ReduceScatter", operator="_reduce_scatter_base_")
 ALL_TO_ALL = Operation("all_to_all", "all_to_all", "alltoall", "AllToAll")
 ALL_TO_ALL_FLAT = Operation("all_to_all", "all_to_all_single", "alltoall_base", "AllToAll")
-BARRIER = Operation("barrier", "barrier", "barrier")  # Its one argument is its options.
+BARRIER = Operation("barrier", "barrier", "barrier", operator="barrier")  # Its one argument is its options.
 # The last argument of a transfer is its tag.
 SEND = Operation("send", "send", "send", None, _only, "dst", "send")
 RECV = Operation("recv", "recv", "recv", None, _only, "src", "recv_")

@@ -17,10 +17,11 @@ import torch
 from torch import Tensor
 
 from safecoll._buffers import reductions
+from safecoll._buffers.forms import form_of
 from safecoll._buffers.reductions import Op
 from safecoll._collectives.call import Group
 from safecoll._collectives.overrides import is_outsider
-from safecoll._communicator import for_safe_tensor
+from safecoll._communicator import for_safe
 from safecoll._torch.compiler import is_compiling, run_eagerly
 from safecoll._torch.groups import NON_MEMBER
 from safecoll._torch.operations import ALL_REDUCE_INTO
@@ -77,10 +78,10 @@ def all_reduce(
     """
     if weight is None and dtype is None and not is_compiling():
         name = "SUM" if op is None else reductions.known_op_name(op)
-        if (fast := for_safe_tensor(group, data, name)) and not data.requires_grad:
+        if (fast := for_safe(group, form := form_of(data), name)) and not form.requires_grad:
             result = torch.empty_like(data)
             if name != "AVG" or not result.is_inference():
-                fast.send((ALL_REDUCE_INTO, (result, data), name, None), data, False)
+                fast.send((ALL_REDUCE_INTO, (result, data), name, None), form, False)
                 return result
 
     name = arithmetic.op_name(

@@ -208,7 +208,7 @@ def test_several_streams_and_a_count_that_wraps_around(rank, join):
             with torch.cuda.stream(stream):
                 reduce_directly(ones(1))
         time.sleep(TIMEOUT + 2)
-        assert len(tracks()) == 3 and not any(track.calls for track in tracks())
+        assert len(tracks()) == 3 and not any(track.oldest() for track in tracks())
 
 
 @on_gpus(2)

@@ -44,7 +44,7 @@ class Pairing:
     def find_conflict(self) -> Conflict | None:
         own = self._remote()
         latest = {each.peer: each for each in own if each.peer is not None}
-        unpaired = [peer for peer, each in latest.items() if self._paired.get(peer) is not each]
+        unpaired = [peer for peer, each in latest.items() if self._paired.get(peer) != each]
         for peer in sorted(unpaired, key=lambda p: self._visits.get(p, 0))[:_PEERS_AT_A_TIME]:
             self._visits[peer] = max(self._visits.values(), default=0) + 1
             if not (found := self._channel.store.get(self._window_key(peer))):

@@ -23,7 +23,7 @@ from safecoll._checks.record import fingerprint, kernel, threads
 from safecoll._checks.record.board import Board
 from safecoll._checks.record.ledger import Ledger
 from safecoll._checks.record.progress import Progress
-from safecoll._config import settings
+from safecoll._config import STRICT_LEVELS, settings
 from safecoll._errors import Warnings
 from safecoll._torch import c10d, devices, groups, hooks, stores
 
@@ -135,6 +135,7 @@ class Session:
                 members, board = range(self.channel.size), self.channel.board
                 ledger = Ledger("new_group", "the job", members, board, self.watchdog, bool)
                 ledger.has_optional_calls = True
+                self._apply_settings_to(ledger, "")
                 self._new_groups = self._adopted(ledger)
         found = fingerprint.of_new_group(ranks, groups.backend_name(world, "cpu"))
         self._new_groups.record(found, None, [0])
@@ -160,11 +161,14 @@ class Session:
                 self._tracer = outbreaks.tracer.look
             for (_, backend), ledger in list(self._by_backend.items()):
                 self._apply_settings_to(ledger, backend)
+            if self._new_groups:
+                self._apply_settings_to(self._new_groups, "")
 
     def _apply_settings_to(self, ledger: Ledger, backend: str) -> None:
         is_chosen = settings.nccl != "auto" and "nccl" in backend
         ledger.note_nccl_setting(settings.nccl == "direct" if is_chosen else None)
         ledger.tracer = self._tracer if settings.traces_nans else None
+        ledger.is_strict = settings.checks in STRICT_LEVELS
 
     def forget(self, group_id: int) -> None:
         for key in [key for key in list(self._by_group) if key[0] == group_id]:

@@ -136,12 +136,12 @@ def _joined(before: Counts, ledgers: Sequence[Ledger]) -> Counts:
         made[ledger.key] = ledger.count
         doubtful += [ledger.key] * bool(ledger.replayable or not ledger.is_compared)
         if transfers := ledger.transfers:
-            counts = transfers.counts.copy()
+            counts = all_counts = transfers.counts()
             if len(counts) > _MAX_COUNTERS:
                 latest = [each.route for each in transfers.last(_MAX_COUNTERS) if each.route]
                 counts = {route: counts[route] for route in latest if route in counts}
             routes |= {counter_of(ledger.key, route): count for route, count in counts.items()}
-            is_whole = len(counts) == len(transfers.counts) and not transfers.is_partial
+            is_whole = len(counts) == len(all_counts) and not transfers.is_partial
             doubtful += [f"{ledger.key}/"] * (not is_whole)
         doubtful += [f"{ledger.key}/"] * ledger.was_used_unchecked
     dropped = max(len(before.made) - _MAX_COUNTERS, 0)

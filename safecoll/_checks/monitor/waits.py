@@ -164,7 +164,7 @@ def _awaited_by(
         return [], False
     issued, has_timeout = threads.awaited_by(thread) if blocked.kind == "call" else (None, False)
     if issued:
-        return [issued], not has_timeout
+        return [Issued(*issued)], not has_timeout
     latest = {ledger: _latest_calls(ledger, 1) for ledger in ledgers}
     line = _line_of(blocked.site)
     own = [call for calls in latest.values() for call in calls if _line_of(call.event.site) == line]

@@ -109,6 +109,7 @@ class Board:
     def __init__(self, rank: int) -> None:
         self.rank = rank
         self.header = memoryview(bytearray(_HEADER_BYTES)).cast("Q")
+        self.latest_key = 0  # As in the header, and quicker to read.
         self.peers: dict[int, File] = {}
         self.folder: str | None = None
         self._own: File | None = None

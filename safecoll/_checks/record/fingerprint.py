@@ -16,6 +16,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from safecoll._buffers.forms import Form
+
 _MAX_BYTES = 256
 _MAX_TEXT = 48
 _MAX_SPELLINGS = 4096
@@ -153,7 +155,7 @@ def _with(fingerprint: Fingerprint, peer: int) -> tuple[int, int] | None:
 
 
 def of_tensor(
-    call: str, tensor: Tensor, op: str | None = None, root: int | None = None
+    call: str, tensor: Tensor | Form, op: str | None = None, root: int | None = None
 ) -> Fingerprint:
     """For a call in which each rank gives or gets one such tensor."""
     return _of_shapes(call, tensor.dtype, (tensor.shape,), op, root)

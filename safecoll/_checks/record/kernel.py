@@ -8,16 +8,19 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable
 from itertools import starmap
+from threading import get_ident
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import torch
 from torch import Tensor
 
 from safecoll._buffers import layout, pending
+from safecoll._buffers.forms import UNUSUAL, form_of
 from safecoll._checks.record import fingerprint, site
 from safecoll._checks.record.fingerprint import Fingerprint, of_list, of_tensor, of_tensors
 from safecoll._torch import dispatcher, frames, nccl
 from safecoll._torch.devices import Accelerator
+from safecoll._torch.dispatcher import boxed_op_name, unbox_group
 
 if TYPE_CHECKING:
     from safecoll._checks.record.ledger import Ledger
@@ -46,6 +49,7 @@ _COLLECTIVES: dict[str, Callable[[Any, Any, int], Fingerprint]] = {
     "barrier": lambda a, op, n: Fingerprint("barrier"),
 }
 _TRANSFERS = ("send", "recv_", "recv_any_source_")
+_MAX_KNOWN_CALLS = 1024
 
 
 def _one_each(lists: list[list[Tensor]], like: Tensor, size: int, may_be_uneven: bool) -> bool:
@@ -125,42 +129,55 @@ def uninstall() -> None:
 
 def _kernel(name: str, operator: dispatcher.Operator, ledger_of: LedgerOf) -> Callable[..., Any]:
     redispatch, below = operator.redispatch, dispatcher.KEYS_BELOW_BACKEND_SELECT
-    group_at, has_op = operator.arguments.index("process_group"), "reduce_op" in operator.arguments
+    names, is_transfer = operator.arguments, name in _TRANSFERS
+    group_at, async_at = names.index("process_group"), [*names, "async_op"].index("async_op")
+    has_op, root_at = "reduce_op" in names, "root_rank" in names and names.index("root_rank")
     seen_ops = dispatcher.seen_boxed_ops if has_op else None
-
-    is_transfer, async_at = name in _TRANSFERS, [*operator.arguments, "async_op"].index("async_op")
+    has_one_list = group_at == 1 and name != "barrier"
+    # By ledger, op, root and forms: a sound call's fingerprint, and the keys that it goes on with.
+    known: dict[tuple[Any, ...], tuple[Fingerprint, Any]] = {}
 
     def work_in(result: Any) -> Any:
         return dispatcher.unbox_work(result[1] if operator.returns_tensors else result)
 
     def kernel(keys: Any, *args: Any) -> Any:
-        _callers.add(threading.get_ident())
-        announced, ledger, found, is_sound = _thread.announcement, None, None, True
-        op = dispatcher.boxed_op_name(args[group_at + 1]) if has_op else None
+        _callers.add(get_ident())
+        announced, ledger, found, is_sound, onward = _thread.announcement, None, None, True, None
+        op = boxed_op_name(args[group_at + 1]) if has_op else None
         if seen_ops is not None:
             seen_ops.setdefault(op, args[group_at + 1])
-        if (not announced or announced.fingerprint) and (tensors := _flat(args[:group_at])):
-            first = tensors[0]
-            device_type = "cpu" if first.is_cpu else "cuda" if first.is_cuda else first.device.type
-            ledger = ledger_of(dispatcher.unbox_group(args[group_at]), device_type)
-        if ledger and is_transfer:
+        tensors = args[0] if has_one_list else _flat(args[:group_at])
+        if tensors and (not announced or announced.fingerprint):
+            forms = (form_of(tensors[0]),) if len(tensors) == 1 else tuple(map(form_of, tensors))
+            device_type = tensors[0].device.type if forms[0] is UNUSUAL else forms[0].device_type
+            ledger = ledger_of(unbox_group(args[group_at]), device_type)
+        if not ledger:
+            pass
+        elif is_transfer:
             found, is_sound = _inspect_transfer(name, args, tensors[0], ledger)
-        elif ledger and announced:
+        elif announced:
             found, announced.fingerprint = announced.fingerprint, None
-        elif ledger:
+        elif seen := known.get(signature := (ledger.key, op, root_at and args[root_at], forms)):
+            found, onward = seen
+        else:
             found, is_sound = _inspect(name, args, op, tensors, ledger)
+            if found and is_sound and name != "alltoall_base_" and UNUSUAL not in forms:
+                if len(known) >= _MAX_KNOWN_CALLS:
+                    known.clear()
+                known[signature] = found, keys & below
 
         results: list[Any] = []
         receipt, tag = [0], args[-1] if is_transfer else 0
-        # The dispatcher leaves out arguments that have their defaults.
-        is_async = not (ledger and ledger.progress) or _is_async(name, args[async_at:])
         try:
             if ledger and found and is_sound:
+                # The dispatcher leaves out arguments that have their defaults.
+                is_async = not ledger.progress or _is_async(name, args[async_at:])
                 ledger.record(found, None, receipt, is_async, tag)
                 if ledger.tracer and has_op and receipt[0]:
                     ledger.tracer(ledger, _flat(args[group_at - 1 : group_at]), op)
-            results += starmap(redispatch, ((keys & below, *args),))
-            if ledger and found and not is_sound:
+            for result in starmap(redispatch, ((onward or keys & below, *args),)):
+                results.append(result)
+            if not is_sound and ledger and found:
                 ledger.record(found, None, receipt, True, tag)
         except BaseException:
             if ledger and not results:
@@ -168,11 +185,11 @@ def _kernel(name: str, operator: dispatcher.Operator, ledger_of: LedgerOf) -> Ca
             elif announced and results:
                 announced.works.append(work_in(results[0]))
             raise
-        if ledger and ledger.device and is_transfer and not announced:
+        if is_transfer and ledger and ledger.device and not announced:
             _thread.batch_device = ledger.device
-            if work := work_in(results[0]):
+            if work := work_in(result):
                 pending.note_transfer(ledger.device, work.is_completed)
-        return results[0]
+        return result
 
     return kernel
 

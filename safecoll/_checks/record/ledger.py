@@ -14,6 +14,7 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
+from safecoll._buffers.forms import Form
 from safecoll._checks.record import fingerprint, site
 from safecoll._checks.record.alarm import Alarm
 from safecoll._checks.record.board import (
@@ -37,7 +38,6 @@ from safecoll._checks.record.progress import Progress
 from safecoll._checks.record.site import Stacks
 from safecoll._checks.record.threads import callers
 from safecoll._checks.record.transfers import Transfers
-from safecoll._config import STRICT_LEVELS, settings
 from safecoll._torch import groups, nccl
 from safecoll._torch.devices import Accelerator
 from safecoll._torch.operations import SEND, TRANSFERS, Step
@@ -98,6 +98,7 @@ class Ledger(Alarm):
         # Calls that a CUDA graph may send again without being counted.
         self.replayable: set[Fingerprint] = set()
         self.is_compared, self.is_disputed, self.is_on_one_host = True, False, False
+        self.is_strict = False
         self._board, self._referee = board, referee
         self._fence = FENCE if len(members) > 1 else []
         self._history: list[Any] = [None] * 64  # A ring, once it has grown.
@@ -138,7 +139,7 @@ class Ledger(Alarm):
 
     def record(
         self,
-        subject: Tensor | Fingerprint,
+        subject: Form | Fingerprint,
         step: Step | None,
         receipt: list[Any],
         async_op: bool = True,
@@ -146,7 +147,7 @@ class Ledger(Alarm):
     ) -> None:
         """Count a call that is about to be sent. Raises if a peer's is known to differ.
 
-        A tensor stands for its fingerprint in `step`. What `retract` needs goes into `receipt`.
+        A form stands for its fingerprint in `step`. What `retract` needs goes into `receipt`.
         """
         if self.error:
             self.raise_error()
@@ -156,8 +157,7 @@ class Ledger(Alarm):
                 frame = sys._getframe(3)
             except ValueError:  # Called straight from C, as an atexit handler is.
                 frame = sys._getframe(2)
-            form = subject if type(subject) is Fingerprint else (subject.dtype, subject.shape)
-            key = id(frame.f_code), frame.f_lasti, step[0], step[2], step[3], form
+            key = id(frame.f_code), frame.f_lasti, step[0], step[2], step[3], subject
         event: Any = self._events.get(key)
         if type(event) is not Event and not (event := event and event.find()):
             event = self._learn(key, subject, step)
@@ -175,61 +175,64 @@ class Ledger(Alarm):
         if self._entries[event.slot] is not event:
             self._lane.write_entry(event.slot, event.entry)
             self._entries[event.slot] = event
-        if len(self._history) <= self.count + 1 < _HISTORY:
-            self._history += [None] * len(self._history)
-        # With no call in them, no signal handler or other thread runs between these five lines.
+        # With no call in them, no signal handler or other thread runs between these lines.
         number = self.count + 1
-        self._history[number % _HISTORY] = event
+        try:
+            self._history[number % _HISTORY] = event
+        except IndexError:
+            self._history += [event] * number
         receipt[0] = self.count = number
         tag = self._first_tag + number & TAG_MASK
         self._lane.words[at := tag % WORDS] = word = tag << TAG_SHIFT | event.code
         for lock in self._fence:
             with lock:
                 pass
-        self._referee.last, header = self, self._board.header
-        header[LATEST] = self.lane_key
+        if self._board.latest_key is not self.lane_key:
+            self._note_latest(self.lane_key)
         if self.progress:
             self.progress.note((self.key, event, number, None, 0), not async_op)
-        if number <= 2:  # Once a call has finished, every rank has started its checks.
-            self._referee.look_for_a_restart()
-        if header[NEWS] != self._news:
+        if self._board.header[NEWS] != self._news:
             self._find_neighbours()
         for words in self._neighbours_words:
             if event.least_difference <= words[at] ^ word < _TAG_UNIT:
                 self._compare_neighbours(number, event, tag)
                 break
-        if settings.checks in STRICT_LEVELS and (
-            not self.is_on_one_host or event.fingerprint.sends
-        ):
+        if self.is_strict and (not self.is_on_one_host or event.fingerprint.sends):
             self._referee.compare_across_hosts(self, number, event)
         if self.is_disputed or self.error:
             self.explain()
 
+    def _note_latest(self, lane_key: int) -> None:
+        board = self._board
+        self._referee.last, board.header[LATEST], board.latest_key = self, lane_key, lane_key
+
     def retract(self, receipt: list[Any]) -> None:
         """The call was not sent after all, perhaps on this rank alone."""
-        if self.transfers and isinstance(receipt[0], Issued):
+        if self.transfers and isinstance(receipt[0], tuple):
             self.transfers.retract(receipt[0])
         elif receipt[0] and receipt[0] == self.count and not self.error:
             self._lane.words[(self.lane_key + self.count) % WORDS] = 0
             self.count, self.retractions = self.count - 1, self.retractions + 1
 
-    def latest(self, step: Step) -> Issued | None:
-        """The call that was recorded for a step which has just been sent."""
+    def latest(self, step: Step) -> tuple[Any, ...] | None:
+        """The fields of the `Issued` that was recorded for a step which has just been sent."""
         if step[0] not in TRANSFERS:
             event = self.event_at(self.count)
-            return Issued(self.key, event, self.count, None, 0) if event else None
+            return (self.key, event, self.count, None, 0) if event else None
         transfers = self.transfers
         return transfers.latest(step[0] is SEND, step[3], step[1][-1]) if transfers else None
 
     def _record_transfer(self, event: Event, tag: int, receipt: list[Any], async_op: bool) -> None:
-        theirs = (self.transfers or self._open_transfers()).post(event, tag, self.count, receipt)
-        self._referee.last = self
+        transfers = self.transfers or self._open_transfers()
+        theirs = transfers.post(event, tag, self.count, receipt)
+        if self._board.latest_key is not transfers.lane_key:
+            self._note_latest(transfers.lane_key)
         if self.progress:
             self.progress.note(receipt[0], not async_op)
         if theirs:
-            self.pair(receipt[0], theirs, is_certain=True)
-        if settings.checks in STRICT_LEVELS:
-            self._referee.pair_across_hosts(self, receipt[0])
+            self.pair(Issued(*receipt[0]), theirs, is_certain=True)
+        if self.is_strict:
+            self._referee.pair_across_hosts(self, Issued(*receipt[0]))
         if self.is_disputed or self.error:
             self.explain()
 
@@ -271,6 +274,10 @@ class Ledger(Alarm):
             self._referee.dispute(self, Conflict(number, self.members[index], *theirs, is_certain))
             self.raise_error()
 
+    def explain_wait(self, failure: BaseException, issued: tuple[Any, ...] | None) -> None:
+        """`issued` is what `latest` gave."""
+        self.explain(failure, Issued(*issued).peer if issued else None)
+
     def explain(self, failure: BaseException | None = None, peer: int | None = None) -> None:
         """A wait failed, perhaps for the group rank `peer`. Raise the fault behind that, if any."""
         if not self.error and failure and groups.is_connection_loss(failure):
@@ -284,11 +291,13 @@ class Ledger(Alarm):
         for index, lane in self._neighbours:
             self.compare(number, event, index, lane.call_at(tag), is_certain=True)
 
-    def _learn(self, key: Any, subject: Tensor | Fingerprint, step: Step | None) -> Event:
+    def _learn(self, key: Any, subject: Form | Fingerprint, step: Step | None) -> Event:
         if not isinstance(subject, Fingerprint):
             assert step
             subject = fingerprint.of_tensor(step[0].kind, subject, step[2], step[3])
             subject = fingerprint.as_sent(subject, step[2], None)
+        if len(self._events) >= _MAX_KNOWN_EVENTS:
+            self._events.clear()
         event = self._event(subject)
         user = event.site.user
         if event.site.may_be_replayed:
@@ -296,7 +305,7 @@ class Ledger(Alarm):
         if step and user and key[:2] == (id(user[0]), user[1]) and not event.site.package:
             self._events[key] = event  # The event keeps the code, and so its id, alive.
         elif type(stacks := self._events.setdefault(key, Stacks())) is Stacks:
-            stacks.keep(event, event.site, sys._getframe(1))
+            stacks.keep(event, event.site, sys._getframe(1), 3 if step else None)
         return event
 
     def _event(self, found: Fingerprint) -> Event:
@@ -304,8 +313,6 @@ class Ledger(Alarm):
         key = found, *where.identity()
         event = self._events.get(key)
         if event is None:
-            if len(self._events) >= _MAX_KNOWN_EVENTS:
-                self._events.clear()
             found = found._replace(nccl_is_direct=self._nccl_is_direct)
             text = fingerprint.encode(found)
             code = digest_of(text) << SLOT_BITS | (slot := next(self._slots))
@@ -322,7 +329,9 @@ class Ledger(Alarm):
             self.replayable.add(event.fingerprint)
 
     def _find_neighbours(self) -> None:
-        board, news = self._board, self._board.header[NEWS]
+        if self.count <= 2:  # Once a call has finished, every rank has started its checks.
+            self._referee.look_for_a_restart()
+        board, news = self._board, self._board.header[NEWS] if self.count >= 2 else -1
         board.refresh()
         local = [(i, rank) for i, rank in enumerate(self.members) if rank in board.peers]
         lanes = [(index, board.lane_of(rank, self.lane_key)) for index, rank in local]

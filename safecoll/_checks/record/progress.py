@@ -59,7 +59,7 @@ class Progress:
                 stream.count = count
                 stream.calls.append((count, call, True, is_awaited))
 
-    def note_wait(self, call: Issued) -> None:
+    def note_wait(self, call: tuple[Any, ...]) -> None:
         index = self._current_device()
         if stream := self._streams.get((index, self._current_stream(index))):
             stream.calls.append((stream.count, call, False, True))

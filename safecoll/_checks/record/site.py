@@ -136,8 +136,8 @@ class Stacks(Generic[_T]):
                 return found[0]
         return None
 
-    def keep(self, value: _T, where: Site, caller: FrameType) -> None:
-        """`caller` is the frame that calls `find`."""
+    def keep(self, value: _T, where: Site, caller: FrameType, same: int | None) -> None:
+        """`caller` is the frame that calls `find`, and has compared the one `same` above it."""
         if not (where.user or where.package):
             return
         own = capture(caller)
@@ -148,7 +148,7 @@ class Stacks(Generic[_T]):
         first = next((place for place in stack if not _is_plumbing(place[0].co_filename)), None)
         inside = [place for place in stack if place[0] is own.inside][-1:]
         telling = {stack.index(place) for place in (first, *inside, own.package) if place}
-        indices = sorted(telling | {len(stack) - 1})
+        indices = sorted(telling - {same} | {len(stack) - 1})
         shape = [index + 1 for index in indices], is_autograds
         known = next((each[2] for each in self._shapes if each[:2] == shape), None)
         if known is None:
@@ -181,9 +181,8 @@ def of_other_threads(read: Callable[[], dict[int, _T]]) -> dict[int, _T]:
     steps = itertools.chain([gc.isenabled, gc.disable, read], restore)
     results.extend(map(operator.methodcaller("__call__"), steps))
     found: dict[int, _T] = results.pop(2)
-    found.pop(
-        threading.get_ident(), None
-    )  # Its frame would keep its callers' variables in a cycle.
+    # This thread's frame would keep its callers' variables in a cycle.
+    found.pop(threading.get_ident(), None)
     return found
 
 

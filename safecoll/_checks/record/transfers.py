@@ -5,10 +5,11 @@ from __future__ import annotations
 import collections
 import contextlib
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from safecoll._checks.record.board import ENTRIES, FENCE, LATEST, NEWS, WORDS, Board, Lane
+from safecoll._checks.record.board import ENTRIES, FENCE, NEWS, WORDS, Board, Lane
 from safecoll._checks.record.events import Event, Issued, Route
 from safecoll._checks.record.fingerprint import Fingerprint
 
@@ -18,7 +19,20 @@ _PAIRS = WORDS // 2 - 1
 _LOW = 2**32 - 1
 _MAX_ROUTES, _REMEMBERED = 16384, 1024
 _ANY = -1
-_new: Any = tuple.__new__  # A named tuple's own is written in Python.
+
+
+@dataclass(slots=True, eq=False)
+class _Track:
+    """The transfers along one route, which both of its ends give the same seeds."""
+
+    route: Route
+    is_paired: bool
+    place_seed: int = 0
+    check_seed: int = 0
+    count: int = 0
+    # The peer's, as it was when the board had this news.
+    lane: Lane | None = None
+    news: int = -1
 
 
 class Transfers:
@@ -36,108 +50,123 @@ class Transfers:
         board: Board,
         pairs_by_tag: bool,
     ) -> None:
-        self._key, self._lane_key, self._members, self._board = key, lane_key, members, board
+        self._key, self.lane_key, self._members, self._board = key, lane_key, members, board
         self._index, self._pairs_by_tag = members.index(board.rank), pairs_by_tag
         self.total = 0
-        # By route. One that is not here has had no transfer, unless `is_partial`.
-        self.counts: dict[Route, int] = {}
+        self._tracks: dict[Route, _Track] = {}
+        # By event and tag: the track, and the second word.
+        self._known: dict[tuple[Event, int], tuple[_Track, int]] = {}
+        # Whether a route that `counts` leaves out may have had a transfer.
         self.is_partial = self._is_closed = False
-        self.recent: collections.deque[Issued] = collections.deque(maxlen=_REMEMBERED)
+        # The fields of an `Issued` each, which cost a fifth as much in a plain tuple.
+        self._recent: collections.deque[Any] = collections.deque(maxlen=_REMEMBERED)
         self._tags_from_any: set[int] = set()
         self.write_to(Lane())
         with contextlib.suppress(OSError):  # Then they are paired as across hosts.
             self.write_to(board.open_lane(lane_key, label))
 
     def write_to(self, lane: Lane) -> None:
-        self._lane, self._news = lane, -1
+        self._lane = lane
         self._entries: list[Event | None] = [None] * ENTRIES
-        self._peers: dict[int, Lane | None] = {}
+        for track in list(self._tracks.values()):
+            track.lane, track.news = None, -1
 
     def post(
         self, event: Event, tag: int, after: int, receipt: list[Any]
     ) -> tuple[Fingerprint, str] | None:
         """Returns the peer's half if that is on the board, and is not just like this one."""
-        call, code = event.fingerprint, event.code
-        is_send, peer = call.call == "send", _ANY if call.root is None else call.root
-        route = is_send, peer, (tag_of_route := tag if self._pairs_by_tag else 0)
-        if number := self.counts.get(route, -1) + 1 or self._first_on(route):
-            self.counts[route] = number
-        receipt[0] = issued = _new(Issued, (self._key, event, number, route, tag, after))
-        self.recent.append(issued)
-
+        track, terms = self._known.get((event, tag)) or self._learn(event, tag)
+        track.count = number = track.count + 1 if track.is_paired else 0
+        receipt[0] = issued = self._key, event, number, track.route, tag, after
+        self._recent.append(issued)
         if self._entries[event.slot] is not event:
             self._lane.write_entry(event.slot, event.entry)
             self._entries[event.slot] = event
-        words, header = self._lane.words, self._board.header
+        words = self._lane.words
         words[TOTAL] = self.total = self.total + 1
-        words[LAST_WORD] = code
-        header[LATEST] = self._lane_key
+        words[LAST_WORD] = event.code
         if not number:
             return None
-        at, check = self._place_of(is_send, peer, tag_of_route, number)
-        words[at + 1] = terms = (tag & _LOW) << 32 | event.size_code
-        words[at] = check << 32 | code
+        at, check = (track.place_seed + number) % _PAIRS * 2, track.check_seed + number & _LOW
+        words[at + 1] = terms
+        words[at] = check << 32 | event.code
         for lock in FENCE:
             with lock:
                 pass
-        if header[NEWS] != self._news or peer not in self._peers:
-            self._find(peer)
-        lane = self._peers.get(peer)
-        if lane and lane.words[at] >> 32 == check and lane.words[at + 1] != terms:
+        if self._board.header[NEWS] != track.news:
+            self._find_peer(track)
+        lane = track.lane
+        if lane and lane.words[at + 1] != terms and lane.words[at] >> 32 == check:
             return self._read(lane, at, check)
         return None
 
-    def retract(self, issued: Issued) -> None:
-        if issued.route and issued.number and self.counts.get(issued.route) == issued.number:
-            self._lane.words[self._place_of(*issued.route, issued.number)[0]] = 0
-            self.counts[issued.route] -= 1
-        if self.recent and self.recent[-1] is issued:
-            self.recent.pop()
+    def retract(self, fields: tuple[Any, ...]) -> None:
+        _, _, number, route, *_ = fields
+        if number and (track := self._tracks.get(route)) and track.count == number:
+            self._lane.words[(track.place_seed + number) % _PAIRS * 2] = 0
+            track.count -= 1
+        if self._recent and self._recent[-1] is fields:
+            self._recent.pop()
 
     def stop_pairing(self) -> None:
         """For good: a peer may have counted what this rank has not."""
         self.is_partial = self._is_closed = True
-        self.counts.clear()
+        while self._tracks:
+            self._tracks.popitem()[1].is_paired = False
 
-    def latest(self, is_send: bool, peer: int | None, tag: int) -> Issued | None:
-        route = is_send, _ANY if peer is None else peer, tag if self._pairs_by_tag else 0
-        if self.recent and (issued := self.recent[-1]).route == route:
-            return issued
-        return next((each for each in reversed(self.recent.copy()) if each.route == route), None)
+    def counts(self) -> dict[Route, int]:
+        return {route: track.count for route, track in self._tracks.copy().items()}
+
+    def latest(self, is_send: bool, peer: int | None, tag: int) -> Any:
+        """The fields of an `Issued`, or None."""
+        route = self._route(is_send, peer, tag)
+        if self._recent and (fields := self._recent[-1])[3] == route:
+            return fields
+        return next((each for each in self._newest_first() if each.route == route), None)
 
     def last(self, count: int) -> list[Issued]:
-        """The oldest first. Another thread may be posting one."""
-        return list(itertools.islice(reversed(self.recent.copy()), count))[::-1]
+        """The oldest first."""
+        return list(itertools.islice(self._newest_first(), count))[::-1]
 
     def find(self, route: Route, number: int) -> Issued | None:
         wanted = route, number
-        return next(
-            (e for e in reversed(self.recent.copy()) if (e.route, e.number) == wanted), None
-        )
+        return next((e for e in self._newest_first() if (e.route, e.number) == wanted), None)
 
-    def _first_on(self, route: Route) -> int:
+    def _newest_first(self) -> Iterator[Issued]:
+        return map(Issued._make, reversed(self._recent.copy()))  # Another thread may be posting.
+
+    def _route(self, is_send: bool, peer: int | None, tag: int) -> Route:
+        return is_send, _ANY if peer is None else peer, tag if self._pairs_by_tag else 0
+
+    def _learn(self, event: Event, tag: int) -> tuple[_Track, int]:
+        route = self._route(event.fingerprint.call == "send", event.fingerprint.root, tag)
+        track = self._tracks.get(route) or self._open(route)
+        if len(self._known) >= _MAX_ROUTES:
+            self._known.clear()
+        known = self._known[event, tag] = track, (tag & _LOW) << 32 | event.size_code
+        return known
+
+    def _open(self, route: Route) -> _Track:
         is_send, peer, tag = route
-        if len(self.counts) + len(self._tags_from_any) >= _MAX_ROUTES:
+        if len(self._tracks) + len(self._tags_from_any) >= _MAX_ROUTES:
             self._is_closed = True
         if peer == _ANY and tag not in self._tags_from_any:  # It may take any peer's next send.
             self._tags_from_any.update(() if self._is_closed else [tag])
             for other in range(len(self._members)):
-                self.counts.pop((False, other, tag), None)
+                if track := self._tracks.pop((False, other, tag), None):
+                    track.is_paired = False
         is_unknown = self._is_closed or (not is_send and tag in self._tags_from_any)
         self.is_partial |= is_unknown
-        return 0 if is_unknown or peer == self._index else 1
+        if is_unknown or peer == self._index:
+            return _Track(route, is_paired=False)
+        # The hash of ints is the same in every process.
+        digest = hash((self._index, peer, tag) if is_send else (peer, self._index, tag))
+        return self._tracks.setdefault(route, _Track(route, True, digest % _PAIRS, digest >> 32))
 
-    def _place_of(self, is_send: bool, peer: int, tag: int, number: int) -> tuple[int, int]:
-        ends = (self._index, peer, tag, number) if is_send else (peer, self._index, tag, number)
-        digest = hash(ends)  # That of ints is the same in every process.
-        return (digest & _LOW) % _PAIRS * 2, digest >> 32 & _LOW or 1
-
-    def _find(self, peer: int) -> None:
+    def _find_peer(self, track: _Track) -> None:
         board, news = self._board, self._board.header[NEWS]
         board.refresh()
-        known = self._peers if news == self._news else {}
-        self._peers = known | {peer: board.lane_of(self._members[peer], self._lane_key)}
-        self._news = news
+        track.lane, track.news = board.lane_of(self._members[track.route[1]], self.lane_key), news
 
     def _read(self, lane: Lane, at: int, check: int) -> tuple[Fingerprint, str] | None:
         word, tag = lane.words[at], lane.words[at + 1] >> 32

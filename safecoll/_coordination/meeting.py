@@ -94,9 +94,8 @@ class Meeting:
         working = [members[rank] for rank in ranks]
         with threads.waiting_for(threads.Turn(f"{self._key}/{self._turns}", self._call, working)):
             self._wait(store, ranks)
-        barrier(
-            self.info.group, sync_device=False
-        )  # Nobody ends, with the store, while another still reads it.
+        # Nobody ends, with the store, while another still reads it.
+        barrier(self.info.group, sync_device=False)
 
     def share(self, payload: bytes) -> bytes:
         """Give each rank the payload of its main rank."""
@@ -118,7 +117,8 @@ class Meeting:
             time.sleep(0.01)
 
     def _wait(self, store: Any, ranks: Sequence[int]) -> None:
-        pause, pulse, heard = 0.001, 0, time.monotonic()
+        # Pauses are added up, since a clock would also count the time that the job is suspended.
+        pause, pulse, silence = 0.001, 0, 0.0
         while store.add("done", 0) < len(ranks):
             if store.add("failing", 0):
                 rank, module, name, text = json.loads(store.get("error"))
@@ -126,12 +126,12 @@ class Meeting:
                 kind = getattr(sys.modules.get(module), name, None)
                 raise with_message(kind, f"{self._call} failed on rank {rank}:\n{text}")
             if (latest := store.add("pulse", 0)) != pulse:
-                pulse, heard = latest, time.monotonic()
+                pulse, silence = latest, 0.0
             _checks_alarm().raise_error()
-            if time.monotonic() - heard > _SILENCE_SECONDS:
+            if silence > _SILENCE_SECONDS:
                 raise RuntimeError(f"{self._call}: a rank died while the others waited for it.")
             time.sleep(pause)
-            pause = min(2 * pause, _LONGEST_POLL_SECONDS)
+            pause, silence = min(2 * pause, _LONGEST_POLL_SECONDS), silence + pause
         is_last = store.add("left", 1) == self.info.size
         with contextlib.suppress(RuntimeError):
             for key in ("done", "pulse", "left", "failing") if is_last else ():

@@ -4,6 +4,7 @@ import ctypes
 import json
 import os
 import signal
+import subprocess
 import sys
 import threading
 import time
@@ -14,6 +15,7 @@ import torch.distributed as torch_dist
 from torch import ones
 
 import safecoll as dist
+from safecoll._coordination import meeting
 from tests import job, programs
 from tests.ranks import eventually, on_ranks, record_log
 
@@ -196,3 +198,25 @@ def test_run_passes_the_settings_on(tmp_path):
 def test_a_bad_setting_names_the_valid_ones(setting, words):
     with pytest.raises(ValueError, match=words):
         dist.configure(**setting)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("wait", ["barrier", "run_on_main"])
+@on_ranks(2)
+def test_the_time_that_a_whole_job_is_suspended_is_no_stall(rank, join, wait):
+    lines = record_log()
+    join()
+    pids = " ".join(map(str, dist.functional.all_gather_object(os.getpid())))
+    dist.configure(stall_after=4, fail_after=4)
+    meeting._SILENCE_SECONDS = 4
+
+    def work():
+        subprocess.run(f"sleep 0.5; kill -STOP {pids}; sleep 5; kill -CONT {pids}", shell=True)
+        time.sleep(0.7)
+
+    if wait == "run_on_main":
+        dist.run_on_main(work)
+    elif rank:
+        work()
+    dist.barrier()
+    assert not lines

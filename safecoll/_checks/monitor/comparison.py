@@ -143,11 +143,12 @@ class Comparison:
         """Compare with the first rank to reach this number. The keys form a ring."""
         store, slot, index = self._channel.store, number % _STRICT_SLOTS, self.ledger.index
         key = f"{self.ledger.key}/strict/{slot}"
-        ours = b"[%d,%d,%s]" % (number, index, fingerprint.encode(event.fingerprint))
-        expected = self._arrivals.get(slot, b"")
+        head, tail = b"[%d," % number, b",%s]" % fingerprint.encode(event.fingerprint)
+        ours, expected = b"%s%d%s" % (head, index, tail), self._arrivals.get(slot, b"")
         while found := store.compare_set(key, expected, ours):
             self._arrivals[slot] = found
-            if found in (ours, expected) or self._settles(number, event, found):
+            is_alike = found.startswith(head) and found.endswith(tail)
+            if is_alike or found == expected or self._settles(number, event, found):
                 break
             expected = found
         if event.fingerprint.sends:  # Splits have to pair up with every rank's.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import threading
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -17,6 +18,8 @@ from safecoll._checks.record.threads import Blocked
 
 _TAKING_ALL = ("all_reduce", "all_gather", "reduce_scatter", "barrier", "recv")
 _MAX_GUESSES = 16
+# After a longer gap between two looks the process was suspended, perhaps with its whole job.
+_LONGEST_GAP_SECONDS = 2.0
 
 
 class _Seen(NamedTuple):
@@ -69,15 +72,15 @@ class Waits:
         self.progress: Progress | None = None
         self.positions: list[Position] = []
         self._ledgers: dict[str, Ledger] = {}
+        self._looked_at = math.inf
         self._seen: dict[object, tuple[_Seen, float]] = {}
 
     def observe(self, now: float, ledgers: Sequence[Ledger], last: Ledger | None) -> None:
         self._ledgers = {ledger.key: ledger for ledger in ledgers}
         self.positions = self.progress.positions() if self.progress else []
-        self._seen = {
-            identity: (seen, self._seen.get(identity, (seen, now))[1])
-            for identity, seen in self._look(last)
-        }
+        missed, self._looked_at = max(now - self._looked_at - _LONGEST_GAP_SECONDS, 0), now
+        starts = {identity: since + missed for identity, (_, since) in self._seen.items()}
+        self._seen = {key: (seen, starts.get(key, now)) for key, seen in self._look(last)}
 
     def is_in_a_call(self) -> bool:
         return any(

@@ -36,6 +36,11 @@ class Settings:
     revision: object = field(default_factory=object)
 
     @property
+    def patience(self) -> float:
+        """The seconds after which a wait is looked into."""
+        return min(self.stall_after, self.fail_after)
+
+    @property
     def traces_nans(self) -> bool:
         return self.trace_nans or self.checks == "debug"
 

@@ -1,8 +1,7 @@
-"""What is remembered of one tensor must never be taken for true of another of its shape."""
+"""What is remembered of one tensor must never be taken for true of another of its size."""
 
 import contextlib
 import itertools
-import random
 
 import pytest
 import torch
@@ -40,7 +39,14 @@ def look_alikes():
     with torch.inference_mode():
         inference = [torch.ones(2, 2), torch._neg_view(torch.ones(2, 2))]
     return [
-        *(plain, plain.T, plain.double(), torch._neg_view(plain), torch.ones(2).expand(2, 2)),
+        *(
+            plain,
+            plain.T,
+            plain.int(),
+            plain.view(4),
+            torch._neg_view(plain),
+            torch.ones(2).expand(2, 2),
+        ),
         *(plain.clone().requires_grad_(), torch.nn.Parameter(plain, False), *inference),
     ]
 
@@ -49,15 +55,15 @@ def look_alikes():
 def test_each_tensor_gets_its_own_form_whatever_was_seen_before(monkeypatch, has_guards):
     if not has_guards:
         monkeypatch.setattr(tensors, "_TensorGuards", None)
-    cases, rng = list(itertools.product(look_alikes(), STATES)), random.Random(0)
-    for pair in rng.sample(list(itertools.product(cases, repeat=2)), len(cases) ** 2):
+    cases = list(itertools.product(look_alikes(), STATES))
+    for pair in itertools.product(cases, repeat=2):
         monkeypatch.setattr(forms, "_known", {})
         for tensor, state in pair:
             with state():
                 form = forms.form_of(tensor)
-            assert form.is_safe == (tensor.stride() == (2, 1) and not tensor.is_neg())
+            assert form.is_safe == (tensor.stride() in ((2, 1), (1,)) and not tensor.is_neg())
             assert form.is_tracked == (tensor.requires_grad or tensor.is_inference())
-            assert (form.dtype, form.nbytes) == (tensor.dtype, tensor.nbytes)
+            assert (form.dtype, form.shape) == (tensor.dtype, tensor.shape)
             assert bool(form.copied) == (tensor.stride() == (1, 2))
 
 
@@ -77,9 +83,9 @@ def test_what_has_no_plain_memory_is_unusual_beside_a_plain_tensor_of_its_shape(
 
 
 def test_ever_new_shapes_take_bounded_memory():
-    for length in range(3 * forms._MAX_SHAPES):
+    for length in range(3 * forms._MAX_SIZES):
         forms.form_of(torch.empty(length, dtype=torch.uint8))
-    assert len(forms._known) <= forms._MAX_SHAPES
+    assert len(forms._known) <= forms._MAX_SIZES
 
 
 @on_ranks(2)

@@ -179,7 +179,7 @@ class Inquiries:
         has_ended = store.is_served_by_rank_0 and store.failure is not None
         if (report := lost.detect(graph, inquiry.broken, has_ended)) or inquiry.is_into_a_loss:
             return report, None
-        patience, remaining = min(settings.stall_after, settings.fail_after), None
+        patience, remaining = settings.patience, None
         if found := deadlock.detect(graph):
             if (remaining := patience - found[1]) <= 0:
                 return found[0], None

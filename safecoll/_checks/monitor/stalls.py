@@ -56,7 +56,7 @@ class Stalls:
         self._look_again_at = now + verdict.again_in if is_author and verdict.again_in else math.inf
         if may_warn:
             before = self._interval if self._warned & waits.keys() else 0
-            self._interval = 2 * (before or min(settings.stall_after, settings.fail_after))
+            self._interval = 2 * (before or settings.patience)
             self._quiet_until = now + self._interval
             self._warned = set(waits if verdict.report else long_waits)
         if verdict.report:

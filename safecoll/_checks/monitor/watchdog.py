@@ -7,7 +7,7 @@ A healthy rank only publishes its windows, reads its neighbours', and asks for t
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Mapping
 
 from safecoll._checks.detectors.evidence import Answer, Dispute, Statement, Wait
 from safecoll._checks.detectors.report import Report, as_users_see_it
@@ -221,24 +221,22 @@ class Watchdog:
         elif calls > self._calls_when_cut_off:
             self.channel.warn_of_the_store()
 
-    def _real_waits(self, now: float, seconds: float) -> Iterator[tuple[object, Wait]]:
+    def _real(self, waits: Mapping[object, Wait]) -> dict[object, Wait]:
         """Without those that are known to be for nobody."""
+        return {identity: wait for identity, wait in waits.items() if self._is_real(wait)}
+
+    def _is_real(self, wait: Wait) -> bool:
+        if wait.kind == "call" or (wait.kind == "unseen" and wait.needs):
+            return True
+        if wait.unreached or (wait.kind == "device" and self.waits.positions):
+            return True
         lag = self.pace.window_seconds + 1.5  # A neighbour's count takes this long to be read.
-        for identity, wait in self.waits.lasting(now, seconds).items():
-            group = self._groups.get(wait.needs[0].key) if wait.needs else None
-            is_ahead = group and group.is_ahead() and wait.seconds >= lag
-            is_on_gpu = wait.unreached or (wait.kind == "device" and self.waits.positions)
-            if (
-                is_ahead
-                or is_on_gpu
-                or wait.kind == "call"
-                or (wait.kind == "unseen" and wait.needs)
-            ):
-                yield identity, wait
+        group = self._groups.get(wait.needs[0].key) if wait.needs else None
+        return group is not None and group.is_ahead() and wait.seconds >= lag
 
     def _ask_about_the_awaited(self, now: float) -> None:
         if self.channel.spans_hosts:
-            for _, wait in self._real_waits(now, self.pace.window_seconds):
+            for wait in self._real(self.waits.lasting(now, self.pace.window_seconds)).values():
                 for need in wait.needs[:1]:
                     self.departures.ask_about(_around(from_ranges(need.ranks), self.rank))
 
@@ -270,7 +268,7 @@ class Watchdog:
         waits = self.waits.lasting(now, 0).values() if gone else ()
         is_lost = self.verdicts.follow_losses(now, waits, gone, ledgers, self._askers)
         questions = [each.question(now, self.is_leaving) for each in list(self.examiners.values())]
-        may_warn = self._stalls.due(now, self._long_waits(now))
+        may_warn = self._stalls.due(now, self._real(self.waits.lasting(now, settings.patience)))
         for ledger, conflict in list(self._conflicts.items()):
             if dispute := dispute_of(ledger, conflict):
                 return Inquiry(self.rank, dispute.members, dispute)
@@ -281,9 +279,6 @@ class Watchdog:
         if question := next(filter(None, questions), None):
             return Inquiry(self.rank, self._everyone, question=question)
         return None if may_warn is None else Inquiry(self.rank, self._everyone, may_warn=may_warn)
-
-    def _long_waits(self, now: float) -> dict[object, Wait]:
-        return dict(self._real_waits(now, min(settings.stall_after, settings.fail_after)))
 
     def _group_of(self, inquiry: Inquiry) -> Comparison | None:
         return self._groups.get(inquiry.dispute.key) if inquiry.dispute else None
@@ -297,10 +292,12 @@ class Watchdog:
             if ledger and (not inquiry.dispute.route or self.rank in inquiry.dispute.calls):
                 ledger.is_disputed = True
             return self.testimony.of_dispute(inquiry.dispute, ledger)
-        brief = 0 if inquiry.is_into_a_loss else min(_BRIEF_SECONDS, settings.stall_after)
-        waits = self.waits.lasting(now, brief)
-        real = dict(self._real_waits(now, brief))
-        self._stated_waits = waits, self._long_waits(now)
+        brief = 0 if inquiry.is_into_a_loss else min(_BRIEF_SECONDS, settings.patience)
+        real = self._real(waits := self.waits.lasting(now, brief))
+        self._stated_waits = (
+            waits,
+            {k: w for k, w in real.items() if w.seconds >= settings.patience},
+        )
         # A large job's ranks leave out a group's latest call unless it may matter.
         says_all = self.testimony.says_all or inquiry.is_into_a_loss or self.departures.known
         told = [w for key, w in waits.items() if w.kind != "ahead" or key in real or says_all]

@@ -10,6 +10,7 @@ from tests.programs import ROOT, TORCHRUN, python, run, torchrun
 ALL_RIGHT = rf"plain torch \d of {len(HAZARDS)}, safecoll {len(HAZARDS)} of"
 
 
+@pytest.mark.slow
 def test_selftest_starts_its_own_ranks_and_survives_crashes():
     output = run([sys.executable, "-m", "safecoll", "selftest"], env={"SAFECOLL_NCCL": "direct"})
     assert re.search(ALL_RIGHT, output)
@@ -23,6 +24,7 @@ def test_selftest_uses_the_ranks_of_torchrun():
     assert output.count(", 3 ranks") == len(re.findall(ALL_RIGHT, output)) == 1
 
 
+@pytest.mark.slow
 def test_selftest_fails_when_safecoll_is_wrong(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(
         "import safecoll, torch\n"
@@ -35,6 +37,7 @@ def test_selftest_fails_when_safecoll_is_wrong(tmp_path):
     assert "safecoll 1 of 2" in run(command, status=1, env=path)
 
 
+@pytest.mark.slow
 def test_the_example_trains():
     output = run([*TORCHRUN, "--nproc-per-node=2", ROOT / "docs" / "train.py"])
     losses = [float(loss) for loss in re.findall(r"mean loss ([\d.]+)", output)]
@@ -42,6 +45,7 @@ def test_the_example_trains():
     assert "replicas agree" in output
 
 
+@pytest.mark.slow
 def test_a_program_ends_cleanly_with_transfers_still_open():
     output = torchrun("""
         import time, torch, safecoll as dist

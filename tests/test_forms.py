@@ -1,4 +1,4 @@
-"""What is remembered of one tensor must never be taken for true of another of its size."""
+"""What is remembered of one tensor must never be taken for true of another of its shape."""
 
 import contextlib
 import itertools
@@ -43,7 +43,6 @@ def look_alikes():
             plain,
             plain.T,
             plain.int(),
-            plain.view(4),
             torch._neg_view(plain),
             torch.ones(2).expand(2, 2),
         ),
@@ -61,7 +60,7 @@ def test_each_tensor_gets_its_own_form_whatever_was_seen_before(monkeypatch, has
         for tensor, state in pair:
             with state():
                 form = forms.form_of(tensor)
-            assert form.is_safe == (tensor.stride() in ((2, 1), (1,)) and not tensor.is_neg())
+            assert form.is_safe == (tensor.stride() == (2, 1) and not tensor.is_neg())
             assert form.is_tracked == (tensor.requires_grad or tensor.is_inference())
             assert (form.dtype, form.shape) == (tensor.dtype, tensor.shape)
             assert bool(form.copied) == (tensor.stride() == (1, 2))
@@ -83,9 +82,9 @@ def test_what_has_no_plain_memory_is_unusual_beside_a_plain_tensor_of_its_shape(
 
 
 def test_ever_new_shapes_take_bounded_memory():
-    for length in range(3 * forms._MAX_SIZES):
+    for length in range(3 * forms._MAX_SHAPES):
         forms.form_of(torch.empty(length, dtype=torch.uint8))
-    assert len(forms._known) <= forms._MAX_SIZES
+    assert len(forms._known) <= forms._MAX_SHAPES
 
 
 @on_ranks(2)

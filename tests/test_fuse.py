@@ -10,6 +10,7 @@ from tests.programs import python
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="NCCL runs only on Linux")
 
 
+@pytest.mark.slow
 def test_it_ends_a_process_only_when_it_is_left_to_burn():
     program = """
         import ctypes, os, resource, signal

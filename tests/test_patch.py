@@ -144,6 +144,7 @@ def test_a_handler_sees_what_it_would_without_the_patch(join):
     assert [(name, count, set(keys)) for name, count, keys in seen] == plain
 
 
+@pytest.mark.slow
 def test_run_patches_torchrun_workers_and_what_they_spawn(tmp_path):
     (script := tmp_path / "train.py").write_text(
         "import torch, torch.distributed as dist\n"

@@ -19,7 +19,7 @@ from safecoll._buffers.overlap import repeats_elements
 from safecoll._torch.dispatcher import has_torch_function, is_jit_tracing, is_transforming
 from safecoll._torch.tensors import likeness_to, owns_plain_memory
 
-_MAX_SIZES, _MAX_FORMS_OF_A_SIZE = 4096, 12
+_MAX_SHAPES, _MAX_FORMS_OF_A_SHAPE = 4096, 8
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -39,7 +39,7 @@ class Form:
     copied: Form | None
 
 
-@functools.lru_cache(maxsize=_MAX_SIZES)
+@functools.lru_cache(maxsize=_MAX_SHAPES)
 def _form(dtype: torch.dtype, shape: torch.Size, device: torch.device, *traits: Any) -> Form:
     return Form(dtype, shape, device, device.type, math.prod(shape) * dtype.itemsize, *traits)
 
@@ -47,18 +47,17 @@ def _form(dtype: torch.dtype, shape: torch.Size, device: torch.device, *traits: 
 # Of anything that needs a closer look: a subclass, a sparse or traced tensor, or no tensor at all.
 UNUSUAL = _form(torch.uint8, torch.Size(), torch.device("meta"), False, True, True, None)
 NO_BYTES = _form(torch.uint8, torch.Size([0]), torch.device("cpu"), True, False, False, None)
-# By size in bytes, the cheapest thing to read that tells many apart.
-_known: dict[int, list[tuple[Callable[[Tensor], bool], Form]]] = {}
+_known: dict[torch.Size, list[tuple[Callable[[Tensor], bool], Form]]] = {}
 
 
 def form_of(tensor: Any) -> Form:
     if type(tensor) not in PLAIN_TYPES or has_torch_function(tensor):
         return UNUSUAL
     try:
-        for is_like, form in _known[tensor.nbytes]:
+        for is_like, form in _known[tensor.shape]:
             if is_like(tensor):
                 return form
-    except (KeyError, RuntimeError, TypeError):  # A sparse tensor cannot answer.
+    except (KeyError, RuntimeError, TypeError):  # A nested tensor has no shape.
         pass
     return _learn(tensor)
 
@@ -73,10 +72,9 @@ def _learn(tensor: Tensor) -> Form:
     traits = is_safe, tensor.requires_grad, is_tracked(tensor), copied
     form = _form(tensor.dtype, shape, tensor.device, *traits)
     if is_like := likeness_to(tensor):
-        if len(_known) >= _MAX_SIZES:
+        if len(_known) >= _MAX_SHAPES:
             _known.clear()
-        others = _known.get(form.nbytes, [])
-        _known[form.nbytes] = [(is_like, form), *others[: _MAX_FORMS_OF_A_SIZE - 1]]
+        _known[shape] = [(is_like, form), *_known.get(shape, ())][:_MAX_FORMS_OF_A_SHAPE]
     return form
 
 

@@ -29,7 +29,8 @@ def owns_plain_memory(tensor: Tensor) -> bool:
 def likeness_to(tensor: Tensor) -> Callable[[Tensor], bool] | None:
     """For a tensor with plain memory: one call that compares all but its address and values.
 
-    It also fails under other dispatch keys of the thread, as inside `torch.autocast`.
+    It also fails under other dispatch keys of the thread, as inside `torch.autocast`. Give it only
+    tensors whose `shape` has answered: a nested one aborts the process.
     """
     if _TensorGuards is None:
         return None

@@ -174,6 +174,7 @@ def test_status_says_when_there_is_no_job(tmp_path):
     assert json.loads(status(tmp_path, "--json")) == {"jobs": []}
 
 
+@pytest.mark.slow
 def test_run_passes_the_settings_on(tmp_path):
     flags = ["--fail-after", " 90 ", "--checks", "Debug", "--report-dir", tmp_path]
     show = "from safecoll._config import settings as s; print(s.fail_after, s.checks, s.report_dir)"

@@ -71,6 +71,7 @@ def test_on_one_host(rank, join, end, need):
             assert_is_told(2, "all_reduce", ENDS[end][1], 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("end", "lost", "hosts"),
     [
@@ -95,6 +96,7 @@ def test_across_hosts_also_if_it_served_the_store(rank, join, tmp_path, end, los
             time.sleep(1.5 * (rank == 0))  # It serves the store.
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("hosts", [2, 4])
 @on_ranks(4)
 def test_a_rank_that_gloo_aborts_is_not_blamed_for_what_it_was_sent(rank, join, hosts):

@@ -265,6 +265,7 @@ def test_settings_may_change_while_other_threads_call(join):
     assert not torch._C._dispatch_has_kernel_for_dispatch_key("c10d::allreduce_", "BackendSelect")
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="it counts descriptors in /proc")
 @pytest.mark.parametrize("destroyer", ["safecoll", "torch"])
 @on_ranks(2)

@@ -86,6 +86,7 @@ def test_without_the_store_the_board_still_works(rank, join, tmp_path):
             dist.all_reduce(ones(1 + rank))
 
 
+@pytest.mark.slow
 def test_files_are_private_and_those_of_killed_jobs_are_swept(tmp_path):
     program = """
         import os, signal, safecoll as dist

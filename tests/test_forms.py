@@ -97,6 +97,7 @@ def test_a_tensor_that_changes_in_place_between_calls_from_one_line(rank):
         assert tensor.tolist() == [[2, 4], [6, 8]]
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no jit.trace")
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("checks", ["on", "off"])
 @on_ranks(1)

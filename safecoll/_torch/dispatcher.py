@@ -17,7 +17,7 @@ has_torch_function: Callable[[object], bool] = C._has_torch_function_unary
 dispatch_modes: Callable[[], int] = C._len_torch_dispatch_stack
 # Under `torch.func`, a tensor of the plain type may be a wrapper with no memory of its own.
 is_transforming: Callable[[], bool] = C._are_functorch_transforms_active
-is_jit_tracing: Callable[[], bool] = C._is_tracing
+is_jit_tracing: Callable[[], bool] = getattr(C, "_is_tracing", bool)
 profiler: Any = torch.autograd.profiler
 
 KEYS_BELOW_BACKEND_SELECT = C._dispatch_keyset_full_after(C.DispatchKey.BackendSelect)

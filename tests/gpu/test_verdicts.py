@@ -145,3 +145,66 @@ def test_debug_allows_what_the_order_of_calls_makes_right(rank, join):
     first.zero_()
     with pytest.raises(RuntimeError, match="written while the call was in flight"):
         handle.wait()
+
+
+def swap(rank, order):
+    """Post a receive and a send, and have the stream wait for both."""
+    mine, theirs = ones(2) * (rank + 1), ones(2)
+    calls = [(dist.irecv, theirs), (dist.isend, mine)]
+    if order == "batched":
+        handles = dist.batch_isend_irecv([dist.P2POp(*call, 1 - rank) for call in calls])
+    else:
+        calls = calls[::-1] if rank and order == "opposite" else calls
+        handles = [call(tensor, 1 - rank) for call, tensor in calls]
+    assert all(handle.wait() for handle in handles)
+    return theirs
+
+
+def both_receive_first(rank, join):
+    join()
+    connect(rank)
+    swap(rank, "opposite")
+    dist.configure(stall_after=1, fail_after=4)
+    theirs = swap(rank, "the same")
+    print("went on with", theirs.tolist())
+
+
+def test_async_receives_that_hold_back_each_others_sends_are_explained():
+    statuses, outputs = outputs_of(both_receive_first)
+    text = "".join(outputs)
+    assert statuses == [1, 1] and "Their sends are queued behind these receives" in text
+    assert "only a warning. They seem to wait for each other: rank 0 -> 1 -> 0" in text
+    for rank in (0, 1):
+        assert re.search(rf"rank {rank} +recv from rank {1 - rank} .*test_verdicts.py", text)
+
+
+@pytest.mark.parametrize("order", ["batched", "opposite"])
+@on_gpus(2)
+def test_a_correct_swap_before_long_work_gets_no_report(rank, join, order):
+    reports = []
+    join()
+    take("torch")
+    connect(rank)
+    dist.configure(stall_after=0.8, on_report=reports.append)
+    received = [swap(rank, order) for _ in range(3)]
+    for _ in range(5):
+        keep_busy()
+    torch.cuda.synchronize()
+    assert [each.tolist() for each in received] == [[2 - rank] * 2] * 3
+    dist.barrier()
+    assert not reports
+
+
+@on_gpus(2)
+def test_a_correct_swap_does_not_put_off_a_later_warning(rank, join):
+    reports = []
+    join()
+    connect(rank)
+    on_cpu = dist.new_group(backend="gloo")
+    dist.configure(stall_after=0.5, on_report=reports.append)
+    swap(rank, "opposite")
+    time.sleep(5)  # By now, a stall that had gone on would next be reported after 4 s.
+    assert not reports
+    if rank:
+        eventually(lambda: reports, seconds=2.5)
+    dist.barrier(on_cpu, sync_device=False)

@@ -52,6 +52,7 @@ class Graph:
     def __init__(self, evidence: Evidence) -> None:
         self.evidence = evidence
         self._lacks: dict[tuple[object, ...], Lack] = {}
+        self.crossed = _crossed_receives(evidence)
         # For each node, the edges of each of its waits.
         self.waits: dict[Node, list[list[Edge]]] = collections.defaultdict(list)
         # Those of ranks that have made a call which others have not, and may or may not wait.
@@ -65,6 +66,8 @@ class Graph:
         return [edge for waits in self.waits.values() for edges in waits for edge in edges]
 
     def lack_of(self, need: Need, counts_the_unchecked: bool = False) -> Lack:
+        if need.holds_back and need in self.crossed:
+            return Lack([Node(need.ranks[0][0], True)], is_certain=False)
         key = need.counter, need.number, counts_the_unchecked, *need.ranks
         if key not in self._lacks:
             said = {rank: self.evidence.of(rank) for rank in from_ranges(need.ranks)}
@@ -128,6 +131,22 @@ class Graph:
     def suspects_in(self, core: Collection[Node]) -> tuple[int, ...]:
         """The ranks of a cycle, less a majority that waits for one and the same call."""
         return minority_of({e.node.rank: e.need.counter for e in self.edges_of(core) if e.need})
+
+
+def _crossed_receives(evidence: Evidence) -> list[Need]:
+    """Those whose send has been queued, but behind a receive that waits for this rank's in turn."""
+    by_ends = collections.defaultdict(list)
+    for rank, said in evidence.statements.items():
+        for need in (need for wait in said.waits if wait.kind == "stream" for need in wait.needs):
+            if need.holds_back and not said.counts.doubts(need):
+                by_ends[need.key, rank, need.ranks[0][0]].append(need)
+    return [
+        ours
+        for (key, rank, peer), needs in by_ends.items()
+        for ours in needs
+        for theirs in by_ends.get((key, peer, rank), ())
+        if ours.number >= theirs.holds_back and theirs.number >= ours.holds_back
+    ]
 
 
 def rows_of(edges: Iterable[Edge]) -> dict[int, tuple[str, ...]]:

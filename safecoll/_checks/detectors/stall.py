@@ -8,6 +8,8 @@ from safecoll._checks.detectors.graph import Edge, Graph, Lack, Node, rows_of
 from safecoll._checks.detectors.report import Report, section, shown, table
 from safecoll._checks.record.events import from_ranges, includes, to_ranges
 
+_CROSSED = "Their sends are queued behind these receives. Try: swap data with batch_isend_irecv."
+
 
 def detect(graph: Graph, patience: float, fail_after: float) -> Report | None:
     """None if nobody has been waiting for `patience` seconds after all."""
@@ -37,6 +39,7 @@ def detect(graph: Graph, patience: float, fail_after: float) -> Report | None:
     lines = [
         f"ranks have been waiting for over {_rounded(seconds, patience)} s. Waiting:",
         *table(rows),
+        *[_CROSSED] * bool(graph.crossed),
         *section("Not arrived:", {rank: (_state_of(graph, node),) for rank, node in late.items()}),
         f"That is longer than fail_after ({fail_after:g} s), so every rank stops."
         if is_fatal

@@ -56,7 +56,12 @@ def need_of(issued: Issued, ledger: Ledger) -> Need:
         ranks = to_ranges(rank for run in fingerprint.runs_of(call) for rank in run)
     takes_all = call.call in _TAKING_ALL and call.numel != 0
     about = ledger.key, ledger.title, ranks, counter, issued.number, text_of(issued, ledger)
-    return Need(*about, str(issued.event.site), takes_all, ledger.device is not None)
+    need = Need(*about, str(issued.event.site), takes_all, ledger.device is not None)
+    # Every batch goes through torch's functions, so a call that is inside none of them is alone.
+    if takes_all and ledger.device and issued.route and not issued.event.site.inside:
+        assert ledger.transfers
+        return need._replace(holds_back=ledger.transfers.first_send_after(issued))
+    return need
 
 
 def broken_call(ledger: Ledger, peers: Ranges) -> Need:

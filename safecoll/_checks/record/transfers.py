@@ -132,6 +132,16 @@ class Transfers:
         wanted = route, number
         return next((e for e in self._newest_first() if (e.route, e.number) == wanted), None)
 
+    def first_send_after(self, receive: Issued) -> int:
+        """Its number among those to the same peer; 0 if there is none, or it is not known."""
+        first = 0
+        for each in self._newest_first():
+            if each == receive:
+                return first
+            if each.route and each.route[0] and each.peer == receive.peer:
+                first = each.number
+        return 0
+
     def _newest_first(self) -> Iterator[Issued]:
         return map(Issued._make, reversed(self._recent.copy()))  # Another thread may be posting.
 

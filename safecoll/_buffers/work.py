@@ -244,11 +244,20 @@ class QueuedTransfer(QueuedHandle):
         self._noted = pending.note_transfer(self._accelerator, self._works[-1].is_completed)
 
     @override
+    def wait(self, timeout: timedelta = NO_TIMEOUT) -> bool:
+        progress = self.issued and not self._accelerator.is_capturing() and self.ledger.progress
+        if not progress:
+            return super().wait(timeout)
+        try:
+            progress.note_wait(self.issued, is_over=False)
+            return super().wait(timeout)
+        finally:
+            progress.note_wait(self.issued, is_over=True)
+
+    @override
     def _copy_back(self) -> None:
         if not self._accelerator.is_capturing():  # The work would keep its tensors alive.
             self._noted.is_done = self._accelerator.stream(self._index).record_event().query
-            if self.issued and self.ledger.progress:
-                self.ledger.progress.note_wait(self.issued)
         super()._copy_back()
 
     @override

@@ -40,6 +40,12 @@ def list_form(backend_name: str) -> Literal["flat", "broadcasts"] | None:
     return "broadcasts" if backend_name in ONE_DEVICE_BACKENDS else "flat"
 
 
+def has_one_queue(group: Any, backend_name: str) -> bool:
+    """Whether unbatched transfers share the group's communicator. Otherwise each pair has one."""
+    is_eager = VERSION >= (2, 8) and getattr(group, "bound_device_id", None) is not None
+    return backend_name == "nccl2" or (backend_name == "nccl" and is_eager)
+
+
 class Internals(NamedTuple):
     # The current device's, or 0 if there is none. After an abort, some backends raise instead.
     communicator: Callable[[], int]

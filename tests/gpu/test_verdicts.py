@@ -17,8 +17,9 @@ from tests.ranks import eventually, record_log
 pytestmark = needs_a_gpu
 
 
-def outputs_of(body, *arguments):
-    statuses, outputs = job.run(body, *arguments, join=gpus.join, env=gpus.VISIBLE, seconds=60)
+def outputs_of(body, *arguments, ranks=2):
+    options = {"ranks": ranks, "join": gpus.join, "env": gpus.VISIBLE, "seconds": 60}
+    statuses, outputs = job.run(body, *arguments, **options)
     assert "hung" not in statuses and "went on" not in "".join(outputs), outputs
     return statuses, outputs
 
@@ -147,64 +148,74 @@ def test_debug_allows_what_the_order_of_calls_makes_right(rank, join):
         handle.wait()
 
 
-def swap(rank, order):
-    """Post a receive and a send, and have the stream wait for both."""
-    mine, theirs = ones(2) * (rank + 1), ones(2)
-    calls = [(dist.irecv, theirs), (dist.isend, mine)]
+def pass_on(rank, order, size=2, length=2):
+    """Post a receive and a send round a ring, and have the stream wait for both."""
+    mine, theirs = ones(length) * rank, ones(length)
+    calls = [(dist.irecv, theirs, (rank - 1) % size), (dist.isend, mine, (rank + 1) % size)]
+    if order == "sends first" or (order == "mixed" and rank == 1):
+        calls.reverse()
     if order == "batched":
-        handles = dist.batch_isend_irecv([dist.P2POp(*call, 1 - rank) for call in calls])
+        handles = dist.batch_isend_irecv([dist.P2POp(*call) for call in calls])
     else:
-        calls = calls[::-1] if rank and order == "opposite" else calls
-        handles = [call(tensor, 1 - rank) for call, tensor in calls]
-    assert all(handle.wait() for handle in handles)
+        handles = [call(*arguments) for call, *arguments in calls]
+    assert all(handle.wait() for handle in handles[:: 1 - 2 * (rank % 2)])
     return theirs
 
 
-def both_receive_first(rank, join):
+def pass_on_in_one_order(rank, join, order, size):
     join()
-    connect(rank)
-    swap(rank, "opposite")
+    for _ in range(2):
+        pass_on(rank, "mixed", size).tolist()
     dist.configure(stall_after=1, fail_after=4)
-    theirs = swap(rank, "the same")
-    print("went on with", theirs.tolist())
+    theirs = pass_on(rank, order, size, 2**25)
+    print("went on with", float(theirs[0]))
 
 
-def test_async_receives_that_hold_back_each_others_sends_are_explained():
-    statuses, outputs = outputs_of(both_receive_first)
+@pytest.mark.parametrize(
+    ("order", "size"), [("receives first", 2), ("sends first", 2), ("receives first", 3)]
+)
+def test_async_transfers_that_hold_each_other_back_are_explained(order, size):
+    if size > 2 and torch.__version__ < "2.8":
+        pytest.skip("each pair has a communicator of its own")
+    statuses, outputs = outputs_of(pass_on_in_one_order, order, size, ranks=size)
     text = "".join(outputs)
-    assert statuses == [1, 1] and "Their sends are queued behind these receives" in text
-    assert "only a warning. They seem to wait for each other: rank 0 -> 1 -> 0" in text
-    for rank in (0, 1):
-        assert re.search(rf"rank {rank} +recv from rank {1 - rank} .*test_verdicts.py", text)
+    assert statuses == [1] * size and "The other half of each is queued behind another" in text
+    assert "only a warning. They seem to wait for each other: rank 0 -> " in text
+    for rank in range(size):
+        assert re.search(rf"rank {rank} +{order[:3]}\w (from|to) rank .*test_verdicts.py", text)
 
 
-@pytest.mark.parametrize("order", ["batched", "opposite"])
-@on_gpus(2)
-def test_a_correct_swap_before_long_work_gets_no_report(rank, join, order):
+@pytest.mark.parametrize("order", ["batched", "mixed"])
+@on_gpus(2, 3)
+def test_correct_transfers_before_long_work_get_no_report(rank, size, join, order):
     reports = []
     join()
     take("torch")
-    connect(rank)
+    pass_on(rank, order, size).tolist()
     dist.configure(stall_after=0.8, on_report=reports.append)
-    received = [swap(rank, order) for _ in range(3)]
+    received = [pass_on(rank, order, size) for _ in range(3)]
     for _ in range(5):
         keep_busy()
     torch.cuda.synchronize()
-    assert [each.tolist() for each in received] == [[2 - rank] * 2] * 3
+    assert [each.tolist() for each in received] == [[(rank - 1) % size] * 2] * 3
     dist.barrier()
     assert not reports
 
 
+@pytest.mark.parametrize("receivers", [[0], []])
 @on_gpus(2)
-def test_a_correct_swap_does_not_put_off_a_later_warning(rank, join):
+def test_correct_transfers_that_overlap_long_work_get_no_report(rank, join, receivers):
+    """Those in `receivers` post their receive first. NCCL buffers so small a send."""
     reports = []
     join()
     connect(rank)
-    on_cpu = dist.new_group(backend="gloo")
-    dist.configure(stall_after=0.5, on_report=reports.append)
-    swap(rank, "opposite")
-    time.sleep(5)  # By now, a stall that had gone on would next be reported after 4 s.
+    mine, theirs = ones(2), ones(2)
+    dist.configure(stall_after=0.8, on_report=reports.append)
+    calls = [(dist.irecv, theirs), (dist.isend, mine)][:: 1 if rank in receivers else -1]
+    handles = [call(tensor, 1 - rank) for call, tensor in calls]
+    for _ in range(5):
+        keep_busy()
+    assert all(handle.wait() for handle in handles)
+    torch.cuda.synchronize()
+    dist.barrier()
     assert not reports
-    if rank:
-        eventually(lambda: reports, seconds=2.5)
-    dist.barrier(on_cpu, sync_device=False)

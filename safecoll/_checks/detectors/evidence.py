@@ -67,8 +67,8 @@ class Need(NamedTuple):
     # Whether it cannot end while any of them is missing. A broadcast can.
     takes_all: bool = False
     is_on_device: bool = False
-    # Of a receive on a device: the number of the first send to its peer that is queued behind it.
-    holds_back: int = 0
+    # Of a transfer on a device: by this rank's counters, the first that is queued behind it.
+    holds_back: tuple[tuple[str, int], ...] = ()
 
     @property
     def is_collective(self) -> bool:

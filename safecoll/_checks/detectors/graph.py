@@ -52,7 +52,7 @@ class Graph:
     def __init__(self, evidence: Evidence) -> None:
         self.evidence = evidence
         self._lacks: dict[tuple[object, ...], Lack] = {}
-        self.crossed = _crossed_receives(evidence)
+        self.crossed = _crossed_transfers(evidence)
         # For each node, the edges of each of its waits.
         self.waits: dict[Node, list[list[Edge]]] = collections.defaultdict(list)
         # Those of ranks that have made a call which others have not, and may or may not wait.
@@ -66,8 +66,6 @@ class Graph:
         return [edge for waits in self.waits.values() for edges in waits for edge in edges]
 
     def lack_of(self, need: Need, counts_the_unchecked: bool = False) -> Lack:
-        if need.holds_back and need in self.crossed:
-            return Lack([Node(need.ranks[0][0], True)], is_certain=False)
         key = need.counter, need.number, counts_the_unchecked, *need.ranks
         if key not in self._lacks:
             said = {rank: self.evidence.of(rank) for rank in from_ranges(need.ranks)}
@@ -88,7 +86,11 @@ class Graph:
             n for n in wait.needs if not n.is_collective or reached.get(n.key, n.number) >= n.number
         ]
         edges = [Edge(node, wait, n, self.lack_of(n, wait.kind == "call")) for n in needs]
-        edges = [edge for edge in edges if edge.lack.nodes]
+        edges = [edge for edge in edges if edge.lack.nodes] or [
+            Edge(node, wait, need, Lack([Node(need.ranks[0][0], True)], is_certain=False))
+            for need in self.crossed.get(node.rank, ())
+            if need in needs
+        ]
         is_on_device = wait.kind == "device" or any(need.is_on_device for need in wait.needs)
         gpu = Node(node.rank, True)
         if wait.kind == "ahead":
@@ -133,20 +135,24 @@ class Graph:
         return minority_of({e.node.rank: e.need.counter for e in self.edges_of(core) if e.need})
 
 
-def _crossed_receives(evidence: Evidence) -> list[Need]:
-    """Those whose send has been queued, but behind a receive that waits for this rank's in turn."""
-    by_ends = collections.defaultdict(list)
-    for rank, said in evidence.statements.items():
-        for need in (need for wait in said.waits if wait.kind == "stream" for need in wait.needs):
-            if need.holds_back and not said.counts.doubts(need):
-                by_ends[need.key, rank, need.ranks[0][0]].append(need)
-    return [
-        ours
-        for (key, rank, peer), needs in by_ends.items()
-        for ours in needs
-        for theirs in by_ends.get((key, peer, rank), ())
-        if ours.number >= theirs.holds_back and theirs.number >= ours.holds_back
-    ]
+def _crossed_transfers(evidence: Evidence) -> dict[int, list[Need]]:
+    """By rank: those whose other half has been queued, but behind another of these."""
+    crossed = {
+        rank: [n for w in said.waits for n in w.needs if n.holds_back and not said.counts.doubts(n)]
+        for rank, said in evidence.statements.items()
+    }
+
+    def is_held(need: Need) -> bool:
+        behind = (
+            pair for theirs in crossed.get(need.ranks[0][0], ()) for pair in theirs.holds_back
+        )
+        return any(counter == need.counter and first <= need.number for counter, first in behind)
+
+    while True:
+        held = {r: kept for r, needs in crossed.items() if (kept := [*filter(is_held, needs)])}
+        if held == crossed:
+            return held
+        crossed = held
 
 
 def rows_of(edges: Iterable[Edge]) -> dict[int, tuple[str, ...]]:

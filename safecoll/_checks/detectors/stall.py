@@ -8,7 +8,7 @@ from safecoll._checks.detectors.graph import Edge, Graph, Lack, Node, rows_of
 from safecoll._checks.detectors.report import Report, section, shown, table
 from safecoll._checks.record.events import from_ranges, includes, to_ranges
 
-_CROSSED = "Their sends are queued behind these receives. Try: swap data with batch_isend_irecv."
+_CROSSED = "The other half of each is queued behind another. Try: swap data with batch_isend_irecv."
 
 
 def detect(graph: Graph, patience: float, fail_after: float) -> Report | None:

@@ -25,7 +25,7 @@ from safecoll._checks.record.ledger import Ledger
 from safecoll._checks.record.progress import Progress
 from safecoll._config import STRICT_LEVELS, settings
 from safecoll._errors import Warnings
-from safecoll._torch import c10d, devices, groups, hooks, stores
+from safecoll._torch import c10d, devices, groups, hooks, nccl, stores
 
 _TICK_SECONDS = 0.2
 _BUSY_TICK_SECONDS = 0.05
@@ -115,6 +115,7 @@ class Session:
             waits.progress if is_marked else None,
         )
         ledger.was_used_unchecked = group in self._used
+        ledger.has_one_queue = nccl.has_one_queue(group, backend)
         self._apply_settings_to(ledger, backend)
         return self._adopted(ledger)
 

@@ -27,8 +27,6 @@ class Stalls:
         self._reported: _Reported | None = None
         # Every wait of this rank's at the latest warning, however short it was then.
         self._warned: set[object] = set()
-        # False if the latest inquiry that could warn found nothing.
-        self._has_warned = False
 
     def due(self, now: float, long_waits: Mapping[object, Wait]) -> bool | None:
         """Whether an inquiry may warn, or None if none is due."""
@@ -42,8 +40,6 @@ class Stalls:
         if now >= self._quiet_until:
             return True
         is_new = long_waits.keys() - self._covered or _fatal(long_waits) - self._fatal_ones
-        if is_new and not self._has_warned:
-            return True
         return False if is_new or now >= self._look_again_at else None
 
     def note_verdict(
@@ -62,7 +58,6 @@ class Stalls:
             before = self._interval if self._warned & waits.keys() else 0
             self._interval = 2 * (before or settings.patience)
             self._quiet_until = now + self._interval
-            self._has_warned = verdict.report is not None
             self._warned = set(waits if verdict.report else long_waits)
         if verdict.report:
             self._reported = None

@@ -56,12 +56,19 @@ def need_of(issued: Issued, ledger: Ledger) -> Need:
         ranks = to_ranges(rank for run in fingerprint.runs_of(call) for rank in run)
     takes_all = call.call in _TAKING_ALL and call.numel != 0
     about = ledger.key, ledger.title, ranks, counter, issued.number, text_of(issued, ledger)
-    need = Need(*about, str(issued.event.site), takes_all, ledger.device is not None)
+    return Need(*about, str(issued.event.site), takes_all, ledger.device is not None)
+
+
+def _held_back_by(issued: Issued, ledger: Ledger) -> tuple[tuple[str, int], ...]:
     # Every batch goes through torch's functions, so a call that is inside none of them is alone.
-    if takes_all and ledger.device and issued.route and not issued.event.site.inside:
-        assert ledger.transfers
-        return need._replace(holds_back=ledger.transfers.first_send_after(issued))
-    return need
+    if not (issued.route and ledger.transfers and issued.call.numel) or issued.event.site.inside:
+        return ()
+    later = [
+        (counter_of(ledger.key, route), number)
+        for route, number in ledger.transfers.first_after(issued).items()
+        if ledger.has_one_queue or route[1] == issued.peer
+    ]
+    return tuple(later[-_MAX_GUESSES:])
 
 
 def broken_call(ledger: Ledger, peers: Ranges) -> Need:
@@ -146,6 +153,9 @@ class Waits:
         if isinstance(subject, Ledger):
             return Wait("ahead", needs, where, seconds)
         if isinstance(subject, Position):
+            calls = [call for call in seen.calls if call.key in self._ledgers]
+            behind = [_held_back_by(call, self._ledgers[call.key]) for call in calls]
+            needs = tuple(n._replace(holds_back=b) for n, b in zip(needs, behind, strict=True))
             # A send or a broadcast may have ended without its peers, and no later mark shows that.
             is_certain = all(need.takes_all for need in needs)
             unreached = next(iter(self._needs(subject.unreached[:1])), None)

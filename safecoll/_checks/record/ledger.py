@@ -95,6 +95,8 @@ class Ledger(Alarm):
         self.has_optional_calls = False
         # Whether a transfer may have been posted before the checks began, and paired since.
         self.was_used_unchecked = False
+        # Whether the device runs its transfers in order, and not only those with one peer.
+        self.has_one_queue = False
         # Calls that a CUDA graph may send again without being counted.
         self.replayable: set[Fingerprint] = set()
         self.is_compared, self.is_disputed, self.is_on_one_host = True, False, False

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import itertools
 from typing import Any, NamedTuple
 
 from safecoll._checks.record import marks
@@ -27,7 +28,8 @@ class _Stream:
     def __init__(self, stream: int) -> None:
         self.word, self.count = marks.new_word(), 0
         self.write = marks.writer(stream, self.word)
-        # A count, a call, whether that mark is the call's own, and whether the stream waits for it.
+        # A mark's count, its call, whether it comes before the call itself and not beside a wait
+        # for it, and whether the stream waits for the call next.
         self.calls: collections.deque[tuple[int, Any, bool, bool]]
         self.calls = collections.deque(maxlen=_REMEMBERED)
 
@@ -35,13 +37,23 @@ class _Stream:
         calls, count = self.calls.copy(), self.count
         # A mark that was queued after `count` was read may have landed already.
         behind = (count - self.word.value) & MASK
-        landed, awaited, unreached = count - (behind if behind <= MASK // 2 else 0), [], []
-        for number, call, is_own, is_awaited in reversed(calls):
-            if number < landed:
-                break
-            awaited += [Issued(*call)] if number == landed and is_awaited else []
-            unreached += [Issued(*call)] if number > landed and is_own else []
-        return Position((id(self), landed), awaited, unreached[::-1])
+        landed = count - (behind if behind <= MASK // 2 else 0)
+        awaited, unreached = list[Issued](), list[Issued]()
+        current = [*itertools.takewhile(lambda entry: entry[0] >= landed, reversed(calls))]
+        is_in_a_wait = False  # Then the waits that follow it count too.
+        for number, call, is_own, is_awaited in reversed(current):
+            if number > landed and is_own:
+                unreached.append(Issued(*call))
+            elif is_awaited and (number == landed or (is_in_a_wait and not unreached)):
+                awaited.append(Issued(*call))
+                is_in_a_wait = not is_own
+        return Position((id(self), landed), awaited, unreached)
+
+    def mark(self, call: tuple[Any, ...], is_own: bool, is_awaited: bool) -> None:
+        count = self.count + 1
+        if not self.write(count & MASK, 0):  # A thread without a context cannot.
+            self.count = count
+            self.calls.append((count, call, is_own, is_awaited))
 
 
 class Progress:
@@ -54,15 +66,13 @@ class Progress:
         """`call` has the fields of an `Issued`."""
         where = (index := self._current_device()), self._current_stream(index)
         if stream := self._streams.get(where) or self._adopt(where):
-            count = stream.count + 1
-            if not stream.write(count & MASK, 0):  # A thread without a context cannot.
-                stream.count = count
-                stream.calls.append((count, call, True, is_awaited))
+            stream.mark(call, True, is_awaited)
 
-    def note_wait(self, call: tuple[Any, ...]) -> None:
+    def note_wait(self, call: tuple[Any, ...], is_over: bool) -> None:
+        """Before and after the current stream is made to wait for an async call."""
         index = self._current_device()
         if stream := self._streams.get((index, self._current_stream(index))):
-            stream.calls.append((stream.count, call, False, True))
+            stream.mark(call, False, not is_over)
 
     def positions(self) -> list[Position]:
         """It makes no CUDA call."""

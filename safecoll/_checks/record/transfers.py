@@ -132,15 +132,14 @@ class Transfers:
         wanted = route, number
         return next((e for e in self._newest_first() if (e.route, e.number) == wanted), None)
 
-    def first_send_after(self, receive: Issued) -> int:
-        """Its number among those to the same peer; 0 if there is none, or it is not known."""
-        first = 0
+    def first_after(self, issued: Issued) -> dict[Route, int]:
+        """For each paired route, the number of the first transfer that was posted after it."""
+        firsts: dict[Route, int] = {}
         for each in self._newest_first():
-            if each == receive:
-                return first
-            if each.route and each.route[0] and each.peer == receive.peer:
-                first = each.number
-        return 0
+            if each == issued:
+                return firsts
+            firsts |= {each.route: each.number} if each.route and each.number else {}
+        return {}
 
     def _newest_first(self) -> Iterator[Issued]:
         return map(Issued._make, reversed(self._recent.copy()))  # Another thread may be posting.

@@ -41,3 +41,4 @@ typedef struct {
 size_t width_of(int dtype);
 void wire_send(const Call *call);
 void wire_receive(const Call *call);
+void wire_finish(const Call *call);

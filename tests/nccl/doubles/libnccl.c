@@ -38,6 +38,7 @@ static void run(void *argument) {
     double_reach(launch->is_captured ? launch->calls->comm->last_launch : launch->earlier);
     for (int index = 0; index < launch->count; index++) wire_send(&launch->calls[index]);
     for (int index = 0; index < launch->count; index++) wire_receive(&launch->calls[index]);
+    for (int index = 0; index < launch->count; index++) wire_finish(&launch->calls[index]);
     if (!launch->is_captured) free(launch);
 }
 

@@ -10,6 +10,7 @@
 #include "double.h"
 
 #define IS(name) (!strcmp(call->function, name))
+#define BUFFER_BYTES (4 << 20)
 #define IS_FLOAT(dtype) ((dtype) >= ncclFloat16)
 
 typedef struct {
@@ -157,4 +158,13 @@ void wire_receive(const Call *call) {
             fold(call, call->receive, data, rank == comm->size - 1);
         free(data);
     }
+}
+
+/* A send that does not fit in NCCL's buffer ends only when its receive has begun. */
+void wire_finish(const Call *call) {
+    if (!IS("Send") || header_of(call).count <= BUFFER_BYTES) return;
+    char path[1024];
+    long last = call->comm->sent[1][call->peer] - 1;
+    next_path(path, call, call->comm->rank, call->peer, &last);
+    while (!access(path, F_OK) && !call->comm->is_aborted) usleep(200);
 }

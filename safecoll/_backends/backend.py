@@ -154,11 +154,13 @@ class Backend:
     def receive_from_any(self, buffer: Tensor, tag: int) -> Step:
         return ops.RECV_ANY, ([buffer], tag), None, None
 
-    def note_waited_transfer(self, tensor: Tensor) -> None:
-        """On a device it may still be unfinished, so a barrier has to know of it."""
+    def note_waited_transfer(self, tensor: Tensor, ledger: Ledger | None) -> None:
+        """On a device it may still be unfinished, which a barrier and the checks must know."""
         if self.accelerator and not self.accelerator.is_capturing():
             event = self.accelerator.stream(tensor.get_device()).record_event()
             pending.note_transfer(self.accelerator, event.query)
+            if ledger and ledger.progress:
+                ledger.progress.note_wait(None)
 
     def handle(
         self, works: Sequence[Any], step: Step, stage: Stage | None, is_checked: bool

@@ -108,7 +108,7 @@ class Gloo(Backend):
         return super().receive_from_any(buffer if buffer.numel() else buffer.new_empty(1), tag)
 
     @override
-    def note_waited_transfer(self, tensor: Tensor) -> None:
+    def note_waited_transfer(self, tensor: Tensor, ledger: object) -> None:
         """Its `wait()` blocks the host, so that one is over."""
 
     @override

@@ -249,10 +249,10 @@ class QueuedTransfer(QueuedHandle):
         if not progress:
             return super().wait(timeout)
         try:
-            progress.note_wait(self.issued, is_over=False)
+            progress.note_wait(self.issued)
             return super().wait(timeout)
         finally:
-            progress.note_wait(self.issued, is_over=True)
+            progress.note_wait(None)
 
     @override
     def _copy_back(self) -> None:

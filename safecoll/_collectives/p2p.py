@@ -52,7 +52,7 @@ def send(
     fast = None if kwargs else for_safe(group, form := form_of(tensor))
     if fast and (peer := fast.partner(dst, group_dst, tag)) is not None:
         fast.send((SEND, ([tensor], peer, tag), None, peer), form, False)
-        fast.backend.note_waited_transfer(tensor)
+        fast.backend.note_waited_transfer(tensor, fast.ledger)
     elif not overridden("send", locals()):
         _staged(Call("send", group, False, kwargs), tensor, dst, group_dst, tag)
 
@@ -88,7 +88,7 @@ def recv(
     fast = None if kwargs else for_safe(group, form := form_of(tensor))
     if fast and (peer := fast.partner(src, group_src, tag)) is not None:
         fast.send((RECV, ([tensor], peer, tag), None, peer), form, False)
-        fast.backend.note_waited_transfer(tensor)
+        fast.backend.note_waited_transfer(tensor, fast.ledger)
         return _global_rank(group, src, group_src) if src is None else src
     if answer := overridden("recv", locals()):
         return answer.value  # type: ignore[no-any-return]
@@ -183,7 +183,7 @@ def _staged(call: Call, tensor: Tensor, rank: Any, group_rank: Any, tag: Any) ->
         step = _step(call, is_send, tensor, peer, operator.index(tag))
         returned = call.send([step], of_tensor, step[0].kind, tensor, None, peer)
         if not (call.async_op or call.is_deferred):
-            call.backend.note_waited_transfer(tensor)
+            call.backend.note_waited_transfer(tensor, call.communicator.ledger)
         return returned
 
 

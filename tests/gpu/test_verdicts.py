@@ -219,3 +219,21 @@ def test_correct_transfers_that_overlap_long_work_get_no_report(rank, join, rece
     torch.cuda.synchronize()
     dist.barrier()
     assert not reports
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+@on_gpus(2)
+def test_a_late_sender_is_named_wherever_the_receivers_host_waits(rank, join, is_async):
+    reports = []
+    join()
+    connect(rank)
+    value = ones(1) * rank
+    dist.configure(stall_after=0.8, on_report=reports.append)
+    if rank:
+        eventually(lambda: reports)
+        dist.send(value, 0)
+    else:
+        _ = dist.irecv(value, 1).wait() if is_async else dist.recv(value, 1)
+    assert value > 0
+    [report] = eventually(lambda: reports)
+    assert report["suspects"] == [1] and re.search(r"rank 0 +recv from rank 1", report["text"])

@@ -90,6 +90,8 @@ class Wait(NamedTuple):
     is_certain: bool = False
     # The first call that a stream has yet to reach.
     unreached: Need | None = None
+    # Whether a stream is known not to have got past this place.
+    is_behind: bool = False
 
 
 class Witness(NamedTuple):

@@ -136,8 +136,11 @@ class Waits:
             )
         for position in self.positions:
             if position.awaited or position.unreached:
-                identity = position.mark, len(position.awaited), bool(position.unreached)
-                yield identity, _Seen(position, position.awaited)
+                ahead = bool(position.unreached), position.is_behind
+                yield (
+                    (position.mark, len(position.awaited), ahead),
+                    _Seen(position, position.awaited),
+                )
         for ledger in ledgers:
             is_comparable = ledger.is_compared and not (ledger.error or ledger.has_optional_calls)
             if is_comparable and (latest := latest_on(ledger)):
@@ -159,7 +162,7 @@ class Waits:
             # A send or a broadcast may have ended without its peers, and no later mark shows that.
             is_certain = all(need.takes_all for need in needs)
             unreached = next(iter(self._needs(subject.unreached[:1])), None)
-            return Wait("stream", needs, where, seconds, is_certain, unreached)
+            return Wait("stream", needs, where, seconds, is_certain, unreached, subject.is_behind)
         where = str(subject.site)
         if subject.kind == "turn" and (turn := threads.turns.get(seen.thread or 0)):
             need = Need(TURN, "", to_ranges(turn.ranks), turn.name, 1, turn.helper, where, True)

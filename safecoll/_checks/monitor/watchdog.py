@@ -228,10 +228,8 @@ class Watchdog:
     def _is_real(self, wait: Wait) -> bool:
         if wait.kind == "call" or (wait.kind == "unseen" and wait.needs):
             return True
-        if wait.unreached or (wait.kind == "device" and self.waits.positions):
+        if wait.is_behind or (wait.kind == "device" and self.waits.positions):
             return True
-        if any(need.holds_back for need in wait.needs):
-            return True  # Only the peers' order of calls can tell.
         lag = self.pace.window_seconds + 1.5  # A neighbour's count takes this long to be read.
         group = self._groups.get(wait.needs[0].key) if wait.needs else None
         return group is not None and group.is_ahead() and wait.seconds >= lag

@@ -22,6 +22,8 @@ class Position(NamedTuple):
     # The calls that it does not pass until they end, which they may have.
     awaited: list[Issued]
     unreached: list[Issued]
+    # Whether it has yet to get to its last mark.
+    is_behind: bool
 
 
 class _Stream:
@@ -47,9 +49,9 @@ class _Stream:
             elif is_awaited and (number == landed or (is_in_a_wait and not unreached)):
                 awaited.append(Issued(*call))
                 is_in_a_wait = not is_own
-        return Position((id(self), landed), awaited, unreached)
+        return Position((id(self), landed), awaited, unreached, landed < count)
 
-    def mark(self, call: tuple[Any, ...], is_own: bool, is_awaited: bool) -> None:
+    def mark(self, call: tuple[Any, ...] | None, is_own: bool, is_awaited: bool) -> None:
         count = self.count + 1
         if not self.write(count & MASK, 0):  # A thread without a context cannot.
             self.count = count
@@ -68,11 +70,11 @@ class Progress:
         if stream := self._streams.get(where) or self._adopt(where):
             stream.mark(call, True, is_awaited)
 
-    def note_wait(self, call: tuple[Any, ...], is_over: bool) -> None:
-        """Before and after the current stream is made to wait for an async call."""
+    def note_wait(self, call: tuple[Any, ...] | None) -> None:
+        """Before the current stream is made to wait for an async call. None follows any wait."""
         index = self._current_device()
         if stream := self._streams.get((index, self._current_stream(index))):
-            stream.mark(call, False, not is_over)
+            stream.mark(call, False, call is not None)
 
     def positions(self) -> list[Position]:
         """It makes no CUDA call."""

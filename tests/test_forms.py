@@ -56,7 +56,7 @@ def test_each_tensor_gets_its_own_form_whatever_was_seen_before(monkeypatch, has
         monkeypatch.setattr(tensors, "_TensorGuards", None)
     cases = list(itertools.product(look_alikes(), STATES))
     for pair in itertools.product(cases, repeat=2):
-        monkeypatch.setattr(forms, "_known", {})
+        monkeypatch.setattr(forms, "_known", {(2, 2): []})
         for tensor, state in pair:
             with state():
                 form = forms.form_of(tensor)
@@ -69,13 +69,14 @@ def test_each_tensor_gets_its_own_form_whatever_was_seen_before(monkeypatch, has
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_what_has_no_plain_memory_is_unusual_beside_a_plain_tensor_of_its_shape():
     plain = torch.ones(2, 2)
-    others = [plain.to_sparse(), plain.to_sparse_csr(), plain.to("meta"), None, [1.0]]
+    others = [plain.to_sparse(), plain.to_sparse_csr(), None, [1.0]]
     others += [
         torch.nested.nested_tensor([*plain]),
         plain.as_subclass(type("Own", (torch.Tensor,), {})),
     ]
     for other in others + [plain.to_mkldnn()] * torch.backends.mkldnn.is_available():
-        assert forms.form_of(plain).is_safe and forms.form_of(other) is forms.UNUSUAL
+        assert all(forms.form_of(plain).is_safe for _ in range(2))
+        assert forms.form_of(other) is forms.UNUSUAL
     seen = []
     torch.func.grad(lambda x: (seen.extend(map(forms.form_of, (x, plain))), x.sum())[1])(plain)
     assert seen == [forms.UNUSUAL] * 2

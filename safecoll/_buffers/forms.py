@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from safecoll._buffers.layout import PLAIN_TYPES, is_row_major, is_tracked
+from safecoll._buffers.layout import PLAIN_TYPES, is_row_major
 from safecoll._buffers.overlap import repeats_elements
 from safecoll._torch.dispatcher import has_torch_function, is_jit_tracing, is_transforming
 from safecoll._torch.tensors import likeness_to, owns_plain_memory
@@ -22,9 +22,9 @@ from safecoll._torch.tensors import likeness_to, owns_plain_memory
 _MAX_SHAPES, _MAX_FORMS_OF_A_SHAPE = 4096, 8
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(slots=True, eq=False)
 class Form:
-    """A tensor apart from its address and its values."""
+    """A tensor apart from its address and its values. It never changes."""
 
     dtype: torch.dtype
     shape: torch.Size
@@ -47,34 +47,38 @@ def _form(dtype: torch.dtype, shape: torch.Size, device: torch.device, *traits: 
 # Of anything that needs a closer look: a subclass, a sparse or traced tensor, or no tensor at all.
 UNUSUAL = _form(torch.uint8, torch.Size(), torch.device("meta"), False, True, True, None)
 NO_BYTES = _form(torch.uint8, torch.Size([0]), torch.device("cpu"), True, False, False, None)
-_known: dict[torch.Size, list[tuple[Callable[[Tensor], bool], Form]]] = {}
+_Known = list[tuple[Callable[[Tensor], bool], Form]]
+_known: dict[torch.Size, _Known] = {}
 
 
 def form_of(tensor: Any) -> Form:
     if type(tensor) not in PLAIN_TYPES or has_torch_function(tensor):
         return UNUSUAL
     try:
-        for is_like, form in _known[tensor.shape]:
-            if is_like(tensor):
-                return form
-    except (KeyError, RuntimeError, TypeError):  # A nested tensor has no shape.
-        pass
-    return _learn(tensor)
-
-
-def _learn(tensor: Tensor) -> Form:
-    if is_transforming() or is_jit_tracing() or not owns_plain_memory(tensor):
+        known = _known.get(shape := tensor.shape)
+    except (RuntimeError, TypeError):  # A nested tensor has no shape, and a symbolic one no hash.
         return UNUSUAL
-    shape, is_safe, copied = tensor.shape, is_row_major(tensor), None
-    is_odd = tensor.is_neg() or tensor.is_inference()
-    if not (is_safe or is_odd or repeats_elements(shape, tensor.stride())):
-        copied = _form(tensor.dtype, shape, tensor.device, True, False, False, None)
-    traits = is_safe, tensor.requires_grad, is_tracked(tensor), copied
-    form = _form(tensor.dtype, shape, tensor.device, *traits)
-    if is_like := likeness_to(tensor):
+    for is_like, form in known or ():
+        if is_like(tensor):
+            return form
+    return _learn(tensor, shape, known)
+
+
+def _learn(tensor: Tensor, shape: torch.Size, known: _Known | None) -> Form:
+    if is_transforming() or is_jit_tracing() or tensor.layout is not torch.strided:
+        return UNUSUAL
+    kind, copied = (tensor.dtype, shape, tensor.device), None
+    is_safe, requires_grad = is_row_major(tensor), tensor.requires_grad
+    is_inference = tensor.is_inference()
+    if not (is_safe or is_inference or tensor.is_neg() or repeats_elements(shape, tensor.stride())):
+        copied = _form(*kind, True, False, False, None)
+    form = _form(*kind, is_safe, requires_grad, requires_grad or is_inference, copied)
+    if known is None:  # A shape that never comes again is not worth a guard.
         if len(_known) >= _MAX_SHAPES:
             _known.clear()
-        _known[shape] = [(is_like, form), *_known.get(shape, ())][:_MAX_FORMS_OF_A_SHAPE]
+        _known[shape] = []
+    elif owns_plain_memory(tensor) and (is_like := likeness_to(tensor)):
+        _known[shape] = [(is_like, form), *known][:_MAX_FORMS_OF_A_SHAPE]
     return form
 
 

@@ -66,7 +66,9 @@ def test_after_one_store_error(rank, join, tmp_path, checks):
 def test_a_store_without_compare_set(rank, join, tmp_path, hosts):
     lines, basic = record_log(), Flaky(tcp_store(rank, tmp_path))
     dist.configure(checks="strict")
-    join(store=basic, hosts=hosts)
+    join(store=basic, hosts=hosts, init=torch_dist.init_process_group)
+    time.sleep(0.3 * rank)  # Until it is on the board, a rank seems to be on another host.
+    dist.watch()
     with pytest.raises(ZeroDivisionError):
         dist.run_on_main(lambda: 1 / 0)
     assert dist.run_on_main(int) == 0

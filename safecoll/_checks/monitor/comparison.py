@@ -155,7 +155,8 @@ class Comparison:
             store.put(f"{key}/{index}", messages.encode(Arrival(number, index, event.fingerprint)))
             for other in set(range(len(self.ledger.members))) - {index}:
                 self._settles(number, event, store.get(f"{key}/{other}") or b"")
-        if store.failure and not self.ledger.is_on_one_host:
+        # Until a call has finished, a rank of this host may not be on the board yet.
+        if store.failure and not self.ledger.is_on_one_host and number > 2:
             self._channel.warn_of_the_store()
 
     def _settles(self, number: int, event: Event, found: bytes) -> bool:

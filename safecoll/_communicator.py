@@ -71,10 +71,7 @@ class Communicator:
         """As `peer`, for a send or a receive."""
         if type(tag) is not int or not 0 <= tag <= MAX_TAG:
             return None
-        if group_rank is None and type(global_rank) is int and self.group_ranks:
-            peer = self.group_ranks.get(global_rank)
-        else:
-            peer = self.peer(global_rank, group_rank)
+        peer = self.peer(global_rank, group_rank)
         return None if peer == self.rank else peer
 
     def send(

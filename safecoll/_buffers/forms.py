@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from safecoll._buffers.layout import PLAIN_TYPES, is_row_major
+from safecoll._buffers.layout import PLAIN_TYPES, is_row_major, is_tracked
 from safecoll._buffers.overlap import repeats_elements
 from safecoll._torch.dispatcher import has_torch_function, is_jit_tracing, is_transforming
 from safecoll._torch.tensors import likeness_to, owns_plain_memory
@@ -68,11 +68,11 @@ def _learn(tensor: Tensor, shape: torch.Size, known: _Known | None) -> Form:
     if is_transforming() or is_jit_tracing() or tensor.layout is not torch.strided:
         return UNUSUAL
     kind, copied = (tensor.dtype, shape, tensor.device), None
-    is_safe, requires_grad = is_row_major(tensor), tensor.requires_grad
-    is_inference = tensor.is_inference()
-    if not (is_safe or is_inference or tensor.is_neg() or repeats_elements(shape, tensor.stride())):
+    is_safe = is_row_major(tensor)
+    may_be_copied = not (is_safe or tensor.is_inference() or tensor.is_neg())
+    if may_be_copied and not repeats_elements(shape, tensor.stride()):
         copied = _form(*kind, True, False, False, None)
-    form = _form(*kind, is_safe, requires_grad, requires_grad or is_inference, copied)
+    form = _form(*kind, is_safe, tensor.requires_grad, is_tracked(tensor), copied)
     if known is None:  # A shape that never comes again is not worth a guard.
         if len(_known) >= _MAX_SHAPES:
             _known.clear()

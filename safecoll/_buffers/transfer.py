@@ -41,8 +41,11 @@ class _Message:
 
     def __init__(self, work: Any, stage: Stage, is_send: bool) -> None:
         self.work, self.stage, self.is_send = work, stage, is_send
-        # Its one item goes to one caller of `next`, who must then call `complete`.
-        self.claims = iter((True,))
+        self._claims = iter((True,))  # Cheaper to make than a lock.
+
+    def claim(self) -> bool:
+        """True for exactly one caller, who must then call `complete`."""
+        return next(self._claims, False)
 
     @property
     def outcome(self) -> concurrent.futures.Future[None]:
@@ -100,7 +103,7 @@ class _Background:
 
     def start(self, message: _Message) -> None:
         self._queued.pop(message, None)
-        if next(message.claims, False):
+        if message.claim():
             self._open.add(message)
             _thread.start_new_thread(self._complete, (message,))
 
@@ -116,7 +119,7 @@ class _Background:
         """Nobody will ask when a dropped send ends, so one thread can serve them all in turn."""
         if not message.is_send:
             self.watch(message)
-        elif next(message.claims, False):
+        elif message.claim():
             self._open.add(message)
             self._dropped_sends.put(message)
             if self._has_reaper.acquire(blocking=False):
@@ -175,7 +178,7 @@ class Transfer(Handle):
         message = self._message
         if timeout:
             _background.start(message)
-        elif next(message.claims, False):
+        elif message.claim():
             message.complete()
         if not message.ending:
             message.wait_for_its_thread(timeout or self._group_timeout)

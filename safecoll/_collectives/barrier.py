@@ -80,7 +80,7 @@ def barrier(
     if fast and fast.backend.is_only_backend:
         return fast.send(_step("cpu", None, (), bool(async_op)), found, async_op)
 
-    if group is not None and is_outsider("barrier", group):
+    if is_outsider("barrier", group):
         return None
     group = resolve_group("barrier", group)
     if not is_usual:

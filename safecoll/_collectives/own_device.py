@@ -59,7 +59,7 @@ def finish_device_work(
     `awaits_stream` says that the caller will wait for the current stream in any case.
     """
     # A device without a context has no work, and waiting for it would create one.
-    indices = [*filter(accelerator.has_context, indices)]
+    indices = list(filter(accelerator.has_context, indices))
     if not indices or accelerator.is_capturing():
         return
     if pending.has_unfinished_transfers():

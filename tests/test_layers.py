@@ -76,6 +76,7 @@ def test_only_the_communicator_and_transports_launch():
     assert modules_that_match(r"\.launch\(") == {
         "safecoll._communicator",
         "safecoll._backends.transport",
+        "safecoll._backends.shortcut",
         "safecoll._backends.direct",
     }
 

@@ -29,6 +29,7 @@ from safecoll._checks.record.alarm import Alarm
 from safecoll._checks.record.ledger import Ledger
 from safecoll._errors import Warnings
 from safecoll._torch import devices, groups, nccl
+from safecoll._torch.operations import BARRIER
 
 TICK_SECONDS = 0.2
 RING = 4096
@@ -45,8 +46,8 @@ class Track:
     def __init__(self, communicator: int, stream: int) -> None:
         self.communicator, self.word = communicator, marks.new_word()
         self.write_mark, self.count = marks.writer(stream, self.word), 0
-        # A ring of each call's name and its ledger's number. A GPU queues fewer calls than fit.
-        self.calls = [("", 0)] * RING
+        # A ring of each call's operation and its ledger's number. A GPU queues fewer than fit.
+        self.calls = [(BARRIER, 0)] * RING
         # When the oldest unfinished one was first seen to be that, and its number.
         self.waiting: tuple[float, int] = 0.0, 0
         # Calls up to the number were promised at least these seconds.
@@ -54,10 +55,9 @@ class Track:
 
     def oldest(self) -> tuple[int, str, int] | None:
         """The first unfinished call, with its number here."""
-        count = self.count  # A later call's mark may have landed by the next line.
-        behind = (count - self.word.value) & marks.MASK
-        number = count - behind + 1
-        return (number, *self.calls[number % RING]) if 0 < behind <= marks.MASK // 2 else None
+        landed = marks.landed(self.word, count := self.count)
+        operation, number = self.calls[(landed + 1) % RING]
+        return (landed + 1, operation.kind, number) if landed < count else None
 
 
 class Deadline:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import time
-from itertools import starmap
+from collections.abc import Iterable
+from itertools import chain, starmap, tee
 from typing import Any
 
 import torch
@@ -12,41 +13,37 @@ from typing_extensions import override
 
 from safecoll._backends import libnccl
 from safecoll._backends.deadline import RING, Track, deadline_of
-from safecoll._backends.libnccl import IN_PROGRESS, Bound, Call
-from safecoll._backends.nccl_calls import Batch, NcclCalls, barrier_buffer
+from safecoll._backends.libnccl import IN_PROGRESS, SUCCESS, Bound
+from safecoll._backends.nccl_calls import Batch, NcclCalls
+from safecoll._backends.shortcut import Shortcut
 from safecoll._backends.transport import Transport
-from safecoll._checks.record import marks, origin, site
+from safecoll._checks.record import marks
 from safecoll._checks.record.ledger import Ledger
 from safecoll._checks.record.marks import MASK
 from safecoll._checks.record.origin import patched
 from safecoll._errors import log
-from safecoll._torch import devices, groups, hooks, nccl
+from safecoll._torch import devices, groups, nccl
 from safecoll._torch.dispatcher import profiler
-from safecoll._torch.operations import BARRIER, Step
+from safecoll._torch.operations import BARRIER, Operation, Step
 
 _SPIN_SECONDS = 0.001
 _MAX_BOUND_CALLS = 2048
+_GOING_WELL = SUCCESS, IN_PROGRESS
+# Of some results, with no Python: the first error, or else one that is in progress.
+_worst_of = functools.partial(min, key=(SUCCESS, *_GOING_WELL).count)
 
 
-class _Outlet(dict[Call, Bound]):
+class _Outlet:
     """A communicator and a stream that have passed the self-check, and the calls bound to them."""
 
     def __init__(self, communicator: int, stream: int, track: Track | None) -> None:
         """Captured calls have no `track`: in torch too they have no timeout."""
-        self._where, self.track = (communicator, stream), track
-
-    def __missing__(self, call: Call) -> Bound:
-        if len(self) >= _MAX_BOUND_CALLS:
-            self.clear()
-        bound = self[call] = libnccl.load().bind(call, *self._where)
-        return bound
+        bind = functools.partial(libnccl.load().bind, communicator, stream)
+        self.bind, self.track = functools.lru_cache(_MAX_BOUND_CALLS)(bind), track
 
 
-class Direct(Transport):
-    """A transport for one group. What it cannot send, it leaves to `through_torch`.
-
-    With `is_auto` that includes any call which something in torch is there to see.
-    """
+class Direct(Shortcut):
+    """With `is_auto`, it leaves to torch any call which something there would miss."""
 
     def __init__(
         self,
@@ -57,10 +54,11 @@ class Direct(Transport):
         through_torch: Transport,
     ) -> None:
         """Raises OSError, saying why, if the group cannot use the direct path."""
+        super().__init__(group, through_torch)
         self._nccl, _ = libnccl.load(), marks.driver_function()
         self._deadline, self._ledger = deadline_of(group), ledger
         self._communicator, self._calls_so_far, self._error = backend
-        self._is_auto, self._hooks, self._through_torch = is_auto, hooks.of(group), through_torch
+        self._is_auto = is_auto
         self._current_device, self._current_stream, self._is_capturing = devices.raw_cuda_getters()
         self._place = group.rank(), group.size()
         list_form = nccl.list_form(groups.backend_name(group, "cuda"))
@@ -78,7 +76,7 @@ class Direct(Transport):
         if may_be_missed and self._is_auto and (watcher := self._who_would_miss_it()):
             return self._decline(works, step, async_op, watcher)
         if operation is BARRIER:
-            buffers = ([barrier_buffer()],)
+            buffers = ([devices.new_cuda_float()],)  # One that was kept could outlive its pool.
         tensor, deadline = buffers[-1], self._deadline
         index = (tensor[0] if type(tensor) is list else tensor).get_device()
         if index != self._current_device():
@@ -95,57 +93,61 @@ class Direct(Transport):
                 self.detour = "the group's communicator has ended"
             else:  # The communicator is read for every call: an abort frees it.
                 key = self._communicator(), stream, index, is_captured
-                outlet = self._outlets.get(key)
-                if outlet is not None or (outlet := self._adopt(key)) is not None:
-                    return self._send(works, prepare(op, root, buffers), outlet, operation.kind)
+                if outlet := self._outlets.get(key) or self._adopt(key):
+                    call: Any = prepare(op, root, buffers)
+                    if type(call) is tuple:
+                        return self._send(works, outlet.bind(*call), call, outlet.track, operation)
+                    return self._send_group(works, call, outlet, operation)
         finally:
             deadline.is_entered = False
         return self._decline(works, step, async_op, self.detour)
 
-    def _send(self, works: list[Any], call: Any, outlet: _Outlet, name: str) -> None:
-        track, self.detour = outlet.track, None
+    def _send(
+        self,
+        works: list[Any],
+        bound: Bound,
+        symbols: Iterable[str],
+        track: Track | None,
+        operation: Operation,
+    ) -> None:
+        """A failure is put down to the first of `symbols`."""
+        self.detour = result = None
         try:
             if track:  # Before the call, which blocks while NCCL connects to a peer.
                 count = track.count + 1
-                track.calls[count % RING] = name, self._ledger.count if self._ledger else 0
+                track.calls[count % RING] = operation, self._ledger.count if self._ledger else 0
                 track.count = count
                 if not self._deadline.is_lit:
                     self._deadline.light()
             try:
-                if type(call) is tuple:
-                    function, arguments = outlet[call]
-                    for result in starmap(function, arguments):
-                        works.append(result)  # Success is 0.
-                else:
-                    self._launch_group(works, call, outlet)
+                for result in starmap(*bound):
+                    works.append(result)  # Success is 0.
             finally:
-                if works and works[-1] and type(works[-1]) is int:
-                    self._settle(works, call[0] if type(call) is tuple else "ncclGroupEnd")
+                if result:
+                    self._settle(works, next(iter(symbols)))
         finally:
-            try:
-                if track and (result := track.write_mark(track.count & MASK, 0)):
-                    self._mark_again(result, track)
-            finally:
-                if type(call) is not tuple and works:
-                    for target, source in call.copies:
-                        target.data.copy_(source.data)
+            if track and (result := track.write_mark(track.count & MASK, 0)):
+                self._mark_again(result, track)
 
-    def _who_would_miss_it(self) -> str | None:
-        if profiler._is_profiler_enabled:
-            return "the profiler is running"
-        if patched and not origin.is_through_safecoll():
-            return "under the patch, the call was not written as one of safecoll"
-        return "the group has hooks, or may have" if self._hooks else None
+    def _send_group(
+        self, works: list[Any], batch: Batch, outlet: _Outlet, operation: Operation
+    ) -> None:
+        """C code makes all its calls, so a signal can neither send a part nor leave it open."""
+        calls = [("ncclGroupStart",), *batch.calls, ("ncclGroupEnd",)]
+        bound = [*starmap(outlet.bind, calls)]
+        results, kept = tee(chain.from_iterable(starmap(starmap, bound)))
+        failed = (c[0] for c, result in zip(calls, kept, strict=True) if result not in _GOING_WELL)
+        try:
+            whole = _worst_of, ((results,),)
+            self._send(works, whole, chain(failed, ["ncclGroupEnd"]), outlet.track, operation)
+        finally:
+            for target, source in batch.copies if works else ():
+                target.data.copy_(source.data)
 
     def _decline(self, works: list[Any], step: Step, async_op: bool, reason: str | None) -> None:
         self.detour = reason
         self._deadline.alarm.raise_error()
-        if hooks.UNKNOWN not in self._hooks or profiler._is_profiler_enabled:
-            return self._through_torch.launch(works, step, async_op)
-        call = functools.partial(self._through_torch.launch, works, step, async_op)
-        hooks.find_out(
-            self._hooks, call, lambda file: site.owner_of(file) not in ("user", "package")
-        )
+        self._launch_through_torch(works, step, async_op)
 
     def _adopt(self, key: tuple[int, int, int, int]) -> _Outlet | None:
         """The self-check, for a communicator and a stream. It does not communicate."""
@@ -185,24 +187,11 @@ class Direct(Transport):
         self.detour, self._calls = f"the self-check failed: {error}", {}
         log.info("safecoll: NCCL calls go through torch, because %s.", self.detour)
 
-    def _launch_group(self, works: list[Any], batch: Batch, outlet: _Outlet) -> None:
-        library = self._nccl
-        library.check("ncclGroupStart", library.ncclGroupStart())
-        try:
-            for call in batch.calls:
-                function, [arguments] = outlet[call]
-                if (result := function(*arguments)) != IN_PROGRESS:
-                    library.check(call[0], result)
-        except BaseException:
-            library.ncclGroupEnd()  # An open group would swallow this thread's later calls.
-            raise
-        works += starmap(library.ncclGroupEnd, [()])
-
     def _settle(self, works: list[Any], symbol: str) -> None:
         """Raise the error in `works`. A non-blocking communicator may need time to queue a call."""
-        start, result = time.monotonic(), works.pop()
-        if result == IN_PROGRESS:
-            works.append(None)
+        result = works[-1]
+        works[-1:] = [None] * (result == IN_PROGRESS)
+        start = time.monotonic()
         while result == IN_PROGRESS:
             waited = time.monotonic() - start
             if waited > self._deadline.timeout:

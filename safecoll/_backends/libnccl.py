@@ -72,11 +72,11 @@ class Library:
 
         def __getattr__(self, symbol: str) -> Any: ...
 
-    def bind(self, call: Call, communicator: int, stream: int) -> Bound:
+    def bind(self, communicator: int, stream: int, symbol: str, *arguments: Any) -> Bound:
         """Converting arguments is most of what ctypes costs, and the same ones come every step."""
-        symbol, *arguments = call
+        where = (communicator, stream) if arguments else ()
         numbers = _NUMBERS_FOR_BOOLS if torch.bool in arguments else _NUMBERS
-        pairs = zip(SIGNATURES[symbol][1:], (*arguments, communicator, stream), strict=True)
+        pairs = zip(SIGNATURES[symbol][1:], arguments + where, strict=True)
         converted = [kind.from_param(numbers.get(value, value)) for kind, value in pairs]
         return self._unchecked[symbol], (tuple(converted),)
 

@@ -16,8 +16,6 @@ from safecoll._backends.libnccl import Call
 from safecoll._torch import operations as ops
 from safecoll._torch.operations import Operation
 
-_CURRENT_DEVICE = torch.device("cuda")
-
 
 class Batch(NamedTuple):
     """The calls of one NCCL group, and the copies that follow it as a target and a source each."""
@@ -79,12 +77,8 @@ class NcclCalls:
         return Batch(calls, () if is_in_place else [(outputs[root], tensor)])
 
 
-def barrier_buffer() -> Tensor:
-    """On the current device. Nobody reads it. One that was kept could outlive its memory pool."""
-    return torch.empty((1,), dtype=torch.float32, device=_CURRENT_DEVICE)
-
-
 def _barrier(_: None, __: None, buffers: tuple[list[Tensor]]) -> Call:
+    """Nobody reads its buffer."""
     return _all_reduce("SUM", None, buffers)
 
 

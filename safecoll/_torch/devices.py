@@ -92,6 +92,12 @@ def raw_cuda_getters() -> tuple[Callable[[], int], Callable[[int], int], Callabl
     return C._cuda_getDevice, C._cuda_getCurrentRawStream, C._cuda_isCurrentStreamCapturing
 
 
+def new_cuda_float() -> Tensor:
+    """On the current device, by Inductor's way round the dispatcher."""
+    made: Tensor = C._dynamo.guards._empty_strided_cuda((1,), (1,), torch.float32)
+    return made
+
+
 @functools.cache
 def accelerator(device_type: str) -> Accelerator | None:
     """None for the CPU, and for device types without streams."""

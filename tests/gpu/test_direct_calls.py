@@ -15,6 +15,7 @@ import torch.distributed as torch_dist
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import safecoll as dist
+from safecoll._checks.monitor import session
 from safecoll._torch import groups, nccl
 from tests.gpu.gpus import (
     detour,
@@ -24,6 +25,7 @@ from tests.gpu.gpus import (
     on_gpus,
     ones,
     take,
+    transport,
     went_through_torch,
 )
 from tests.nccl import wheel
@@ -284,6 +286,41 @@ def test_a_signal_during_polling_leaves_the_call_counted_and_copied_back(join):
     with pytest.raises(TimeoutError):
         dist.all_reduce(source, out=matrix[:, 0])
     assert matrix.tolist() == [[1, 0], [1, 0]]
+
+
+@pytest.mark.parametrize("name", ["all_reduce", "barrier", "gather", "uneven all_gather"])
+@on_gpus(3)
+def test_a_call_is_sent_whole_or_not_at_all_wherever_a_signal_falls(rank, join, name):
+    def handler(*_):
+        if is_armed:
+            raise KeyboardInterrupt
+
+    join()
+    x, outputs, uneven = ones(1), [ones(1), ones(1), ones(1)], [ones(1), ones(2), ones(3)]
+    call, parts = {
+        "all_reduce": (lambda: dist.all_reduce(x), 1),
+        "barrier": (dist.barrier, 1),
+        "gather": (lambda: dist.gather(outputs[0], outputs), 2),
+        "uneven all_gather": (lambda: dist.all_gather(uneven, uneven[0]), 3),
+    }[name]
+    ledger, interrupted = session.ledger_of(dist.group.WORLD, "cuda"), 0
+    signal.signal(signal.SIGALRM, handler)
+    with recording() as double:
+        for step in () if rank else range(3000):
+            before = ledger.count
+            try:
+                is_armed = True
+                signal.setitimer(signal.ITIMER_REAL, (1 + step % 150) * 1e-6)
+                call()
+                is_armed = False
+            except KeyboardInterrupt:
+                is_armed, interrupted = False, interrupted + 1
+            signal.setitimer(signal.ITIMER_REAL, 0)
+            assert double.variable("depth", c_int).value == 0
+            assert len(double.records()) == parts * (ledger.count - before)
+            torch.cuda.synchronize()
+            assert not any(track.oldest() for track in transport()._deadline.tracks.values())
+    assert rank or interrupted > 50
 
 
 @on_gpus(1)

@@ -49,6 +49,12 @@ def write_again(result: int, write: Writer, value: int) -> None:
         raise OSError(f"cuStreamWriteValue32 gave error {result}")
 
 
+def landed(word: c_uint32, count: int) -> int:
+    """How many of `count` marks, whose values wrap round. A later one may have landed too."""
+    behind = (count - word.value) & MASK
+    return count - behind if behind <= MASK // 2 else count
+
+
 def new_word() -> c_uint32:
     """Not while a graph is being captured."""
     if not _spare:

@@ -37,9 +37,7 @@ class _Stream:
 
     def position(self) -> Position:
         calls, count = self.calls.copy(), self.count
-        # A mark that was queued after `count` was read may have landed already.
-        behind = (count - self.word.value) & MASK
-        landed = count - (behind if behind <= MASK // 2 else 0)
+        landed = marks.landed(self.word, count)
         awaited, unreached = list[Issued](), list[Issued]()
         current = [*itertools.takewhile(lambda entry: entry[0] >= landed, reversed(calls))]
         is_in_a_wait = False  # Then the waits that follow it count too.

@@ -87,21 +87,22 @@ class Communicator:
         """
         ledger, handle = self.ledger, None
         works: list[Any] = []
+        receipt = [0]
         try:
             if ledger is not None:
-                ledger.is_attended, receipt = True, [0]
+                ledger.is_attended = True
                 if subject is not None:
                     ledger.record(subject, step, receipt, async_op)
             if staged is None:
                 self.transport.launch(works, step, async_op)
                 if async_op:
-                    handle = self.handle(works, step, None)
+                    handle = self.handle(works, step, None, receipt)
                 elif works[0]:
                     works[0].wait()
             else:
-                handle = self._finish_staged(works, staged, async_op)
+                handle = self._finish_staged(works, receipt, staged, async_op)
         except BaseException as error:
-            self._undo(error, step, works, receipt if ledger else [], staged, async_op)
+            self._undo(error, step, works, receipt, staged, async_op)
             raise
         if ledger is not None:
             ledger.is_attended = False
@@ -109,7 +110,9 @@ class Communicator:
                 ledger.raise_error()
         return handle
 
-    def _finish_staged(self, works: list[Any], staged: Staged, async_op: bool) -> Any:
+    def _finish_staged(
+        self, works: list[Any], receipt: list[Any], staged: Staged, async_op: bool
+    ) -> Any:
         """It takes up where an earlier attempt left off."""
         steps, stage, is_resumed = staged.steps, staged.stage, bool(works)
         stage.prepare()
@@ -123,7 +126,7 @@ class Communicator:
             else:
                 launch(works, step, async_op)
         if async_op and any(works):
-            return self.handle(works, steps[0], stage)
+            return self.handle(works, steps[0], stage, receipt)
         for work in works:
             # A second wait for one of Gloo's transfers would hang.
             if work and not (is_resumed and steps[0][0] in TRANSFERS and work.is_completed()):
@@ -152,20 +155,22 @@ class Communicator:
                     ledger.explain(error, step[3] if step[0] in TRANSFERS else None)
             elif works and staged:
                 with contextlib.suppress(RuntimeError):  # The handler's is the one to raise.
-                    self._finish_staged(works, staged, async_op)
+                    self._finish_staged(works, receipt, staged, async_op)
         finally:
             if ledger:
                 ledger.is_attended = False
 
-    def handle(self, works: Sequence[Any], step: Step, stage: Stage | None) -> Any:
-        handle = self.backend.handle(works, step, stage, self.ledger is not None)
-        if self.ledger and isinstance(handle, Handle):
-            handle.ledger, handle.issued = self.ledger, self.ledger.latest(step)
+    def handle(
+        self, works: Sequence[Any], step: Step, stage: Stage | None, receipt: Sequence[Any] = (0,)
+    ) -> Any:
+        handle = self.backend.handle(works, step, stage, (ledger := self.ledger) is not None)
+        if ledger and isinstance(handle, Handle):
+            handle.ledger, handle.issued = ledger, ledger.issued(step, receipt)
         if self.is_debugged:
             from safecoll._checks.record.in_flight import WatchedWork
 
-            is_queued = self.ledger and self.ledger.device and step[0] not in TRANSFERS
-            handle = WatchedWork(handle, stage, step[0].kind, self.ledger if is_queued else None)
+            is_queued = ledger and ledger.device and step[0] not in TRANSFERS
+            handle = WatchedWork(handle, stage, step[0].kind, ledger if is_queued else None)
         if registers_works():
             written = stage.results if stage and stage.results else pytree.tree_leaves(step[1][0])
             return RegisteredWork(handle, [each for each in written if isinstance(each, Tensor)])

@@ -4,21 +4,26 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 from typing_extensions import override
 
 from safecoll._backends.backend import NO_DTYPES, Backend
+from safecoll._backends.shortcut import TransferShortcut
+from safecoll._backends.transport import BelowKernel, Transport
 from safecoll._buffers.pending import outlast_callbacks_of
 from safecoll._buffers.reductions import Reduction
 from safecoll._buffers.staging import Stage
 from safecoll._buffers.transfer import Transfer
 from safecoll._buffers.work import NOTHING_STAGED, CheckedWork, DeviceHandle, Handle
-from safecoll._torch import groups
+from safecoll._torch import groups, switches
 from safecoll._torch import operations as ops
 from safecoll._torch.operations import Operation, Step
+
+if TYPE_CHECKING:
+    from safecoll._checks.record.ledger import Ledger
 
 
 class Gloo(Backend):
@@ -36,6 +41,13 @@ class Gloo(Backend):
             weakref.finalize(group, outlast_callbacks_of, self.abort, backend).atexit = False
         # It writes to a device with `copy_`, so it needs a stage's untracked aliases.
         self.native_dtypes = NO_DTYPES if self.accelerator else self.native_dtypes
+
+    @override
+    def transport(self, group: Any, ledger: Ledger | None) -> Transport:
+        found = super().transport(group, ledger)
+        if isinstance(found, BelowKernel) and not any(map(switches.is_set, switches.OF_HOOKS)):
+            return TransferShortcut(group, self.device_type, found)
+        return found
 
     @override
     @classmethod
@@ -116,7 +128,7 @@ class Gloo(Backend):
         self, works: Sequence[Any], step: Step, stage: Stage | None, is_checked: bool
     ) -> Any:
         if step[0] in ops.TRANSFERS:
-            return Transfer(works[0], stage or NOTHING_STAGED, step[0] is ops.SEND, self.timeout)
+            return Transfer(works, stage or NOTHING_STAGED, step[0] is ops.SEND, self.timeout)
         if stage is None or step[0] is ops.BARRIER:
             # A mismatch ends its `wait()`, with an error that needs explaining.
             return CheckedWork(works) if is_checked else works[0]

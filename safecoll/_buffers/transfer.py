@@ -16,6 +16,7 @@ import queue
 import sys
 import threading
 import time
+from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -38,14 +39,15 @@ class _Message:
     # Empty until it has ended, and then None or its error.
     ending: tuple[BaseException | None, ...] = ()
     _outcome: concurrent.futures.Future[None] | None = None
+    _is_unclaimed = True
 
     def __init__(self, work: Any, stage: Stage, is_send: bool) -> None:
         self.work, self.stage, self.is_send = work, stage, is_send
-        self._claims = iter((True,))  # Cheaper to make than a lock.
 
     def claim(self) -> bool:
         """True for exactly one caller, who must then call `complete`."""
-        return next(self._claims, False)
+        is_first, self._is_unclaimed = self._is_unclaimed, False  # No other thread runs within it.
+        return is_first
 
     @property
     def outcome(self) -> concurrent.futures.Future[None]:
@@ -169,9 +171,11 @@ if hasattr(os, "register_at_fork"):
 
 
 class Transfer(Handle):
-    def __init__(self, work: Any, stage: Stage, is_send: bool, timeout: timedelta) -> None:
-        super().__init__([work], stage)
-        self._message, self._group_timeout = _Message(work, stage, is_send), timeout
+    def __init__(
+        self, works: Sequence[Any], stage: Stage, is_send: bool, timeout: timedelta
+    ) -> None:
+        super().__init__(works, stage)
+        self._message, self._group_timeout = _Message(works[0], stage, is_send), timeout
 
     @override
     def wait(self, timeout: timedelta = NO_TIMEOUT) -> bool:

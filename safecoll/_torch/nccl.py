@@ -8,28 +8,14 @@ import threading
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple, SupportsInt
 
-from safecoll._torch import VERSION, C, groups, untyped_torch
+from safecoll._torch import VERSION, C, groups, switches, untyped_torch
 from safecoll._torch.listening import Listener, listen
+from safecoll._torch.switches import is_set
 
 PREMULTIPLIES_BFLOAT16 = VERSION >= (2, 14, 1)
 SHOWS_COMMUNICATOR = VERSION >= (2, 8)
 # These backends work on the group's bound device, whatever a barrier's `device_ids` say.
 ONE_DEVICE_BACKENDS = ("nccl2", "nccl-lazy")
-# Each asks for something that only torch's backend does.
-_BACKEND_SWITCHES = (
-    "TORCH_NCCL_BLOCKING_WAIT",
-    "NCCL_BLOCKING_WAIT",
-    "TORCH_NCCL_NAN_CHECK",
-    "TORCH_DIST_NAN_CHECK",
-    "ENABLE_INTRA_NODE_COMM",
-)
-# Each shows that someone reads torch's own record of calls.
-_RECORDER_SETTINGS = (
-    *("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE", "TORCH_NCCL_DUMP_ON_TIMEOUT"),
-    *("TORCH_FR_DUMP_TEMP_FILE", "TORCH_NCCL_DEBUG_INFO_TEMP_FILE"),
-    *("TORCH_NCCL_DEBUG_INFO_PIPE_FILE", "TORCH_NCCL_DESYNC_DEBUG", "NCCL_DESYNC_DEBUG"),
-    *("TORCH_NCCL_ENABLE_TIMING", "KINETO_USE_DAEMON"),
-)
 LIBRARY_THAT_CALLS_NCCL = "libtorch_cuda.so"
 
 
@@ -61,8 +47,8 @@ def internals(group: Any) -> Internals:
         raise OSError("torch before 2.8 does not show its communicator")
     if type(backend).__name__ == "_ProcessGroupWrapper":
         raise OSError("TORCH_DISTRIBUTED_DEBUG is DETAIL")
-    for variable in _BACKEND_SWITCHES:
-        if _is_set(variable):
+    for variable in switches.OF_THE_NCCL_BACKEND:
+        if is_set(variable):
             raise OSError(f"{variable} is set")
     if name not in ("nccl", *ONE_DEVICE_BACKENDS) or not hasattr(backend, "_comm_ptr"):
         raise OSError(f"this torch's {name} backend does not show its communicator")
@@ -84,13 +70,9 @@ def loss_by_going_direct(group: Any) -> str | None:
         0,
         "0",
     )
-    if not is_blocking or _is_set("TORCH_NCCL_USE_COMM_NONBLOCKING"):
+    if not is_blocking or is_set("TORCH_NCCL_USE_COMM_NONBLOCKING"):
         return "the communicator is non-blocking"
-    return next((f"{name} is set" for name in _RECORDER_SETTINGS if _is_set(name)), None)
-
-
-def _is_set(variable: str) -> bool:
-    return os.environ.get(variable, "").strip().lower() not in ("", "0", "n", "no", "f", "false")
+    return next((f"{name} is set" for name in switches.OF_THE_RECORDER if is_set(name)), None)
 
 
 def version() -> tuple[int, ...]:

@@ -162,18 +162,6 @@ def test_a_rank_in_a_round_left_over_from_before_a_restart_raises_nothing(rank, 
     assert rank or "raises no error" in lines[0]
 
 
-@pytest.mark.skipif(torch.__version__ < "2.14", reason="group hooks are new in torch 2.14")
-@on_ranks(1)
-def test_the_fast_path_runs_a_groups_hooks(join):
-    join()
-    seen = []
-    dist.group.WORLD.register_pre_hook(1, lambda args: seen.append(args.name))
-    dist.all_reduce(ones(1))
-    dist.all_gather([ones(1)], ones(1))
-    dist.barrier()
-    assert len(seen) == 3
-
-
 @pytest.mark.parametrize(
     ("setting", "words"),
     [

@@ -216,11 +216,13 @@ class Ledger(Alarm):
             self._lane.words[(self.lane_key + self.count) % WORDS] = 0
             self.count, self.retractions = self.count - 1, self.retractions + 1
 
-    def latest(self, step: Step) -> tuple[Any, ...] | None:
-        """The fields of the `Issued` that was recorded for a step which has just been sent."""
+    def issued(self, step: Step, receipt: Sequence[Any]) -> tuple[Any, ...] | None:
+        """The fields of the `Issued` of a call just sent. With no receipt, the kernel has it."""
+        if type(receipt[0]) is tuple:
+            return receipt[0]
         if step[0] not in TRANSFERS:
-            event = self.event_at(self.count)
-            return (self.key, event, self.count, None, 0) if event else None
+            event = self.event_at(number := receipt[0] or self.count)
+            return (self.key, event, number, None, 0) if event else None
         transfers = self.transfers
         return transfers.latest(step[0] is SEND, step[3], step[1][-1]) if transfers else None
 
@@ -277,7 +279,7 @@ class Ledger(Alarm):
             self.raise_error()
 
     def explain_wait(self, failure: BaseException, issued: tuple[Any, ...] | None) -> None:
-        """`issued` is what `latest` gave."""
+        """`issued` is what the method of that name gave."""
         self.explain(failure, Issued(*issued).peer if issued else None)
 
     def explain(self, failure: BaseException | None = None, peer: int | None = None) -> None:

@@ -117,11 +117,8 @@ class Transfers:
     def counts(self) -> dict[Route, int]:
         return {route: track.count for route, track in self._tracks.copy().items()}
 
-    def latest(self, is_send: bool, peer: int | None, tag: int) -> Any:
-        """The fields of an `Issued`, or None."""
+    def latest(self, is_send: bool, peer: int | None, tag: int) -> Issued | None:
         route = self._route(is_send, peer, tag)
-        if self._recent and (fields := self._recent[-1])[3] == route:
-            return fields
         return next((each for each in self._newest_first() if each.route == route), None)
 
     def last(self, count: int) -> list[Issued]:

@@ -15,7 +15,7 @@ from safecoll._backends.gloo import Gloo
 from safecoll._backends.nccl import Nccl
 from safecoll._backends.transport import Transport
 from safecoll._buffers.forms import Form
-from safecoll._buffers.staging import Stage
+from safecoll._buffers.staging import NOTHING_STAGED, Stage
 from safecoll._buffers.work import Handle, RegisteredWork, finish_copies
 from safecoll._checks.monitor import session
 from safecoll._checks.record.fingerprint import Fingerprint
@@ -33,7 +33,7 @@ class Staged:
     """What a call off the fast path adds: all of its steps, its copies, and perhaps a transport."""
 
     steps: Sequence[Step]
-    stage: Stage
+    stage: Stage = NOTHING_STAGED
     transport: Transport | None = None
 
 
@@ -80,10 +80,12 @@ class Communicator:
         subject: Form | Fingerprint | None,
         async_op: bool,
         staged: Staged | None = None,
+        kept: Stage | None = None,
     ) -> Any:
         """Record one call, launch it, and wait or return its handle.
 
         `subject` is its fingerprint, or the form that gives it. None leaves that to the kernel.
+        `kept` is for the handle of a call that is not staged.
         """
         ledger, handle = self.ledger, None
         works: list[Any] = []
@@ -96,18 +98,27 @@ class Communicator:
             if staged is None:
                 self.transport.launch(works, step, async_op)
                 if async_op:
-                    handle = self.handle(works, step, None, receipt)
+                    handle = self.handle(works, step, kept, receipt)
                 elif works[0]:
                     works[0].wait()
             else:
                 handle = self._finish_staged(works, receipt, staged, async_op)
         except BaseException as error:
-            self._undo(error, step, works, receipt, staged, async_op)
+            if not (works and is_interruption(error)):
+                self._undo(error, step, works, receipt)
+                raise
+            # It finishes, as in torch. The handler's error is the one to raise.
+            with contextlib.suppress(RuntimeError):
+                if async_op and staged is None:
+                    self.handle(works, step, kept, receipt)
+                else:
+                    self._finish_staged(works, receipt, staged or Staged([step]), async_op)
             raise
-        if ledger is not None:
-            ledger.is_attended = False
-            if ledger.error:  # An abort may have ended the call as if it had succeeded.
-                ledger.raise_error()
+        finally:
+            if ledger is not None:
+                ledger.is_attended = False
+        if ledger is not None and ledger.error:  # An abort may have ended it as if with success.
+            ledger.raise_error()
         return handle
 
     def _finish_staged(
@@ -136,29 +147,14 @@ class Communicator:
         stage.copy_back()
         return None
 
-    def _undo(
-        self,
-        error: BaseException,
-        step: Step,
-        works: list[Any],
-        receipt: list[Any],
-        staged: Staged | None,
-        async_op: bool,
-    ) -> None:
-        """Take back a call that was not sent. One that a signal cut into finishes, as in torch."""
-        ledger = self.ledger
-        try:
-            if ledger and not (works or groups.is_connection_loss(error)):
+    def _undo(self, error: BaseException, step: Step, works: list[Any], receipt: list[Any]) -> None:
+        """Take back a call that was not sent, and raise the fault behind a failure, if any."""
+        if ledger := self.ledger:
+            if not (works or groups.is_connection_loss(error)):
                 ledger.retract(receipt)
-            if not is_interruption(error):
-                if ledger and isinstance(error, RuntimeError) and "report" not in vars(error):
-                    ledger.explain(error, step[3] if step[0] in TRANSFERS else None)
-            elif works and staged:
-                with contextlib.suppress(RuntimeError):  # The handler's is the one to raise.
-                    self._finish_staged(works, receipt, staged, async_op)
-        finally:
-            if ledger:
-                ledger.is_attended = False
+            is_unexplained = isinstance(error, RuntimeError) and "report" not in vars(error)
+            if is_unexplained and not is_interruption(error):
+                ledger.explain(error, step[3] if step[0] in TRANSFERS else None)
 
     def handle(
         self, works: Sequence[Any], step: Step, stage: Stage | None, receipt: Sequence[Any] = (0,)

@@ -1,5 +1,6 @@
 """A signal handler that raises during a wait leaves the call sent, finished and counted."""
 
+import gc
 import os
 import signal
 import time
@@ -10,12 +11,10 @@ import torch.distributed as torch_dist
 from torch import ones, zeros
 
 import safecoll as dist
-from tests.ranks import on_ranks, record_log
-
-
-class Subclass(torch.Tensor):
-    pass
-
+from safecoll._buffers.transfer import _background
+from tests import interruptions
+from tests.interruptions import Subclass
+from tests.ranks import eventually, on_ranks, record_log
 
 # Each leaves 2 in the first column of rank 0's matrix of ones. `side` is 1 on its peer.
 CALLS = {
@@ -123,3 +122,12 @@ def test_a_handler_may_make_calls_of_its_own(rank, join):
         dist.all_reduce(ones(1), group=own)
     signal.setitimer(signal.ITIMER_REAL, 0)
     assert handled
+
+
+@pytest.mark.slow
+@on_ranks(2, timeout=120)
+def test_a_call_is_finished_exactly_if_it_is_counted_at_every_place(rank, join):
+    join()
+    interruptions.assert_each_is_finished_exactly_if_counted(rank, "cpu")
+    gc.collect()
+    eventually(lambda: not _background._open)

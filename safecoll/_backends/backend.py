@@ -19,7 +19,7 @@ from safecoll._backends.transport import (
 from safecoll._buffers import pending, reductions
 from safecoll._buffers.layout import WIRE_DTYPES
 from safecoll._buffers.reductions import Reduction
-from safecoll._buffers.staging import Stage, shaped
+from safecoll._buffers.staging import Stage, Unstaged, shaped
 from safecoll._buffers.work import Handle, PendingCopies, QueuedHandle, QueuedTransfer
 from safecoll._torch import devices, groups
 from safecoll._torch import operations as ops
@@ -167,7 +167,7 @@ class Backend:
     ) -> Any:
         """What an async call returns."""
         if stage is None and step[0] is ops.SEND:
-            stage = Stage.around(step[1][0][0], is_written=False)
+            stage = Unstaged(step[1][0][0], is_written=False)
         if stage is None or step[0] is ops.BARRIER:
             return works[0]
         if not self.accelerator:

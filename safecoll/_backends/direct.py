@@ -120,11 +120,11 @@ class Direct(Shortcut):
                 if not self._deadline.is_lit:
                     self._deadline.light()
             try:
-                for result in starmap(*bound):
-                    works.append(result)  # Success is 0.
+                for result in starmap(*bound):  # noqa: B007
+                    works.append(None)
             finally:
-                if result:
-                    self._settle(works, next(iter(symbols)))
+                if result:  # Success is 0.
+                    self._settle(works, result, next(iter(symbols)))
         finally:
             if track and (result := track.write_mark(track.count & MASK, 0)):
                 self._mark_again(result, track)
@@ -187,10 +187,10 @@ class Direct(Shortcut):
         self.detour, self._calls = f"the self-check failed: {error}", {}
         log.info("safecoll: NCCL calls go through torch, because %s.", self.detour)
 
-    def _settle(self, works: list[Any], symbol: str) -> None:
-        """Raise the error in `works`. A non-blocking communicator may need time to queue a call."""
-        result = works[-1]
-        works[-1:] = [None] * (result == IN_PROGRESS)
+    def _settle(self, works: list[Any], result: int, symbol: str) -> None:
+        """Raise a call's error. A non-blocking communicator may need time to queue the call."""
+        if result != IN_PROGRESS:
+            works.pop()
         start = time.monotonic()
         while result == IN_PROGRESS:
             waited = time.monotonic() - start

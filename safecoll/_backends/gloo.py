@@ -15,9 +15,9 @@ from safecoll._backends.shortcut import TransferShortcut
 from safecoll._backends.transport import BelowKernel, Transport
 from safecoll._buffers.pending import outlast_callbacks_of
 from safecoll._buffers.reductions import Reduction
-from safecoll._buffers.staging import Stage
+from safecoll._buffers.staging import NOTHING_STAGED, Stage
 from safecoll._buffers.transfer import Transfer
-from safecoll._buffers.work import NOTHING_STAGED, CheckedWork, DeviceHandle, Handle
+from safecoll._buffers.work import CheckedWork, DeviceHandle, Handle
 from safecoll._torch import groups, switches
 from safecoll._torch import operations as ops
 from safecoll._torch.operations import Operation, Step

@@ -13,7 +13,7 @@ from safecoll._backends.backend import Backend
 from safecoll._backends.transport import Transport
 from safecoll._buffers import reductions
 from safecoll._buffers.reductions import Reduction
-from safecoll._buffers.staging import Stage
+from safecoll._buffers.staging import Stage, Unstaged
 from safecoll._config import settings
 from safecoll._errors import log
 from safecoll._torch import nccl
@@ -91,5 +91,5 @@ class Nccl(Backend):
         operation, buffers, *_ = step
         if stage is None and operation in (ops.GATHER, ops.SCATTER) and not all(buffers):
             # Off the root, its own future can hold a false error.
-            stage = Stage.around(max(buffers, key=len)[0], is_written=operation is ops.SCATTER)
+            stage = Unstaged(max(buffers, key=len)[0], is_written=operation is ops.SCATTER)
         return super().handle(works, step, stage, is_checked)

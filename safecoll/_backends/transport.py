@@ -146,14 +146,21 @@ class TorchFunctions(Transport):
 
     @override
     def launch(self, works: list[Any], step: Step, async_op: bool) -> None:
-        before, call = len(works), functools.partial(self._call, step, async_op)
+        before = len(works)
         try:
             if self._fingerprint:  # The steps after the first are parts of a recorded call.
-                returned = Announcement(works, None if works else self._fingerprint).around(call)
+                announcement = Announcement(works, None if works else self._fingerprint)
+                announcement.around(self._send, works, step, async_op)
             else:
-                returned = call()
+                self._send(works, step, async_op)
         except BaseException as error:
             works += frames.works_left_by(error) if len(works) == before else []
+            raise
+
+    def _send(self, works: list[Any], step: Step, async_op: bool) -> None:
+        try:
+            returned = self._call(step, async_op)
+        except Exception as error:
             if not dispatcher.is_only_unable_to_fake(error):
                 raise
             returned = Handle([]) if async_op else None

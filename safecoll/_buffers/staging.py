@@ -12,7 +12,6 @@ from functools import partial
 
 import torch
 from torch import Tensor
-from typing_extensions import Self
 
 from safecoll._buffers.layout import WIRE_DTYPES, is_row_major, is_tracked
 from safecoll._buffers.overlap import Region, overlap, region_of
@@ -31,6 +30,8 @@ class Stage:
     that must precede the call, and `copy_back()` those that follow it.
     """
 
+    _first_bytes = 0, b""
+
     def __init__(
         self,
         call: str,
@@ -45,17 +46,8 @@ class Stage:
         self._write_backs: list[Callable[[], object]] = []
         self._undone = iter(self._write_backs)
         self._lock = threading.RLock()
-        self.has_changed: Callable[[], bool] = bool
         self.results: list[Tensor] = []
         self.tensors: list[Tensor] = []
-
-    @classmethod
-    def around(cls, tensor: Tensor, is_written: bool) -> Self:
-        """For a handle of a safe tensor, which needs no copy."""
-        stage = cls("")
-        stage.tensors.append(tensor)
-        stage.results += [tensor] * is_written
-        return stage
 
     def updated_view(self, tensor: Tensor) -> Tensor:
         """As `updated`, in a call that is waited for, for a tensor whose form has a `copied`."""
@@ -136,9 +128,12 @@ class Stage:
     def note_first_bytes(self, buffer: Tensor, is_plain: bool = False) -> None:
         """Remember how a receive's buffer begins, for `has_changed` to tell when data comes."""
         if buffer.is_cpu and (is_plain or owns_plain_memory(buffer)):
-            read = partial(ctypes.string_at, buffer.data_ptr(), min(buffer.nbytes, 64))
-            first = read()
-            self.has_changed = lambda: read() != first
+            address, size = buffer.data_ptr(), buffer.nbytes
+            self._first_bytes = address, ctypes.string_at(address, 64 if size > 64 else size)
+
+    def has_changed(self) -> bool:
+        address, first = self._first_bytes
+        return bool(first) and ctypes.string_at(address, len(first)) != first
 
     def absorb(self, other: Stage) -> None:
         """Take over another stage, for calls that finish as one."""
@@ -250,6 +245,18 @@ class Stage:
             reason = f"its strides are {tensor.stride()}"
         described = f"{name} ({tensor.dtype}, {list(tensor.shape)})"
         log.debug("%s copied %s because %s, at %s", self._call, described, reason, user_line())
+
+
+NOTHING_STAGED = Stage("")
+
+
+class Unstaged(Stage):
+    """What a handle needs to know of a safe tensor, which is never copied."""
+
+    _write_backs, _undone = NOTHING_STAGED._write_backs, NOTHING_STAGED._undone
+
+    def __init__(self, tensor: Tensor, is_written: bool) -> None:
+        self.tensors, self.results = [tensor], [tensor] if is_written else []
 
 
 def shaped(buffer: Tensor, shape: Sequence[int]) -> Tensor:

@@ -16,6 +16,7 @@ import queue
 import sys
 import threading
 import time
+import weakref
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
@@ -39,15 +40,12 @@ class _Message:
     # Empty until it has ended, and then None or its error.
     ending: tuple[BaseException | None, ...] = ()
     _outcome: concurrent.futures.Future[None] | None = None
-    _is_unclaimed = True
+    # Whoever clears it makes the one wait. Python runs no other thread or signal handler between a
+    # test and an assignment.
+    is_unclaimed = True
 
     def __init__(self, work: Any, stage: Stage, is_send: bool) -> None:
         self.work, self.stage, self.is_send = work, stage, is_send
-
-    def claim(self) -> bool:
-        """True for exactly one caller, who must then call `complete`."""
-        is_first, self._is_unclaimed = self._is_unclaimed, False  # No other thread runs within it.
-        return is_first
 
     @property
     def outcome(self) -> concurrent.futures.Future[None]:
@@ -57,7 +55,10 @@ class _Message:
         self._tell()
         return found
 
-    def complete(self, timeout: timedelta = NO_TIMEOUT) -> None:
+    def complete(self, timeout: timedelta = NO_TIMEOUT, has_claimed: bool = False) -> None:
+        if not (self.is_unclaimed or has_claimed):
+            return
+        self.is_unclaimed = False
         try:
             self.work.wait(timeout) if timeout else self.work.wait()
             self.stage.copy_back()
@@ -67,7 +68,7 @@ class _Message:
                 self.ending = (error,)
                 return
             if not self.work.is_completed():  # The signal came before the wait, not during it.
-                self.complete(timeout)
+                self.complete(timeout, has_claimed=True)
             elif not self.ending:
                 self.stage.copy_back()
                 self.ending = (None,)
@@ -100,14 +101,18 @@ class _Background:
     def __init__(self) -> None:
         self._open: set[_Message] = set()
         self._queued: dict[_Message, None] = {}
+        self._adopted: weakref.WeakSet[Any] = weakref.WeakSet()
         self._dropped_sends: queue.SimpleQueue[_Message] = queue.SimpleQueue()
         self._has_reaper, self._has_scout = threading.Lock(), threading.Lock()
 
     def start(self, message: _Message) -> None:
         self._queued.pop(message, None)
-        if message.claim():
-            self._open.add(message)
-            _thread.start_new_thread(self._complete, (message,))
+        if message.is_unclaimed:
+            message.is_unclaimed = False
+            try:
+                self._open.add(message)
+            finally:
+                _thread.start_new_thread(self._complete, (message,))
 
     def watch(self, message: _Message) -> None:
         if len(self._open) < _USUAL_THREADS:
@@ -119,9 +124,13 @@ class _Background:
 
     def adopt(self, message: _Message) -> None:
         """Nobody will ask when a dropped send ends, so one thread can serve them all in turn."""
+        if message.work in self._adopted:  # A signal had its caller make a second handle.
+            return
+        self._adopted.add(message.work)
         if not message.is_send:
             self.watch(message)
-        elif message.claim():
+        elif message.is_unclaimed:
+            message.is_unclaimed = False
             self._open.add(message)
             self._dropped_sends.put(message)
             if self._has_reaper.acquire(blocking=False):
@@ -156,7 +165,7 @@ class _Background:
         concurrent.futures.wait([message.outcome for message in left], 1.0)
 
     def _complete(self, message: _Message) -> None:
-        message.complete(_FOREVER)
+        message.complete(_FOREVER, has_claimed=True)
         self._open.discard(message)
 
     def _reap(self) -> None:
@@ -182,7 +191,7 @@ class Transfer(Handle):
         message = self._message
         if timeout:
             _background.start(message)
-        elif message.claim():
+        else:
             message.complete()
         if not message.ending:
             message.wait_for_its_thread(timeout or self._group_timeout)
@@ -197,8 +206,11 @@ class Transfer(Handle):
         return bool(self._message.ending)
 
     def __del__(self) -> None:
-        if not (self._message.ending or sys.is_finalizing()):
-            _background.adopt(self._message)
+        try:
+            if not (self._message.ending or sys.is_finalizing()):
+                _background.adopt(self._message)
+        except AttributeError:  # A signal cut `__init__` short.
+            pass
 
     @override
     def _new_future(self) -> Future:

@@ -17,7 +17,7 @@ from torch import Tensor
 from typing_extensions import override
 
 from safecoll._buffers import pending
-from safecoll._buffers.staging import Stage
+from safecoll._buffers.staging import NOTHING_STAGED, Stage
 from safecoll._errors import is_interruption
 from safecoll._torch import Work, groups
 from safecoll._torch.devices import Accelerator, keep_alive
@@ -28,7 +28,6 @@ Future: TypeAlias = "torch.futures.Future[list[Tensor]]"
 PendingCopies: TypeAlias = "dict[int, weakref.ref[DeviceHandle]]"
 
 _tickets = itertools.count()
-NOTHING_STAGED = Stage("")
 
 
 class Handle(Work):
@@ -38,6 +37,8 @@ class Handle(Work):
     ledger: Any = None
     issued: Any = None
     _future: Future | None = None
+    # A subclass sets it last, so that `__del__` is idle if a signal cuts `__init__` short.
+    _stage = NOTHING_STAGED
 
     def __init__(self, works: Sequence[Any], stage: Stage = NOTHING_STAGED) -> None:
         super().__init__()
@@ -162,11 +163,11 @@ class DeviceHandle(Handle):
     def __init__(
         self, works: Sequence[Any], stage: Stage, accelerator: Accelerator, index: int | None
     ) -> None:
-        super().__init__(works, stage)
         self._accelerator, self._index = accelerator, index
         self._origin = accelerator.stream(index)
         self._copied: Any = None
         self._lock = threading.RLock()
+        super().__init__(works, stage)
 
     @override
     def is_completed(self) -> bool:
@@ -239,9 +240,11 @@ class QueuedHandle(DeviceHandle):
 class QueuedTransfer(QueuedHandle):
     """A send, a receive or a batch of them, which a barrier must not wait for."""
 
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self._noted = pending.note_transfer(self._accelerator, self._works[-1].is_completed)
+    def __init__(
+        self, works: Sequence[Any], stage: Stage, accelerator: Accelerator, index: int | None
+    ) -> None:
+        self._noted = pending.note_transfer(accelerator, works[-1].is_completed)
+        super().__init__(works, stage, accelerator, index)
 
     @override
     def wait(self, timeout: timedelta = NO_TIMEOUT) -> bool:

@@ -12,8 +12,7 @@ from torch import Tensor
 from safecoll._backends.backend import MAX_TAG
 from safecoll._backends.transport import TorchFunctions
 from safecoll._buffers.forms import form_of
-from safecoll._buffers.staging import Stage
-from safecoll._buffers.work import NOTHING_STAGED
+from safecoll._buffers.staging import Unstaged
 from safecoll._checks.record.fingerprint import Fingerprint, of_tensor
 from safecoll._collectives.call import Call, Group, MaybeWork, traced
 from safecoll._collectives.overrides import is_outsider, overridden
@@ -128,11 +127,11 @@ def isend(
     """
     if is_compiling():
         return run_eagerly(isend, tensor, dst, group, tag, group_dst, **kwargs)
-    if "group_src" in kwargs and sys._getframe(1).f_code is c10d.batch_isend_irecv.__code__:
-        group_dst = kwargs.pop("group_src")  # It takes any function but its own isend for irecv.
     fast = None if kwargs else for_safe(group, form := form_of(tensor))
     if fast and (peer := fast.partner(dst, group_dst, tag)) is not None:
         return fast.send((SEND, ([tensor], peer, tag), None, peer), form, True)
+    if "group_src" in kwargs and sys._getframe(1).f_code is c10d.batch_isend_irecv.__code__:
+        group_dst = kwargs.pop("group_src")  # It takes any function but its own isend for irecv.
     if answer := overridden("isend", locals()):
         return answer.value
     return _staged(Call("isend", group, True, kwargs), tensor, dst, group_dst, tag)
@@ -167,9 +166,8 @@ def irecv(
         return run_eagerly(irecv, tensor, src, group, tag, group_src, **kwargs)
     fast = None if kwargs else for_safe(group, form := form_of(tensor))
     if fast and (peer := fast.partner(src, group_src, tag)) is not None:
-        (stage := Stage.around(tensor, is_written=True)).note_first_bytes(tensor, is_plain=True)
-        step = RECV, ([tensor], peer, tag), None, peer
-        return fast.send(step, form, True, Staged([step], stage))
+        (kept := Unstaged(tensor, is_written=True)).note_first_bytes(tensor, is_plain=True)
+        return fast.send((RECV, ([tensor], peer, tag), None, peer), form, True, kept=kept)
     if answer := overridden("irecv", locals()):
         return answer.value
     return _staged(Call("irecv", group, True, kwargs), tensor, src, group_src, tag)
@@ -296,7 +294,7 @@ def batch_isend_irecv(p2p_op_list: Sequence[Any]) -> list[Work]:
     communicator, stages = calls[0].communicator, [call.stage for call in calls]
     functions = TorchFunctions(group, {}, Fingerprint("transfer"))
     step = BATCH, (batch,), None, None
-    communicator.send(step, None, False, Staged([step], NOTHING_STAGED, functions))
+    communicator.send(step, None, False, Staged([step], transport=functions))
     if len(works := functions.returned) == len(calls):
         return [*map(communicator.handle, ([work] for work in works), steps, stages)]
     for stage in stages[1:]:  # NCCL returns one work for the whole batch.

@@ -9,6 +9,7 @@ import torch.distributed as torch_dist
 
 import safecoll as dist
 from safecoll import ReduceOp
+from tests import interruptions
 from tests.gpu.gpus import (
     VISIBLE,
     detour,
@@ -200,3 +201,11 @@ def test_the_self_test_passes_names_its_path_and_proves_the_deadline(path):
     said = 'through torch, because the setting nccl is "torch"' if path else "direct to libnccl, b"
     assert f"Path: {said}" in output.partition("\nnccl ")[2]
     assert ("of 2 s: ok, it ended its process" in output) == (not path)
+
+
+@on_both_paths
+@on_gpus(2, timeout=240)
+def test_a_call_is_finished_exactly_if_it_is_counted_wherever_a_signal_falls(rank, join, path):
+    join()
+    take(path)
+    interruptions.assert_each_is_finished_exactly_if_counted(rank, "cuda")

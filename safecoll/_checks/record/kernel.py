@@ -6,7 +6,7 @@ A kernel at the BackendSelect key, which every call has, records the call and re
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from itertools import starmap
 from threading import get_ident
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -82,20 +82,24 @@ class Announcement:
     """Tells the kernel that safecoll is sending one call on this thread.
 
     With a `fingerprint`, the kernel records that if the call gets as far as the backend. Without
-    one, the call has been recorded. If an exception hides a work, the kernel adds it to `works`.
+    one, the call has been recorded. If an exception hides the call's work, it is added to `works`.
     """
 
     def __init__(self, works: list[Any], fingerprint: Fingerprint | None = None) -> None:
-        self.works, self.fingerprint = works, fingerprint
+        self._works, self.fingerprint = works, fingerprint
+        # The work, once the kernel has sent the call.
+        self.sent: Iterable[Any] = ()
 
-    def around(self, function: Callable[..., Any], *args: Any) -> Any:
+    def around(self, function: Callable[..., Any], *args: Any) -> None:
         """Not a context manager, whose `__exit__` a signal could cut short."""
-        before = _thread.announcement
+        before, count = _thread.announcement, len(self._works)
         try:
             _thread.announcement = self
-            return function(*args)
+            function(*args)
         finally:
             _thread.announcement = before
+            if len(self._works) == count:
+                self._works += self.sent
 
 
 class _Thread(threading.local):
@@ -168,6 +172,8 @@ def _kernel(name: str, operator: dispatcher.Operator, ledger_of: LedgerOf) -> Ca
 
         results: list[Any] = []
         receipt, tag = [0], args[-1] if is_transfer else 0
+        if announced:
+            announced.sent = map(work_in, results)
         try:
             if ledger and found and is_sound:
                 # The dispatcher leaves out arguments that have their defaults.
@@ -182,8 +188,6 @@ def _kernel(name: str, operator: dispatcher.Operator, ledger_of: LedgerOf) -> Ca
         except BaseException:
             if ledger and not results:
                 ledger.retract(receipt)
-            elif announced and results:
-                announced.works.append(work_in(results[0]))
             raise
         if is_transfer and ledger and ledger.device and not announced:
             _thread.batch_device = ledger.device

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import safecoll as dist
+from safecoll._checks.detectors.report import name_ranks
 from tests import job
 from tests.gpu import gpus
 from tests.gpu.gpus import keep_busy, needs_a_gpu, on_both_paths, on_gpus, ones, take
@@ -179,10 +180,29 @@ def test_async_transfers_that_hold_each_other_back_are_explained(order, size):
         pytest.skip("each pair has a communicator of its own")
     statuses, outputs = outputs_of(pass_on_in_one_order, order, size, ranks=size)
     text = "".join(outputs)
-    assert statuses == [1] * size and "The other half of each is queued behind another" in text
+    assert statuses == [1] * size
+    assert f"On {name_ranks(range(size))}, the transfer's other half is queued behind" in text
     assert "only a warning. They seem to wait for each other: rank 0 -> " in text
     for rank in range(size):
         assert re.search(rf"rank {rank} +{order[:3]}\w (from|to) rank .*test_verdicts.py", text)
+
+
+def wait_for_two_that_hold_each_other_back(rank, join):
+    join()
+    dist.all_reduce(ones(1))
+    if rank < 2:
+        pass_on(rank, "mixed").tolist()
+    dist.configure(stall_after=1, fail_after=4)
+    if rank < 2:
+        pass_on(rank, "receives first").tolist()
+    dist.barrier()
+
+
+def test_a_rank_that_only_waits_for_such_transfers_is_not_said_to_have_one():
+    _, outputs = outputs_of(wait_for_two_that_hold_each_other_back, ranks=3)
+    text = "".join(outputs)
+    assert re.search("rank 2 +barrier", text)
+    assert set(re.findall("On (.*), the transfer's other half", text)) == {name_ranks([0, 1])}
 
 
 @pytest.mark.parametrize("order", ["batched", "mixed"])

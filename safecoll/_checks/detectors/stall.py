@@ -5,10 +5,8 @@ from __future__ import annotations
 from safecoll._checks.detectors.deadlock import cycle_in
 from safecoll._checks.detectors.evidence import EVERY_GROUP, Need, Wait
 from safecoll._checks.detectors.graph import Edge, Graph, Lack, Node, rows_of
-from safecoll._checks.detectors.report import Report, section, shown, table
+from safecoll._checks.detectors.report import Report, name_ranks, section, shown, table
 from safecoll._checks.record.events import from_ranges, includes, to_ranges
-
-_CROSSED = "The other half of each is queued behind another. Try: swap data with batch_isend_irecv."
 
 
 def detect(graph: Graph, patience: float, fail_after: float) -> Report | None:
@@ -39,7 +37,7 @@ def detect(graph: Graph, patience: float, fail_after: float) -> Report | None:
     lines = [
         f"ranks have been waiting for over {_rounded(seconds, patience)} s. Waiting:",
         *table(rows),
-        *[_CROSSED] * bool(graph.crossed),
+        *_of_crossed_transfers(graph, rows),
         *section("Not arrived:", {rank: (_state_of(graph, node),) for rank, node in late.items()}),
         f"That is longer than fail_after ({fail_after:g} s), so every rank stops."
         if is_fatal
@@ -49,6 +47,17 @@ def detect(graph: Graph, patience: float, fail_after: float) -> Report | None:
     report = Report("stall", "\n".join(lines), ranks, suspects)
     frozen = tuple(rank for rank, each in evidence.silent.items() if not each.departure)
     return report._replace(keys=(EVERY_GROUP,), frozen=frozen) if is_fatal else report
+
+
+def _of_crossed_transfers(graph: Graph, rows: dict[int, tuple[str, ...]]) -> list[str]:
+    """Said only of the ranks whose row shows one."""
+    edges = [edge for edge in graph.edges if edge.need in graph.crossed.get(edge.node.rank, ())]
+    if not (ranks := {e.node.rank for e in edges if rows.get(e.node.rank) == e.cells()}):
+        return []
+    return [
+        f"On {name_ranks(sorted(ranks))}, the transfer's other half is queued behind another. "
+        "Try: swap data with batch_isend_irecv."
+    ]
 
 
 def _rounded(seconds: float, patience: float) -> str:

@@ -44,7 +44,7 @@ def text_of(issued: Issued, ledger: Ledger) -> str:
     return str(as_users_see_it(fingerprint.spelled_out(issued.call), ledger.members))
 
 
-def need_of(issued: Issued, ledger: Ledger) -> Need:
+def need_of(issued: Issued, ledger: Ledger, on_a_stream: bool = False) -> Need:
     call, ranks, counter = issued.call, ledger.ranges, ledger.key
     if issued.route:
         peers = (
@@ -56,7 +56,8 @@ def need_of(issued: Issued, ledger: Ledger) -> Need:
         ranks = to_ranges(rank for run in fingerprint.runs_of(call) for rank in run)
     takes_all = call.call in _TAKING_ALL and call.numel != 0
     about = ledger.key, ledger.title, ranks, counter, issued.number, text_of(issued, ledger)
-    return Need(*about, str(issued.event.site), takes_all, ledger.device is not None)
+    held = _held_back_by(issued, ledger) if on_a_stream else ()
+    return Need(*about, str(issued.event.site), takes_all, ledger.device is not None, held)
 
 
 def _held_back_by(issued: Issued, ledger: Ledger) -> tuple[tuple[str, int], ...]:
@@ -146,19 +147,16 @@ class Waits:
             if is_comparable and (latest := latest_on(ledger)):
                 yield (ledger.key, latest.number), _Seen(ledger, [latest])
 
-    def _needs(self, calls: Sequence[Issued]) -> tuple[Need, ...]:
+    def _needs(self, calls: Sequence[Issued], on_a_stream: bool = False) -> tuple[Need, ...]:
         known = [(call, self._ledgers.get(call.key)) for call in calls]
-        return tuple(need_of(call, ledger) for call, ledger in known if ledger)
+        return tuple(need_of(call, ledger, on_a_stream) for call, ledger in known if ledger)
 
     def _described(self, seen: _Seen, seconds: float) -> Wait:
-        subject, needs = seen.subject, self._needs(seen.calls)
+        subject, needs = seen.subject, self._needs(seen.calls, isinstance(seen.subject, Position))
         where = needs[0].site if needs else ""
         if isinstance(subject, Ledger):
             return Wait("ahead", needs, where, seconds)
         if isinstance(subject, Position):
-            calls = [call for call in seen.calls if call.key in self._ledgers]
-            behind = [_held_back_by(call, self._ledgers[call.key]) for call in calls]
-            needs = tuple(n._replace(holds_back=b) for n, b in zip(needs, behind, strict=True))
             # A send or a broadcast may have ended without its peers, and no later mark shows that.
             is_certain = all(need.takes_all for need in needs)
             unreached = next(iter(self._needs(subject.unreached[:1])), None)

@@ -137,7 +137,7 @@ def _kernel(name: str, operator: dispatcher.Operator, ledger_of: LedgerOf) -> Ca
     group_at, async_at = names.index("process_group"), [*names, "async_op"].index("async_op")
     has_op, root_at = "reduce_op" in names, "root_rank" in names and names.index("root_rank")
     seen_ops = dispatcher.seen_boxed_ops if has_op else None
-    has_one_list = group_at == 1 and name != "barrier"
+    has_one_list, has_splits = group_at == 1 and name != "barrier", name == "alltoall_base_"
     # By ledger, op, root and forms: a sound call's fingerprint, and the keys that it goes on with.
     known: dict[tuple[Any, ...], tuple[Fingerprint, Any]] = {}
 
@@ -152,8 +152,8 @@ def _kernel(name: str, operator: dispatcher.Operator, ledger_of: LedgerOf) -> Ca
             seen_ops.setdefault(op, args[group_at + 1])
         tensors = args[0] if has_one_list else _flat(args[:group_at])
         if tensors and (not announced or announced.fingerprint):
-            forms = (form_of(tensors[0]),) if len(tensors) == 1 else tuple(map(form_of, tensors))
-            device_type = tensors[0].device.type if forms[0] is UNUSUAL else forms[0].device_type
+            form = form_of(tensors[0])
+            device_type = tensors[0].device.type if form is UNUSUAL else form.device_type
             ledger = ledger_of(unbox_group(args[group_at]), device_type)
         if not ledger:
             pass
@@ -161,14 +161,18 @@ def _kernel(name: str, operator: dispatcher.Operator, ledger_of: LedgerOf) -> Ca
             found, is_sound = _inspect_transfer(name, args, tensors[0], ledger)
         elif announced:
             found, announced.fingerprint = announced.fingerprint, None
-        elif seen := known.get(signature := (ledger.key, op, root_at and args[root_at], forms)):
-            found, onward = seen
-        else:
+        elif has_splits:
             found, is_sound = _inspect(name, args, op, tensors, ledger)
-            if found and is_sound and name != "alltoall_base_" and UNUSUAL not in forms:
-                if len(known) >= _MAX_KNOWN_CALLS:
-                    known.clear()
-                known[signature] = found, keys & below
+        else:
+            forms = (form,) if len(tensors) == 1 else (form, *map(form_of, tensors[1:]))
+            if seen := known.get(signature := (ledger.key, op, root_at and args[root_at], forms)):
+                found, onward = seen
+            else:
+                found, is_sound = _inspect(name, args, op, tensors, ledger)
+                if found and is_sound and UNUSUAL not in forms:
+                    if len(known) >= _MAX_KNOWN_CALLS:
+                        known.clear()
+                    known[signature] = found, keys & below
 
         results: list[Any] = []
         receipt, tag = [0], args[-1] if is_transfer else 0

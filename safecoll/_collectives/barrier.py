@@ -80,7 +80,7 @@ def barrier(
     if fast and fast.backend.is_only_backend:
         return fast.send(_step("cpu", None, (), bool(async_op)), found, async_op)
 
-    if is_outsider("barrier", group):
+    if group is not None and is_outsider("barrier", group):
         return None
     group = resolve_group("barrier", group)
     if not is_usual:
@@ -89,10 +89,10 @@ def barrier(
     indices = tuple(device_ids or ())
     backend = (communicator := _communicator_for(group, indices)).backend
     accelerator = backend.accelerator or accelerator
-    own = _own_devices(accelerator, group, indices) if accelerator else ()
-    index, named = _place(backend, group, indices, own) if backend.accelerator else (None, ())
-    where = backend.device_type, index, named, bool(async_op)
-    step = _new_step(*where, **kwargs) if kwargs else _step(*where)
+    own, index, named = _place(backend, accelerator, group, indices)
+    step = _step(backend.device_type, index, named, bool(async_op))
+    if kwargs:
+        step = _new_step(backend.device_type, index, named, bool(async_op), **kwargs)
     if communicator.is_debugged:
         from safecoll._checks.record import in_flight
 
@@ -164,21 +164,25 @@ def _check(device_ids: Any, timeout: Any, kwargs: dict[str, Any]) -> None:
         raise TypeError(f"barrier: timeout is {timeout!r}. Pass a datetime.timedelta.")
 
 
-def _own_devices(accelerator: Accelerator, group: Any, indices: Indices) -> Indices:
+def _place(
+    backend: Backend, accelerator: Accelerator | None, group: Any, indices: Indices
+) -> tuple[Indices, int | None, Indices]:
+    """This rank's devices, that on which the barrier really runs, and those to tell the backend."""
+    if not accelerator:
+        return (), None, ()
     if indices and not all(0 <= index < accelerator.count() for index in indices):
         raise ValueError(
             f"barrier: device_ids is {list(indices)}. Pass indices below {accelerator.count()}."
         )
-    return indices or (own_device.device_index(accelerator, group),)
-
-
-def _place(backend: Backend, group: Any, indices: Indices, own: Indices) -> tuple[int, Indices]:
-    """The device on which the barrier really runs, and those to name to the backend."""
-    assert backend.accelerator
-    if indices and backend.has_one_device:
-        indices, own = (), _own_devices(backend.accelerator, group, ())
-    is_named = indices or not own_device.backend_knows_better(backend.accelerator, group)
-    return own[0], own if is_named else ()
+    if not backend.accelerator:
+        return indices or (own_device.device_index(accelerator, group),), None, ()
+    if indices and not backend.has_one_device:
+        return indices, indices[0], indices
+    if (index := own_device.bound_index(accelerator, group)) is not None:
+        return indices or (index,), index, (index,)
+    index = own_device.device_index(accelerator, group)
+    is_left_open = own_device.backend_knows_better(accelerator, group)
+    return indices or (index,), index, () if is_left_open else (index,)
 
 
 def _communicator_for(group: Any, device_ids: Indices) -> Communicator:

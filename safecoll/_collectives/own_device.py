@@ -15,13 +15,15 @@ from safecoll._torch import c10d, groups
 from safecoll._torch.devices import Accelerator
 
 
+def bound_index(accelerator: Accelerator, group: Any) -> int | None:
+    return _index_of(getattr(group, "bound_device_id", None), accelerator)
+
+
 def device_index(accelerator: Accelerator, group: Any) -> int:
     """A bound device, else the one that this rank works on."""
-    index = _index_of(getattr(group, "bound_device_id", None), accelerator)
-    if index is None:
-        index = _index_of(getattr(c10d.GroupMember.WORLD, "bound_device_id", None), accelerator)
-    if index is not None:
-        return index
+    for each in (group, c10d.GroupMember.WORLD):
+        if (index := bound_index(accelerator, each)) is not None:
+            return index
 
     # Device 0 is current until the program chooses one, so alone it proves nothing.
     if accelerator.is_in_use() and (current := accelerator.current()):
@@ -43,11 +45,8 @@ def _used_devices(accelerator: Accelerator) -> list[int]:
 
 def backend_knows_better(accelerator: Accelerator, group: Any) -> bool:
     """With several devices in use, a wrong guess would have one rank open a new communicator."""
-    return (
-        getattr(group, "bound_device_id", None) is None
-        and len(_used_devices(accelerator)) > 1
-        and groups.has_run_a_collective(group, accelerator.type)
-    )
+    has_several = len(_used_devices(accelerator)) > 1
+    return has_several and groups.has_run_a_collective(group, accelerator.type)
 
 
 def finish_device_work(

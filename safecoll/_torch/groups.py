@@ -38,7 +38,8 @@ def binding_to(device: torch.device) -> dict[str, Any]:
 
 
 def default_group() -> Any:
-    return c10d._get_default_group()
+    found = world._default_pg if c10d_names[WORLD] is world else None
+    return c10d._get_default_group() if found is None else found
 
 
 def group_named(name: str) -> Any:

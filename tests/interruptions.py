@@ -1,4 +1,4 @@
-"""Raises in a call at each place in turn where Python could run a signal handler."""
+"""Interrupts a call at each place in turn where Python could run a signal handler or a thread."""
 
 import contextlib
 import itertools
@@ -54,15 +54,20 @@ def is_in_an_operator(frame):
     return is_a_copy or any("doubles" in code.co_filename for code in callers)
 
 
-def run(call, first):
-    """Raise at the earliest place from `first` on. Returns it, or None if there is none."""
+def raise_interrupt():
+    raise KeyboardInterrupt
+
+
+def run(call, first, interrupt=raise_interrupt):
+    """Interrupt at the earliest place from `first` on. Returns it, or None if there is none."""
     places, reached = itertools.count(), None
 
     def profile(frame, event, _):
         nonlocal reached
         if event in EVENTS and (place := next(places)) >= first and not is_in_an_operator(frame):
             reached = place
-            raise KeyboardInterrupt
+            sys.setprofile(None)
+            interrupt()
 
     with contextlib.suppress(KeyboardInterrupt):
         sys.setprofile(profile)

@@ -60,8 +60,8 @@ class ThroughKernel(Transport):
     def launch(self, works: list[Any], step: Step, async_op: bool) -> None:
         operation, buffers, op, root = _in_place(step) if step[0] is ALL_REDUCE_INTO else step
         arguments = buffers + _options(operation, op, root, async_op)
-        launched = starmap(getattr(self._group(), operation.method), (arguments,))
-        Announcement(works, self._fingerprint).around(works.extend, launched)
+        launched = starmap(getattr(group := self._group(), operation.method), (arguments,))
+        Announcement(group, works, self._fingerprint).around(works.extend, launched)
 
 
 class Methods(Transport):
@@ -149,8 +149,10 @@ class TorchFunctions(Transport):
         before = len(works)
         try:
             if self._fingerprint:  # The steps after the first are parts of a recorded call.
-                announcement = Announcement(works, None if works else self._fingerprint)
-                announcement.around(self._send, works, step, async_op)
+                unrecorded = None if works else self._fingerprint
+                Announcement(self._group, works, unrecorded).around(
+                    self._send, works, step, async_op
+                )
             else:
                 self._send(works, step, async_op)
         except BaseException as error:

@@ -98,14 +98,14 @@ class Session:
 
     def _new_ledger(self, group: Any, device_type: str, backend: str, members: list[int]) -> Ledger:
         identity = f"{group.group_name}/{backend}/{members}"
-        self._uses[identity] += 1  # A destroyed group's name can be used again.
+        use = self._uses[identity] + 1  # A destroyed group's name can be used again.
         device = None if backend == "gloo" else devices.accelerator(device_type)
         waits = self.watchdog.waits
         is_marked = device and "nccl" in backend and device_type == "cuda" and len(members) > 1
         if device and is_marked and not waits.progress:
             waits.progress = Progress(device)
-        ledger = self._by_backend[id(group), backend] = Ledger(
-            f"{identity}/{self._uses[identity]}",
+        ledger = Ledger(
+            f"{identity}/{use}",
             groups.group_title(group),
             members,
             self.channel.board,
@@ -117,6 +117,10 @@ class Session:
         ledger.was_used_unchecked = group in self._used
         ledger.has_one_queue = nccl.has_one_queue(group, backend)
         self._apply_settings_to(ledger, backend)
+        # The lock lets in a signal handler, whose call may have made one.
+        if (found := self._by_backend.setdefault((id(group), backend), ledger)) is not ledger:
+            return found
+        self._uses[identity] = use
         return self._adopted(ledger)
 
     def _adopted(self, ledger: Ledger) -> Ledger:

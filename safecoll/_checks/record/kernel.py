@@ -79,14 +79,14 @@ _FITS: dict[str, Callable[[Any, int, bool], bool]] = {
 
 
 class Announcement:
-    """Tells the kernel that safecoll is sending one call on this thread.
+    """Tells the kernel that this thread's next call on `group` is safecoll's.
 
     With a `fingerprint`, the kernel records that if the call gets as far as the backend. Without
     one, the call has been recorded. If an exception hides the call's work, it is added to `works`.
     """
 
-    def __init__(self, works: list[Any], fingerprint: Fingerprint | None = None) -> None:
-        self._works, self.fingerprint = works, fingerprint
+    def __init__(self, group: Any, works: list[Any], fingerprint: Fingerprint | None) -> None:
+        self.group, self._works, self.fingerprint = group, works, fingerprint
         # The work, once the kernel has sent the call.
         self.sent: Iterable[Any] = ()
 
@@ -146,7 +146,12 @@ def _kernel(name: str, operator: dispatcher.Operator, ledger_of: LedgerOf) -> Ca
 
     def kernel(keys: Any, *args: Any) -> Any:
         _callers.add(get_ident())
-        announced, ledger, found, is_sound, onward = _thread.announcement, None, None, True, None
+        group, ledger, found, is_sound, onward = unbox_group(args[group_at]), None, None, True, None
+        if announced := _thread.announcement:
+            if announced.group is group:
+                _thread.announcement = None
+            else:  # A signal handler's call, perhaps.
+                announced = None
         op = boxed_op_name(args[group_at + 1]) if has_op else None
         if seen_ops is not None:
             seen_ops.setdefault(op, args[group_at + 1])
@@ -154,13 +159,13 @@ def _kernel(name: str, operator: dispatcher.Operator, ledger_of: LedgerOf) -> Ca
         if tensors and (not announced or announced.fingerprint):
             form = form_of(tensors[0])
             device_type = tensors[0].device.type if form is UNUSUAL else form.device_type
-            ledger = ledger_of(unbox_group(args[group_at]), device_type)
+            ledger = ledger_of(group, device_type)
         if not ledger:
             pass
         elif is_transfer:
             found, is_sound = _inspect_transfer(name, args, tensors[0], ledger)
         elif announced:
-            found, announced.fingerprint = announced.fingerprint, None
+            found = announced.fingerprint
         elif has_splits:
             found, is_sound = _inspect(name, args, op, tensors, ledger)
         else:

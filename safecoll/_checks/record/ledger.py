@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import hashlib
 import itertools
@@ -241,10 +242,14 @@ class Ledger(Alarm):
             self.explain()
 
     def _open_transfers(self) -> Transfers:
-        if self.transfers is None:
-            about = self.key, self.lane_key + OF_TRANSFERS, self._label(), self.members
-            self.transfers = Transfers(*about, self._board, pairs_by_tag=self.device is None)
-        return self.transfers
+        about = self.key, self.lane_key + OF_TRANSFERS, self.members, self._board
+        made = Transfers(*about, pairs_by_tag=self.device is None)
+        # Another thread or a signal handler may have been quicker. None runs within this line.
+        self.transfers = found = self.transfers or made
+        if found is made:
+            with contextlib.suppress(OSError):  # Then they are paired as across hosts.
+                made.write_to(self._board.open_lane(made.lane_key, self._label()))
+        return found
 
     def conflict_in(
         self, ours: Issued, theirs: tuple[Fingerprint, str], is_certain: bool
@@ -328,7 +333,7 @@ class Ledger(Alarm):
 
     def _note_replayable(self, event: Event) -> None:
         if event.size_code:
-            self._open_transfers().stop_pairing()
+            (self.transfers or self._open_transfers()).stop_pairing()
         elif len(self.replayable) < _MAX_KNOWN_EVENTS:
             self.replayable.add(event.fingerprint)
 

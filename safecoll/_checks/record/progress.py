@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import itertools
+import threading
 from typing import Any, NamedTuple
 
 from safecoll._checks.record import marks
@@ -29,7 +30,7 @@ class Position(NamedTuple):
 class _Stream:
     def __init__(self, stream: int) -> None:
         self.word, self.count = marks.new_word(), 0
-        self.write = marks.writer(stream, self.word)
+        self.write, self._lock = marks.writer(stream, self.word), threading.RLock()
         # A mark's count, its call, whether it comes before the call itself and not beside a wait
         # for it, and whether the stream waits for the call next.
         self.calls: collections.deque[tuple[int, Any, bool, bool]]
@@ -50,10 +51,11 @@ class _Stream:
         return Position((id(self), landed), awaited, unreached, landed < count)
 
     def mark(self, call: tuple[Any, ...] | None, is_own: bool, is_awaited: bool) -> None:
-        count = self.count + 1
-        if not self.write(count & MASK, 0):  # A thread without a context cannot.
-            self.count = count
-            self.calls.append((count, call, is_own, is_awaited))
+        with self._lock:  # Threads may share a stream, and its marks must land in order.
+            count = self.count + 1
+            if not self.write(count & MASK, 0):  # A thread without a context cannot.
+                self.count = count
+                self.calls.append((count, call, is_own, is_awaited))
 
 
 class Progress:

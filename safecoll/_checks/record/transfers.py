@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import contextlib
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -45,7 +44,6 @@ class Transfers:
         self,
         key: str,
         lane_key: int,
-        label: bytes,
         members: Sequence[int],
         board: Board,
         pairs_by_tag: bool,
@@ -62,8 +60,6 @@ class Transfers:
         self._recent: collections.deque[Any] = collections.deque(maxlen=_REMEMBERED)
         self._tags_from_any: set[int] = set()
         self.write_to(Lane())
-        with contextlib.suppress(OSError):  # Then they are paired as across hosts.
-            self.write_to(board.open_lane(lane_key, label))
 
     def write_to(self, lane: Lane) -> None:
         self._lane = lane

@@ -23,6 +23,7 @@ from safecoll._config import settings
 from safecoll._errors import is_interruption
 from safecoll._torch import groups, pytree
 from safecoll._torch.coalescing import queues
+from safecoll._torch.compiler import run_uncompiled_after_graph_break
 from safecoll._torch.dispatcher import dispatch_modes, is_jit_tracing, is_transforming
 from safecoll._torch.groups import WORLD, c10d_names, registers_works, world
 from safecoll._torch.operations import TRANSFERS, Step
@@ -74,6 +75,7 @@ class Communicator:
         peer = self.peer(global_rank, group_rank)
         return None if peer == self.rank else peer
 
+    @run_uncompiled_after_graph_break
     def send(
         self,
         step: Step,
@@ -199,6 +201,7 @@ def is_intercepted() -> bool:
     return is_traced or c10d_names[WORLD] is not world
 
 
+@run_uncompiled_after_graph_break
 def for_safe(group: Any, form: Form, op: str | None = None) -> Communicator | None:
     """None unless the backend can take such a tensor as it is, and reduce it with `op`."""
     if not form.is_safe or queues or c10d_names[WORLD] is not world or dispatch_modes():

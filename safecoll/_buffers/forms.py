@@ -16,6 +16,7 @@ from torch import Tensor
 
 from safecoll._buffers.layout import PLAIN_TYPES, is_row_major, is_tracked
 from safecoll._buffers.overlap import repeats_elements
+from safecoll._torch.compiler import run_uncompiled_after_graph_break
 from safecoll._torch.dispatcher import has_torch_function, is_jit_tracing, is_transforming
 from safecoll._torch.tensors import likeness_to, owns_plain_memory
 
@@ -51,6 +52,7 @@ _Known = list[tuple[Callable[[Tensor], bool], Form]]
 _known: dict[torch.Size, _Known] = {}
 
 
+@run_uncompiled_after_graph_break
 def form_of(tensor: Any) -> Form:
     if type(tensor) not in PLAIN_TYPES or has_torch_function(tensor):
         return UNUSUAL

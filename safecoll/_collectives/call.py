@@ -22,6 +22,7 @@ from safecoll._collectives.arguments import Arguments
 from safecoll._communicator import Communicator, Staged, is_intercepted
 from safecoll._errors import warn_user
 from safecoll._torch import ProcessGroup, ReduceOp, Work, coalescing, pytree
+from safecoll._torch.compiler import is_tracing, run_eagerly, run_uncompiled_after_graph_break
 from safecoll._torch.dispatcher import has_torch_function
 from safecoll._torch.operations import COALESCIBLE, Step
 from safecoll._torch.tensors import owns_plain_memory
@@ -35,10 +36,13 @@ Ready: TypeAlias = tuple[Communicator, Step, Form]
 _warned_of_truncation = False
 
 
+@run_uncompiled_after_graph_break
 def traced(
     function: Any, written: str, args: tuple[Any, ...], unknown: dict[str, Any], **keywords: Any
 ) -> Any:
     """Stands for `function(*args, **keywords, **unknown)`, which writes to `written`."""
+    if not is_tracing():  # Dynamo has given up on this call.
+        return run_eagerly(function, *args, **keywords, **unknown)
     from safecoll import _compile  # Importing it registers operators.
 
     return _compile.trace(function, written, args, keywords, unknown)

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from safecoll._collectives.call import Group
-from safecoll._torch.compiler import is_compiling, run_eagerly
+from safecoll._torch.compiler import is_compiling, run_eagerly, run_uncompiled_after_graph_break
 
 
+@run_uncompiled_after_graph_break
 def assert_same(value: object, group: Group = None, *, name: str | None = None) -> None:
     """Check that every rank holds the same value, bit for bit. All of them must call it.
 
@@ -29,6 +30,7 @@ def assert_same(value: object, group: Group = None, *, name: str | None = None) 
     return assertions.assert_same(value, group, name)
 
 
+@run_uncompiled_after_graph_break
 def assert_distinct(batch: object, group: Group = None, *, name: str | None = None) -> None:
     """Check that no two ranks hold the same whole value, as with a forgotten sampler or seed.
 

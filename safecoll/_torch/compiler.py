@@ -2,27 +2,41 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 
 from safecoll._torch import VERSION, C, ReduceOp, untyped_torch
 
 _R = TypeVar("_R")
+_F = TypeVar("_F", bound=Callable[..., Any])
+_frames = C._dynamo.eval_frame
 
 # Earlier versions keep a whole function out of CUDA graphs if it has a CPU tensor.
 UNSAFE_IN_CUDA_GRAPHS = tuple(filter(None, [getattr(C.Tag, "cudagraph_unsafe", None)]))
 # Earlier, Inductor moves a collective down to its first use, past others.
 KEEPS_COLLECTIVES_IN_ORDER = VERSION >= (2, 8)
 # Without this, Dynamo goes on to compile the inner frames of a call that it has given up on.
-SKIPS_INNER_FRAMES = hasattr(C._dynamo.eval_frame, "set_code_exec_strategy")
+SKIPS_INNER_FRAMES = hasattr(_frames, "set_code_exec_strategy")
 # By any optimizer and by DDP, which takes seconds.
 IMPORTED_BY_TRAINING = "torch._dynamo"
 collectives: Any = untyped_torch.ops._c10d_functional
 
 # Unlike `torch.compiler.is_compiling`, this is false in a thread that runs while another compiles.
-is_compiling: Callable[[], bool] = torch.compiler.is_dynamo_compiling
+is_tracing: Callable[[], bool] = torch.compiler.is_dynamo_compiling
+
+
+def _is_tracing_or_would_compile_inner_frames() -> bool:
+    if is_tracing():
+        return True
+    _frames.set_eval_frame(callback := _frames.set_eval_frame(None))
+    return bool(callback)
+
+
+# Whether a call must go by `traced` or `run_eagerly`.
+is_compiling = is_tracing if SKIPS_INNER_FRAMES else _is_tracing_or_would_compile_inner_frames
 
 
 def while_tracing(function: Callable[..., _R], *args: Any) -> _R:
@@ -114,9 +128,31 @@ def run_eagerly(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> A
     return function(*args, **kwargs)
 
 
-def run_uncompiled_after_graph_break(function: Callable[..., Any]) -> None:
-    """Stop Dynamo from compiling the function, and what it calls, as frames of their own."""
-    frames = C._dynamo.eval_frame
+def run_uncompiled_after_graph_break(function: _F) -> _F:
+    """Stop Dynamo from compiling the function, and what it calls, as frames of their own.
+
+    Older torch can spare only the function itself, which must then ask `is_compiling`.
+    """
     if SKIPS_INNER_FRAMES:
-        skip = frames._FrameAction.SKIP
-        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+        skip = _frames._FrameAction.SKIP
+        _frames.set_code_exec_strategy(function.__code__, _frames._FrameExecStrategy(skip, skip))
+    else:
+        _frames.skip_code(function.__code__)
+    return function
+
+
+run_uncompiled_after_graph_break(_is_tracing_or_would_compile_inner_frames)
+
+
+def traced_whole_or_eager(function: _F) -> _F:
+    """The same for a function that does not ask. On older torch it costs a frame."""
+    if SKIPS_INNER_FRAMES:
+        return run_uncompiled_after_graph_break(function)
+
+    @functools.wraps(function)
+    def asking(*args: Any, **kwargs: Any) -> Any:
+        if is_compiling() and not is_tracing():
+            return run_eagerly(function, *args, **kwargs)
+        return function(*args, **kwargs)
+
+    return cast("_F", run_uncompiled_after_graph_break(asking))

@@ -22,7 +22,7 @@ from safecoll._buffers.reductions import Op
 from safecoll._collectives.call import Group
 from safecoll._collectives.overrides import is_outsider
 from safecoll._communicator import for_safe
-from safecoll._torch.compiler import is_compiling, run_eagerly
+from safecoll._torch.compiler import is_compiling, run_eagerly, run_uncompiled_after_graph_break
 from safecoll._torch.groups import NON_MEMBER
 from safecoll._torch.operations import ALL_REDUCE_INTO
 from safecoll.functional import _arithmetic as arithmetic
@@ -272,6 +272,7 @@ def gather_cat(
     return joining.cat("gather", data, dst, dim, pad, return_lengths, group)
 
 
+@run_uncompiled_after_graph_break
 def all_to_all(parts: Sequence[Tensor], *, group: Group = None) -> list[Tensor]:
     """Send one tensor to each rank, and return the one that each rank sent here.
 
@@ -298,6 +299,7 @@ def all_to_all(parts: Sequence[Tensor], *, group: Group = None) -> list[Tensor]:
     return routing.exchanged(parts, info_of("all_to_all", group))
 
 
+@run_uncompiled_after_graph_break
 def shift(x: Any, by: int = 1, *, group: Group = None) -> Any:
     """Pass `x` round the ring of ranks, and return what arrives. It cannot deadlock.
 

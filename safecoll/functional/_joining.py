@@ -9,13 +9,14 @@ from torch import Tensor
 
 from safecoll._collectives.call import Group
 from safecoll._collectives.overrides import is_outsider
-from safecoll._torch.compiler import is_compiling, run_eagerly
+from safecoll._torch.compiler import is_compiling, run_eagerly, traced_whole_or_eager
 from safecoll.functional import _agreement as agreement
 from safecoll.functional import _packing as packing
 from safecoll.functional._group_info import GroupInfo, info_of
 from safecoll.functional._primitives import primitive
 
 
+@traced_whole_or_eager
 def cat(
     kind: str, data: Any, dst: int | None, dim: int, pad: Any, with_lengths: bool, group: Group
 ) -> Any:

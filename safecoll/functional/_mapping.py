@@ -8,13 +8,19 @@ from typing import Any
 from torch import Tensor
 
 from safecoll._buffers import reductions
-from safecoll._torch.compiler import is_compiling, run_eagerly
+from safecoll._torch.compiler import (
+    is_compiling,
+    run_eagerly,
+    run_uncompiled_after_graph_break,
+    traced_whole_or_eager,
+)
 from safecoll.functional import _agreement as agreement
 from safecoll.functional import _arithmetic as arithmetic
 from safecoll.functional import _packing as packing
 from safecoll.functional._group_info import GroupInfo
 
 
+@traced_whole_or_eager
 def elementwise(
     call: str, data: Any, info: GroupInfo, send: Callable[[Tensor], Tensor], op: str | None = None
 ) -> Any:
@@ -29,6 +35,7 @@ def elementwise(
     return nested(call, data, info, send_bucket, op)
 
 
+@run_uncompiled_after_graph_break
 def nested(
     call: str,
     data: Any,

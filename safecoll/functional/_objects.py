@@ -12,7 +12,7 @@ from safecoll._checks.record import site
 from safecoll._collectives.call import Group
 from safecoll._collectives.overrides import is_outsider
 from safecoll._errors import with_message
-from safecoll._torch.compiler import is_compiling, run_eagerly
+from safecoll._torch.compiler import is_compiling, run_eagerly, run_uncompiled_after_graph_break
 from safecoll.functional._agreement import exchange, exchange_json
 from safecoll.functional._group_info import GroupInfo, info_of, own_device
 from safecoll.functional._primitives import run
@@ -96,6 +96,7 @@ def _on_own_device(storage: Any, location: str) -> Any:
     )
 
 
+@run_uncompiled_after_graph_break
 def _share(kind: str, value: Any, name: str, rank: int | None, group: Group) -> list[Any]:
     if is_compiling():
         return run_eagerly(_share, kind, value, name, rank, group)  # type: ignore[no-any-return]

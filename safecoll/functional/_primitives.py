@@ -11,13 +11,14 @@ from safecoll._collectives.gather import all_gather_into_tensor, gather
 from safecoll._collectives.reduce import all_reduce, reduce
 from safecoll._collectives.reduce_scatter import reduce_scatter_tensor
 from safecoll._collectives.scatter import broadcast, scatter
-from safecoll._torch.compiler import is_compiling, while_tracing
+from safecoll._torch.compiler import is_compiling, traced_whole_or_eager, while_tracing
 from safecoll.functional._group_info import GroupInfo, carrying_device, info_of
 
 _PAIRS = {"all_gather": "reduce_scatter", "gather": "scatter", "broadcast": "reduce"}
 _ADJOINTS = {"all_reduce": "all_reduce", **_PAIRS, **{b: a for a, b in _PAIRS.items()}}
 
 
+@traced_whole_or_eager
 def primitive(kind: str, tensor: Tensor, info: GroupInfo, op: str = "SUM", root: int = 0) -> Tensor:
     """Gathers add a leading dimension for the ranks, and scatters remove it."""
     if is_compiling():

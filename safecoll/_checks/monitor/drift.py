@@ -17,7 +17,7 @@ from safecoll._checks.monitor.watchdog import Watchdog
 from safecoll._checks.record.replicas import Sampler, Series
 from safecoll._config import settings
 from safecoll._errors import DivergenceError
-from safecoll._torch.compiler import is_compiling, run_eagerly
+from safecoll._torch.compiler import is_compiling, run_eagerly, run_uncompiled_after_graph_break
 
 
 class _Ring:
@@ -55,6 +55,7 @@ class Drift(Examiner):
         self._pid = os.getpid()
         self._hook = register_optimizer_step_post_hook(self._after_step)
 
+    @run_uncompiled_after_graph_break
     def _after_step(self, optimizer: Any, *_: object) -> None:
         if is_compiling():
             run_eagerly(self._after_step, optimizer)

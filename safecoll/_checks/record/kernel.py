@@ -19,6 +19,7 @@ from safecoll._buffers.forms import UNUSUAL, form_of
 from safecoll._checks.record import fingerprint, site
 from safecoll._checks.record.fingerprint import Fingerprint, of_list, of_tensor, of_tensors
 from safecoll._torch import dispatcher, frames, nccl
+from safecoll._torch.compiler import traced_whole_or_eager
 from safecoll._torch.devices import Accelerator
 from safecoll._torch.dispatcher import boxed_op_name, unbox_group
 
@@ -144,6 +145,7 @@ def _kernel(name: str, operator: dispatcher.Operator, ledger_of: LedgerOf) -> Ca
     def work_in(result: Any) -> Any:
         return dispatcher.unbox_work(result[1] if operator.returns_tensors else result)
 
+    @traced_whole_or_eager  # A compiled function's graph break leads here.
     def kernel(keys: Any, *args: Any) -> Any:
         _callers.add(get_ident())
         group, ledger, found, is_sound, onward = unbox_group(args[group_at]), None, None, True, None

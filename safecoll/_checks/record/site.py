@@ -220,7 +220,8 @@ def _name_in_its_class(file: str, name: str, line: int) -> str:
     for module in list(sys.modules.values()):
         names = getattr(module, "__dict__", {})
         if names.get("__file__") == file:
-            for owner in [value for value in names.values() if issubclass(type(value), type)]:
+            values = list(names.values())  # The program's thread may be adding to them.
+            for owner in [value for value in values if issubclass(type(value), type)]:
                 code = getattr(vars(owner).get(name), "__code__", None)
                 if code and code.co_firstlineno == line:
                     return f"{owner.__name__}.{name}"

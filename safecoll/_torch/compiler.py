@@ -131,7 +131,7 @@ def run_eagerly(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> A
 def run_uncompiled_after_graph_break(function: _F) -> _F:
     """Stop Dynamo from compiling the function, and what it calls, as frames of their own.
 
-    Older torch can spare only the function itself, which must then ask `is_compiling`.
+    Older torch can spare only the function itself, so it or its caller must ask `is_compiling`.
     """
     if SKIPS_INNER_FRAMES:
         skip = _frames._FrameAction.SKIP

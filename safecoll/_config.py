@@ -57,12 +57,14 @@ def _one_of(choices: Mapping[str, object]) -> Callable[[str, object], object]:
 def _seconds(name: str, value: Any) -> float:
     if value is False or str(value).strip().lower() == "off":
         return math.inf
-    with contextlib.suppress(TypeError, ValueError):
+    with contextlib.suppress(TypeError, ValueError, OverflowError):
         seconds = value.total_seconds() if isinstance(value, timedelta) else float(value)
         if seconds > 0 and value is not True:
             return seconds
+    is_huge = isinstance(value, int) and abs(value) > sys.float_info.max
+    shown = "out of range" if is_huge else repr(value)
     raise ValueError(
-        f"{name} is {value!r}; use a number of seconds above 0, or off or inf for never."
+        f"{name} is {shown}; use a number of seconds above 0, or off or inf for never."
     )
 
 

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
+import itertools
 import logging
 import os
+import signal
 import sys
 import traceback
 import warnings
@@ -140,10 +143,23 @@ def warn_user(message: str) -> None:
 
 
 def is_interruption(error: BaseException) -> bool:
-    """Whether a signal handler raised it, and not the C or torch code that was running."""
-    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
-    is_ours = frame.f_code.co_filename.startswith(_LIBRARY_FOLDERS)
-    return not (is_ours and isinstance(error, Exception))
+    """Whether a signal handler raised it, and not the backend, store or hook that was called."""
+    if not isinstance(error, Exception):
+        return True
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return any(_is_a_handlers(frame, caller) for caller, frame in itertools.pairwise(frames))
+
+
+def _is_a_handlers(frame: FrameType, caller: FrameType) -> bool:
+    """A handler is given the frame that it interrupts. It may have deleted it, or its own entry."""
+    if frame.f_code.co_filename.startswith(_LIBRARY_FOLDERS):
+        return False
+    _, starred, _, variables = inspect.getargvalues(frame)
+    given = [*variables.values(), *variables.get(starred or "", ())]
+    if any(value is caller for value in given):
+        return True
+    handlers = map(signal.getsignal, signal.valid_signals())
+    return any(getattr(handler, "__code__", None) is frame.f_code for handler in handlers)
 
 
 def say(text: str, level: int = logging.WARNING, label: str = "safecoll") -> bool:

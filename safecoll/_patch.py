@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 import threading
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -15,8 +17,28 @@ from safecoll._collectives.public import SAFE_CALLS
 from safecoll._errors import warn_user
 from safecoll._torch import c10d, compiler, groups, operations, torch_dist
 
+
+def _in_torchs_place(name: str, call: Callable[..., Any]) -> Callable[..., Any]:
+    """The safe call, behind torch's warning if torch has deprecated the name."""
+    message = getattr(getattr(torch_dist, name), "__deprecated__", None)
+    if message is None:
+        return call
+
+    @functools.wraps(call)
+    def deprecated(*args: Any, **kwargs: Any) -> Any:
+        if not compiler.is_tracing():
+            warnings.warn(message, FutureWarning, stacklevel=2)
+        return call(*args, **kwargs)
+
+    deprecated.__module__ = torch_dist.__name__  # Where pickle finds it.
+    compiler.allow_compiling_directly(deprecated)
+    return compiler.run_uncompiled_after_graph_break(deprecated)
+
+
 # Torch's P2POp stays, so that isinstance holds for all of them. It learns to accept our isend.
-_CALLS = {name: call for name, call in SAFE_CALLS.items() if name != "P2POp"}
+_CALLS = {
+    name: _in_torchs_place(name, call) for name, call in SAFE_CALLS.items() if name != "P2POp"
+}
 _ABSENT = object()
 
 _lock = threading.RLock()
@@ -74,6 +96,7 @@ def patch() -> _Scope:
         _replace(vars(c10d), groups.P2P_OP_CHECK, p2p.check_op)
         _keep_originals_compilable()
         patched.update(id(call.__code__) for call in _CALLS.values())
+        patched.update(id(SAFE_CALLS[name].__code__) for name in _CALLS)
         _were_checks_running = session.current is not None
         if c10d.is_initialized():
             session.watch()

@@ -25,7 +25,7 @@ from safecoll._collectives.reduce_scatter import (
 )
 from safecoll._collectives.scatter import broadcast, scatter
 from safecoll._torch import torch_dist
-from safecoll._torch.compiler import run_uncompiled_after_graph_break
+from safecoll._torch.compiler import allow_compiling_directly, run_uncompiled_after_graph_break
 
 __all__ = [
     "P2POp",
@@ -62,3 +62,4 @@ SAFE_CALLS = {name: globals()[name] for name in __all__ if hasattr(torch_dist, n
 for _call in SAFE_CALLS.values():
     if not isinstance(_call, type):
         run_uncompiled_after_graph_break(_call)
+        allow_compiling_directly(_call)

@@ -16,6 +16,7 @@ import time
 import traceback
 import zlib
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 from safecoll._checks.monitor import session
@@ -57,17 +58,18 @@ class Meeting:
     def __init__(self, call: str, per_node: bool, info: GroupInfo) -> None:
         self._call, self.info, self._turns = call, info, 0
         barrier(info.group, name=f"{call} per node" if per_node else call)
-        node = [socket.gethostname(), os.environ.get("GROUP_RANK"), os.environ.get("NODE_RANK")]
-        is_first = os.environ.get("LOCAL_RANK") == "0"
-        own = [secrets.randbits(62), zlib.crc32(repr(node).encode()), is_first]
-        rows = exchange(own, info)
+        is_later = os.environ.get("LOCAL_RANK", "").strip() not in ("", "0")
+        is_first = os.environ.get("LOCAL_RANK", "").strip() == "0"
+        rows = exchange([secrets.randbits(62), _node_id(), is_first, is_later], info)
         self._key = f"safecoll/turn/{rows[0][0]}"
+        # Some launchers give every rank LOCAL_RANK=0, which then says nothing.
+        counting_nodes = {node for _, node, _, is_later_there in rows if is_later_there}
         main_of_node: dict[int, int] = {}
         self._main_of = []
-        for rank, (_, node_id, starts_a_node) in enumerate(rows):
-            if node_id not in main_of_node or starts_a_node:
-                main_of_node[node_id] = rank
-            self._main_of.append(main_of_node[node_id] if per_node else 0)
+        for rank, (_, node, is_first_there, _) in enumerate(rows):
+            if node not in main_of_node or (is_first_there and node in counting_nodes):
+                main_of_node[node] = rank
+            self._main_of.append(main_of_node[node] if per_node else 0)
         self.mains = sorted(set(self._main_of))
 
     @contextlib.contextmanager
@@ -136,6 +138,13 @@ class Meeting:
         with contextlib.suppress(RuntimeError):
             for key in ("done", "pulse", "left", "failing") if is_last else ():
                 store.delete_key(key)
+
+
+def _node_id() -> int:
+    names = [socket.gethostname(), os.environ.get("GROUP_RANK"), os.environ.get("NODE_RANK")]
+    with contextlib.suppress(OSError):  # Machines that were made from one image may share a name.
+        names.append(Path("/proc/sys/kernel/random/boot_id").read_text())
+    return zlib.crc32(repr(names).encode())
 
 
 @contextlib.contextmanager

@@ -19,7 +19,7 @@ from safecoll.functional._group_info import own_device
 
 
 def setup(*, backend: str | None = None, timeout: timedelta | None = None) -> torch.device:
-    """Join the job that torchrun or Slurm started, and return this rank's device.
+    """Join the job that torchrun, Slurm or mpirun started, and return this rank's device.
 
     It binds the device, starts the default group and the checks, and destroys the group at exit.
     In a plain process it starts nothing. If the group exists, it only starts the checks.

@@ -20,6 +20,8 @@ UNSAFE_IN_CUDA_GRAPHS = tuple(filter(None, [getattr(C.Tag, "cudagraph_unsafe", N
 KEEPS_COLLECTIVES_IN_ORDER = VERSION >= (2, 8)
 # Without this, Dynamo goes on to compile the inner frames of a call that it has given up on.
 SKIPS_INNER_FRAMES = hasattr(_frames, "set_code_exec_strategy")
+# Earlier, `fullgraph=True` does not mind if nothing was compiled.
+_NEEDS_A_FRAME = hasattr(_frames, "set_fullgraph_compiled_frame_count")
 # By any optimizer and by DDP, which takes seconds.
 IMPORTED_BY_TRAINING = "torch._dynamo"
 collectives: Any = untyped_torch.ops._c10d_functional
@@ -142,6 +144,19 @@ def run_uncompiled_after_graph_break(function: _F) -> _F:
 
 
 run_uncompiled_after_graph_break(_is_tracing_or_would_compile_inner_frames)
+
+
+def allow_compiling_directly(function: Callable[..., Any]) -> None:
+    """Give `torch.compile(function)` a frame to compile, although the function's own is skipped."""
+    if not _NEEDS_A_FRAME:
+        return
+
+    def calling(*args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    # Dynamo keeps its graphs, and its limit on them, by code object.
+    calling.__code__ = calling.__code__.replace(co_name=function.__name__)
+    vars(function).update(_torchdynamo_orig_callable=calling, _torchdynamo_wrapper_id=id(function))
 
 
 def traced_whole_or_eager(function: _F) -> _F:

@@ -16,7 +16,8 @@ from typing import Any, TypeVar
 
 import torch
 
-from safecoll.testing import _pickling, _rank
+from safecoll._patch import is_patched
+from safecoll.testing import _habits, _pickling, _rank
 from safecoll.testing._failures import raise_the_first
 from safecoll.testing._team import Team
 
@@ -27,15 +28,16 @@ _SIZE = "number_of_ranks"
 
 
 def run(
-    fn: Callable[[], _T], ranks: int = 2, *, timeout: float = 60, backend: str = "gloo"
+    fn: Callable[[], _T], ranks: int = 2, *, timeout: float = 60, backend: str = "gloo", patch: bool | None = None
 ) -> list[_T]:
-    """Call `fn()` on new ranks, under the patch and the checks, and return each one's result.
+    """Call `fn()` on new ranks, under the checks, and return each one's result.
 
     Args:
         fn: any function, closure or lambda. Give it arguments with `functools.partial`.
         ranks: how many.
         timeout: the seconds that `fn` may take.
         backend: "gloo", or "nccl", with which ranks share GPUs if there are too few.
+        patch: whether the ranks patch `torch.distributed`. By default they do if this process has.
 
     Raises:
         Exception: that of the rank which failed first, with its traceback. It is of the original's
@@ -50,24 +52,26 @@ def run(
         [0, 1, 2]
     """
     __tracebackhide__ = True
-    backend = _checked("run", [ranks], timeout, backend)
+    backend = _checked("run", [ranks], timeout, backend, patch)
     if not callable(fn):
         raise TypeError(f"run: fn is of type {type(fn).__name__}. Pass the function itself.")
     if backend == "nccl" and not (
         torch.distributed.is_nccl_available() and torch.cuda.device_count()
     ):
         raise unittest.SkipTest("it needs a GPU and NCCL")
-    work = _pickling.dumps(fn)
+    if patch is None:
+        patch = is_patched()
+    work = functools.partial(_rank.work_and_leave, _pickling.dumps(fn), _habits.warning_filters())
     with Team(range(ranks)) as team:
-        join = functools.partial(_rank.join, ranks, team.folder, backend, timeout)
+        join = functools.partial(_rank.join, ranks, team.folder, backend, timeout, patch)
         raise_the_first(team.call(join, _rank.STARTING_SECONDS), _rank.STARTING_SECONDS)
-        outcomes = team.call(functools.partial(_rank.work_and_leave, work), timeout)
+        outcomes = team.call(work, timeout)
     raise_the_first(outcomes, timeout)
     return [outcome.value for outcome in outcomes]
 
 
 def on_ranks(
-    ranks: int | Iterable[int] = 2, *, timeout: float = 60, backend: str = "gloo"
+    ranks: int | Iterable[int] = 2, *, timeout: float = 60, backend: str = "gloo", patch: bool | None = None
 ) -> Callable[[Callable[..., object]], Callable[..., None]]:
     """Make a test's body `run` on every rank. It works with pytest, unittest, or neither.
 
@@ -75,6 +79,7 @@ def on_ranks(
         ranks: how many; or several such numbers, to run the test with each.
         timeout: the seconds that the body may take.
         backend: as for `run`. With "nccl" the test is skipped without a GPU.
+        patch: as for `run`.
 
     Raises:
         ValueError: for a bad argument. The test itself raises as `run` does.
@@ -87,7 +92,7 @@ def on_ranks(
         >>> test_mean()
     """
     sizes = list(ranks) if isinstance(ranks, Iterable) else [ranks]
-    _checked("on_ranks", sizes, timeout, backend)
+    _checked("on_ranks", sizes, timeout, backend, patch)
 
     def decorate(body: Callable[..., object]) -> Callable[..., None]:
         signature = inspect.signature(body)
@@ -100,7 +105,7 @@ def on_ranks(
                 for name, value in given.arguments.items():
                     given.arguments[name] = _pickling.sendable(name, value)
                 call = functools.partial(_rank.discarding, body, *given.args, **given.kwargs)
-                run(call, size, timeout=timeout, backend=backend)
+                run(call, size, timeout=timeout, backend=backend, patch=patch)
 
         # Pytest cannot parametrise a method of unittest's, so a method tries each size in turn.
         if (
@@ -120,7 +125,7 @@ def on_ranks(
     return decorate
 
 
-def _checked(call: str, sizes: list[Any], timeout: Any, backend: object) -> str:
+def _checked(call: str, sizes: list[Any], timeout: Any, backend: object, patch: object) -> str:
     if not sizes or not all(type(size) is int and size > 0 for size in sizes):
         shown = sizes[0] if len(sizes) == 1 else sizes
         raise ValueError(
@@ -128,6 +133,8 @@ def _checked(call: str, sizes: list[Any], timeout: Any, backend: object) -> str:
         )
     if not (isinstance(timeout, (int, float)) and 0 < timeout < math.inf):
         raise ValueError(f"{call}: timeout is {timeout!r}. Pass a number of seconds above 0.")
+    if not (patch is None or isinstance(patch, bool)):
+        raise ValueError(f"{call}: patch is {patch!r}. Pass True, False or None.")
     if (name := str(backend).strip().lower()) not in ("gloo", "nccl"):
         raise ValueError(f'{call}: backend is {backend!r}. Pass "gloo" or "nccl".')
     return name

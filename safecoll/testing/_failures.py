@@ -10,6 +10,7 @@ from collections.abc import Sequence
 
 from safecoll._checks.record.site import CHECKS
 from safecoll._errors import with_message
+from safecoll.testing._habits import diff_of
 from safecoll.testing._team import Outcome
 
 _OURS = os.path.dirname(__file__) + os.sep
@@ -39,9 +40,8 @@ def raise_the_first(outcomes: Sequence[Outcome], timeout: float) -> None:
         getattr(pytest, _PYTEST_OUTCOMES[name])(message)
     if issubclass(kind, unittest.SkipTest):
         raise unittest.SkipTest(message)
-    error = with_message(
-        kind, "\n".join([f"rank {first.rank} failed first:", first.text.rstrip(), *stacks])
-    )
+    lines = [f"rank {first.rank} failed first:", first.text.rstrip(), *diff_of(first.comparison)]
+    error = with_message(kind, "\n".join([*lines, *stacks]))
     vars(error).update(attributes)
     raise error
 

@@ -17,6 +17,7 @@ from safecoll._collectives.lifecycle import init_process_group
 from safecoll._configure import configure
 from safecoll._patch import patch
 from safecoll._torch import groups, torch_dist
+from safecoll.testing import _habits
 
 STARTING_SECONDS = 120.0
 LOOPBACK = (
@@ -42,7 +43,7 @@ def yield_to_other_ranks() -> None:
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
-def join(size: int, folder: str, backend: str, timeout: float, rank: int) -> None:
+def join(size: int, folder: str, backend: str, timeout: float, is_patched: bool, rank: int) -> None:
     yield_to_other_ranks()
     os.environ.update(LOOPBACK, RANK=str(rank), WORLD_SIZE=str(size))
     os.environ.update(LOCAL_RANK=str(rank), LOCAL_WORLD_SIZE=str(size))
@@ -54,16 +55,20 @@ def join(size: int, folder: str, backend: str, timeout: float, rank: int) -> Non
         torch.cuda.set_device(device := torch.device("cuda", rank % gpus))
         options = groups.binding_to(device)
     configure(shm_dir=folder)
-    patch()
+    if is_patched:
+        patch()
     store = torch_dist.FileStore(os.path.join(folder, "store"), -1)
     # Longer than the test's, so that a hang is shown as one.
     longer = timedelta(seconds=timeout + STARTING_SECONDS)
     init_process_group(backend, store=store, rank=rank, world_size=size, timeout=longer, **options)
 
 
-def work_and_leave(work: bytes, rank: int) -> object:
+def work_and_leave(work: bytes, filters: list[_habits.Filter], rank: int) -> object:
+    function = pickle.loads(work)
+    _habits.note_failed_comparisons()  # Loading it may have imported pytest.
+    _habits.use_warning_filters(filters)
     try:
-        result = pickle.loads(work)()
+        result = function()
     except RuntimeError as error:
         # A rank that was waiting in torch's C++ gets the backend's error, which explains nothing.
         held = session.current.watchdog.verdicts.latest if session.current else None

@@ -26,7 +26,7 @@ from typing_extensions import Self
 from safecoll import _config
 from safecoll._checks.record import threads
 from safecoll._torch.compiler import IMPORTED_BY_TRAINING
-from safecoll.testing import _pickling
+from safecoll.testing import _habits, _pickling
 
 _IS_POSIX = sys.platform != "win32"
 _PRELOADED = ["safecoll.testing", "safecoll._checks.monitor.running", IMPORTED_BY_TRAINING]
@@ -44,6 +44,8 @@ class Outcome(NamedTuple):
     text: str = ""
     time: float = 0.0
     is_consequence: bool = False
+    # The operands of a failed `assert`.
+    comparison: bytes = b""
 
 
 class Team:
@@ -210,7 +212,9 @@ def _end_with_the_owner(folder: str) -> None:
 
 def _answer(rank: int, request: bytes) -> bytes:
     try:
-        return _pickling.dumps(Outcome(rank, "returned", pickle.loads(request)(rank)))
+        function = pickle.loads(request)
+        _habits.note_failed_comparisons()
+        return _pickling.dumps(Outcome(rank, "returned", function(rank)))
     except BaseException as error:
         when, step = time.monotonic(), error.__traceback__
         while step and step.tb_next and step.tb_frame.f_globals.get("__package__") == __package__:
@@ -218,8 +222,10 @@ def _answer(rank: int, request: bytes) -> bytes:
         text = "".join(traceback.format_exception(type(error), error, step))
         # A mismatch is the fault itself, on whichever rank it is raised.
         is_consequence = threads.is_due_to_a_peer(error) and not hasattr(error, "calls")
-        failure = Outcome(rank, "raised", None, text, when, is_consequence)
-        return _pickling.dumps(failure._replace(value=_pickling.portrait_of(error)))
+        portrait = _pickling.portrait_of(error)
+        comparison = _habits.comparison_behind(error)
+        failure = Outcome(rank, "raised", portrait, text, when, is_consequence, comparison)
+        return _pickling.dumps(failure)
     finally:
         sys.stdout.flush()
         sys.stderr.flush()

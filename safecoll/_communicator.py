@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,19 +14,22 @@ from safecoll._backends.backend import MAX_TAG, NO_DTYPES, Backend
 from safecoll._backends.gloo import Gloo
 from safecoll._backends.nccl import Nccl
 from safecoll._backends.transport import Transport
+from safecoll._buffers import pending
 from safecoll._buffers.forms import Form
+from safecoll._buffers.queued import finish_copies
 from safecoll._buffers.staging import NOTHING_STAGED, Stage
-from safecoll._buffers.work import Handle, RegisteredWork, finish_copies
+from safecoll._buffers.work import Handle, RegisteredWork
 from safecoll._checks.monitor import session
+from safecoll._checks.record.alarm import raise_untold, untold
 from safecoll._checks.record.fingerprint import Fingerprint
 from safecoll._config import settings
-from safecoll._errors import is_interruption
+from safecoll._errors import Postponed, is_interruption
 from safecoll._torch import groups, pytree
 from safecoll._torch.coalescing import queues
 from safecoll._torch.compiler import run_uncompiled_after_graph_break
 from safecoll._torch.dispatcher import dispatch_modes, is_jit_tracing, is_transforming
 from safecoll._torch.groups import WORLD, c10d_names, registers_works, world
-from safecoll._torch.operations import TRANSFERS, Step
+from safecoll._torch.operations import BARRIER, TRANSFERS, WITH_LISTS, Step
 
 
 @dataclass(slots=True)
@@ -105,6 +108,10 @@ class Communicator:
                     works[0].wait()
             else:
                 handle = self._finish_staged(works, receipt, staged, async_op)
+        except Postponed as interruption:
+            with contextlib.suppress(RuntimeError):
+                self._finish_staged(works, receipt, staged or Staged([step]), async_op)
+            raise interruption.error from interruption.error.__cause__
         except BaseException as error:
             if not (works and is_interruption(error)):
                 self._undo(error, step, works, receipt)
@@ -121,6 +128,8 @@ class Communicator:
                 ledger.is_attended = False
         if ledger is not None and ledger.error:  # An abort may have ended it as if with success.
             ledger.raise_error()
+        if untold and step[0] is BARRIER and not async_op:  # What follows it may trust those calls.
+            raise_untold()
         return handle
 
     def _finish_staged(
@@ -132,12 +141,11 @@ class Communicator:
         if self.ledger and not works:  # An abort may have ended a wait for the device.
             self.ledger.raise_error()
         launch = (staged.transport or self.transport).launch
-        for step in steps[len(works) :]:
-            if registers_works():  # `wait_tensor` must find the handle, and not the works in it.
-                with groups.not_registering():
-                    launch(works, step, async_op)
-            else:
-                launch(works, step, async_op)
+        if async_op and steps[0][0] in WITH_LISTS and stage.must_copy_back:
+            with self.backend.launching_aside(steps[0], stage):
+                _launch_the_rest(launch, works, steps, async_op)
+        else:
+            _launch_the_rest(launch, works, steps, async_op)
         if async_op and any(works):
             return self.handle(works, steps[0], stage, receipt)
         for work in works:
@@ -173,6 +181,20 @@ class Communicator:
             written = stage.results if stage and stage.results else pytree.tree_leaves(step[1][0])
             return RegisteredWork(handle, [each for each in written if isinstance(each, Tensor)])
         return handle
+
+
+def _launch_the_rest(
+    launch: Callable[[list[Any], Step, bool], None],
+    works: list[Any],
+    steps: Sequence[Step],
+    async_op: bool,
+) -> None:
+    for step in steps[len(works) :]:
+        if registers_works():  # `wait_tensor` must find the handle, and not the works in it.
+            with groups.not_registering():
+                launch(works, step, async_op)
+        else:
+            launch(works, step, async_op)
 
 
 _communicators: dict[int, dict[str, Communicator]] = {}
@@ -231,6 +253,7 @@ def finish_all_copies() -> None:
 def forget(group: Any) -> None:
     """Release what a destroyed group had, even if the program still holds the group."""
     _communicators.get(id(group), {}).clear()
+    pending.forget_group(id(group))
     if session.current:
         session.current.forget(id(group))
 
@@ -238,3 +261,4 @@ def forget(group: Any) -> None:
 def forget_all() -> None:
     for known in list(_communicators.values()):
         known.clear()
+    pending.forget_all_groups()

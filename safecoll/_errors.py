@@ -197,3 +197,14 @@ class Warnings:
             self._given.add(topic)
             reason = str(cause).partition("\n")[0][:200]
             say(message + (f" ({reason})" if reason else ""))
+
+
+class Postponed(BaseException):
+    """A signal handler raised `error` while the checks held a call back.
+
+    In torch the call would have been sent by then, so it is sent and finished before that is raised.
+    """
+
+    def __init__(self, error: BaseException) -> None:
+        super().__init__()
+        self.error = error

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -18,9 +19,10 @@ from safecoll._backends.transport import (
 )
 from safecoll._buffers import pending, reductions
 from safecoll._buffers.layout import WIRE_DTYPES
+from safecoll._buffers.queued import PendingCopies, QueuedCollective, QueuedTransfer
 from safecoll._buffers.reductions import Reduction
 from safecoll._buffers.staging import Stage, Unstaged, shaped
-from safecoll._buffers.work import Handle, PendingCopies, QueuedHandle, QueuedTransfer
+from safecoll._buffers.work import Handle
 from safecoll._torch import devices, groups
 from safecoll._torch import operations as ops
 from safecoll._torch.operations import Operation, Step
@@ -51,10 +53,13 @@ class Backend:
     has_one_device = False
     # Whether AVG ends in a division that autograd refuses on a tracked tensor.
     averages_in_place = False
+    # Whether `wait()` on one of its works blocks the host, although its calls are queued on a device.
+    waits_block_the_host = False
     lowest_tag = -MAX_TAG
 
     def __init__(self, group: Any, device_type: str) -> None:
         self._group, self.device_type = weakref.ref(group), device_type
+        self.group_id = id(group)
         self.name = groups.backend_name(group, device_type)
         self.accelerator = devices.accelerator(device_type)
         self.timeout = groups.group_timeout(group, device_type)
@@ -174,10 +179,32 @@ class Backend:
             (handle := Handle(works, stage)).copy_back_unattended(self.abort)
             return handle
         where = self.accelerator, stage.tensors[0].device.index
-        if step[0] in ops.TRANSFERS:
-            return QueuedTransfer(works, stage, *where)
-        (queued := QueuedHandle(works, stage, *where)).join(self.pending_copies)
+        kind = QueuedTransfer if step[0] in ops.TRANSFERS else QueuedCollective
+        queued = kind(works, stage, *where)
+        if stage.must_copy_back and (side := self.side_stream(step, stage)) is not None:
+            queued.copy_back_on(side, self.waits_block_the_host)
+        if isinstance(queued, QueuedCollective):
+            queued.join(self.pending_copies, self.group_id)
         return queued
+
+    def side_stream(self, step: Step, stage: Stage) -> Any:
+        """Where an async call's copy-back can be queued at once, if the backend allows that."""
+        return None
+
+    @contextlib.contextmanager
+    def launching_aside(self, step: Step, stage: Stage) -> Iterator[None]:
+        """Around the launch of an async call that has to copy back.
+
+        Torch frees a call's own temporaries when any stream waits for it. That is safe only if they
+        belong to that stream.
+        """
+        side = self.side_stream(step, stage)
+        if side is None or self.accelerator is None:
+            yield
+            return
+        side.wait_stream(self.accelerator.stream(side.device_index))
+        with self.accelerator.on_stream(side):
+            yield
 
 
 @functools.cache

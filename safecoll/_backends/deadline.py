@@ -6,20 +6,19 @@ makes no CUDA call, so it cannot spoil a graph's capture.
 
 from __future__ import annotations
 
-import atexit
 import functools
-import math
-import multiprocessing.util
 import os
 import threading
 import time
 import weakref
 from collections.abc import Callable
-from datetime import timedelta
+from ctypes import c_uint32
 from typing import Any
 
+from safecoll import _exit
 from safecoll._backends import libnccl
-from safecoll._backends.fuse import Fuse
+from safecoll._backends.kill_timer import KillTimer
+from safecoll._backends.standby import MAX_STREAMS, Slot
 from safecoll._checks.detectors import overdue
 from safecoll._checks.detectors.evidence import Witness
 from safecoll._checks.detectors.report import Report, as_users_see_it
@@ -33,8 +32,9 @@ from safecoll._torch.operations import BARRIER
 
 TICK_SECONDS = 0.2
 RING = 4096
-# The fuse burns this much longer than the timeout, to let an orderly stop come first.
-FUSE_MARGIN_SECONDS = 8
+# After a longer gap between two looks the process may have been suspended, and its peers with it.
+# A call then gets that long again to finish.
+_LONGEST_GAP_SECONDS = 2.0
 _LEAVING_SECONDS = 1.0
 # The checks get this long to find which rank an NCCL error is due to.
 _ASKING_SECONDS = 6.0
@@ -43,8 +43,9 @@ _ASKING_SECONDS = 6.0
 class Track:
     """The direct calls on one stream. Marks on two streams may land in either order."""
 
-    def __init__(self, communicator: int, stream: int) -> None:
-        self.communicator, self.word = communicator, marks.new_word()
+    def __init__(self, communicator: int, stream: int, slot: Slot) -> None:
+        self.communicator, self.slot = communicator, slot
+        self.word = c_uint32.from_buffer(slot)
         self.write_mark, self.count = marks.writer(stream, self.word), 0
         # A ring of each call's operation and its ledger's number. A GPU queues fewer than fit.
         self.calls = [(BARRIER, 0)] * RING
@@ -52,6 +53,8 @@ class Track:
         self.waiting: tuple[float, int] = 0.0, 0
         # Calls up to the number were promised at least these seconds.
         self.promises: list[tuple[int, float]] = []
+        # The call that has been given more time after a gap, and until when.
+        self.reprieve: tuple[int, float] = 0, 0.0
 
     def oldest(self) -> tuple[int, str, int] | None:
         """The first unfinished call, with its number here."""
@@ -68,22 +71,21 @@ class Deadline:
         self._backend = groups.backend_of(group, "cuda")
         self._members = list(groups.group_ranks(group) or range(group.size()))
         self._index = group.rank()
-        self._timeout, self._extension = groups.group_timeout(group, "cuda").total_seconds(), 0.0
+        self._timeout = groups.group_timeout(group, "cuda").total_seconds()
+        self._extension = nccl.early_extensions.pop(group, 0.0)
+        self._seconds_after_an_error = nccl.seconds_left_after_an_error(
+            groups.backend_name(group, "cuda")
+        )
         self._extended_at: dict[Track, int] = {}
-        self._lock, self._has_failed = threading.RLock(), False
+        self._lock, self._looked_at = threading.RLock(), time.monotonic()
+        # Once a call has failed: the report, and when the process is to end if it is still unfinished.
+        self._failure: tuple[Report, float] | None = None
         self._asked_at: float | None = None
         self.tracks: dict[tuple[int, int], Track] = {}
         self.alarm = Alarm(self._abort, devices.accelerator("cuda"))
         # A caller sets `is_entered` and then reads `is_closed`; `close` does the reverse.
         self.is_entered = self.is_closed = self.is_lit = False
-        self._fuse = Fuse(
-            f"safecoll: ending this process, because a direct NCCL call on {self._title} was "
-            "unfinished when last seen, and Python has since been blocked for longer than the "
-            "group's timeout: a thread holds the GIL, or the process is exiting. It may be waiting "
-            "for a peer."
-        )
-        if not nccl.may_end_the_process():
-            self._fuse.discard()
+        self._kill_timer: KillTimer | None = None
         weakref.finalize(group, self.close).atexit = False
         _watch(self)
 
@@ -91,15 +93,34 @@ class Deadline:
     def timeout(self) -> float:
         return self._timeout + self._extension
 
+    def add_track(self, communicator: int, stream: int) -> None:
+        """Raises OSError, saying why, if it cannot be watched. Not while a graph is being captured."""
+        with self._lock:
+            if len(self.tracks) >= MAX_STREAMS:
+                raise OSError(f"the group is used on more than {MAX_STREAMS} streams")
+            self._kill_timer = self._kill_timer or KillTimer(
+                f"safecoll: ending this process, because a direct NCCL call on {self._title} is "
+                "unfinished after the group's timeout, and Python is blocked: a thread holds the "
+                "GIL, or the process is exiting. It may be waiting for a peer.",
+                nccl.may_end_the_process(),
+            )
+            slot = self._kill_timer.page.slots[len(self.tracks)]
+            self.tracks.setdefault((communicator, stream), Track(communicator, stream, slot))
+
     def light(self) -> None:
         """The caller must, because the GIL may never reach the thread again."""
         with self._lock:
             promised = [s for track in list(self.tracks.values()) for _, s in track.promises]
-            self._fuse.light(math.ceil(max([self.timeout, *promised])) + FUSE_MARGIN_SECONDS)
+            if self._kill_timer:
+                self._kill_timer.start(max([self.timeout, *promised]))
             self.is_lit = True
 
     def serves(self, owner: object) -> bool:
         return owner is self._backend or owner is self._group()
+
+    def unfinished(self) -> set[int]:
+        """The ledger's numbers of the oldest ones."""
+        return {call[2] for track in list(self.tracks.values()) if (call := track.oldest())}
 
     def close(self) -> None:
         """The communicator is about to be aborted or destroyed. Its marks are still read."""
@@ -133,13 +154,15 @@ class Deadline:
                 finally:
                     if any(track.oldest() for track in list(self.tracks.values())):
                         self.light()
-                    else:
-                        self._fuse.light(0)
+                    elif self._kill_timer:
+                        self._kill_timer.cancel()
+            self._looked_at = now
             if not self.is_closed or self.is_lit or self.is_entered:
                 return True
-            self._fuse.discard()
-            while self.tracks:
-                marks.release(self.tracks.popitem()[1].word)
+            if self._kill_timer:
+                self._kill_timer.discard()
+            self._kill_timer = None
+            self.tracks.clear()
             return False
 
     def _look(self, now: float) -> None:
@@ -149,23 +172,40 @@ class Deadline:
             self.change_timeout(-self._extension, is_extension=True)
         for track, call in found:
             track.promises = [each for each in track.promises if each[0] > landed[track]]
-            if call and not self._has_failed:
-                track.waiting = track.waiting if track.waiting[1] == call[0] else (now, call[0])
-                self._judge(track, call, now - track.waiting[0])
+            if call is None:
+                track.slot.since = 0
+                continue
+            if track.waiting[1] != call[0]:
+                track.waiting = now, call[0]
+                track.slot.seen, track.slot.since = landed[track], now
+            elif now - self._looked_at > _LONGEST_GAP_SECONDS and track.reprieve[0] != call[0]:
+                track.reprieve = call[0], now + _LONGEST_GAP_SECONDS
+            if now >= track.reprieve[1]:
+                self._judge(track, call, now)
 
-    def _judge(self, track: Track, call: tuple[int, str, int], seconds: float) -> None:
+    def _judge(self, track: Track, call: tuple[int, str, int], now: float) -> None:
+        if self._failure:
+            report, ending_at = self._failure
+            is_told = self.alarm.was_raised.is_set() or self.alarm.was_aborted
+            if now >= ending_at and not is_told and nccl.may_end_the_process():
+                policy.end_process(report)
+            return
         timeout = max([self.timeout, *(promised for _, promised in track.promises)])
+        due_at = track.waiting[0] + timeout
         group, error = self._group(), self._error(track.communicator)
-        if (error or seconds >= timeout) and track.oldest() == call:
-            ledger = None if group is None else session.ledger_of(group, "cuda")
-            if not (error and ledger and self._is_being_explained(ledger)):
-                unfinished, peers = self._evidence(ledger, *call[1:])
-                own = (
-                    session.current.watchdog.testimony.witness(ledger)
-                    if session.current
-                    else Witness()
-                )
-                self._fail(ledger, overdue.report(unfinished, own, peers, timeout, error))
+        if not (error or now >= due_at) or track.oldest() != call or self.alarm.was_aborted:
+            return
+        ledger = None if group is None else session.ledger_of(group, "cuda")
+        if error and ledger and self._is_being_explained(ledger):
+            return
+        unfinished, peers = self._evidence(ledger, *call[1:])
+        checks = session.current
+        own = checks.watchdog.testimony.witness(ledger) if checks else Witness()
+        report = self._fail(ledger, overdue.report(unfinished, own, peers, timeout, error))
+        ending_at = max(due_at, now) + policy.GRACE_SECONDS
+        if error:
+            ending_at = min(ending_at, now + self._seconds_after_an_error)
+        self._failure = report, ending_at
 
     def _is_being_explained(self, ledger: Ledger) -> bool:
         if ledger.error or not session.current:
@@ -195,16 +235,16 @@ class Deadline:
         found = found._replace(call=call, site=str(event.site), number=number)
         return found, ledger.peers_at(number)
 
-    def _fail(self, ledger: Ledger | None, report: Report) -> None:
-        self._has_failed, self.alarm = True, ledger or self.alarm
-        if not self.alarm.error:  # Otherwise another report is stopping the group already.
+    def _fail(self, ledger: Ledger | None, report: Report) -> Report:
+        """Returns the report that stops the group, which may be an earlier one."""
+        self.alarm = ledger or self.alarm
+        if error := self.alarm.error:
+            report = report._replace(text=str(error))
+        else:
             delivery.hand_over(report)
-            stop = policy.Stop([self.alarm], report, self.alarm.was_raised)
-            multiprocessing.util.Finalize(
-                None, stop.settle, (), {"is_exiting": True}, exitpriority=0
-            )
-            stop.start()
+            policy.Stop([self.alarm], report, self.alarm.was_raised).start()
         self.is_closed = True
+        return report
 
     def _abort(self) -> None:
         if (group := self._group()) is not None:
@@ -261,16 +301,21 @@ def _listen() -> None:
                 deadline.close()
         return call()
 
+    def aborting(owner: object) -> None:
+        for deadline in list(_deadlines):
+            if deadline.serves(owner) and not policy.is_aborting():
+                deadline.alarm.note_abort()
+
     def timing(is_extension: bool, call: Callable[[], Any], owner: object, timeout: Any) -> Any:
         returned = call()
-        seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
         for deadline in list(_deadlines):
             if deadline.serves(owner):
-                deadline.change_timeout(seconds, is_extension)
+                deadline.change_timeout(nccl.seconds_in(timeout), is_extension)
         return returned
 
     nccl.follow_lives(ending, functools.partial(timing, False), functools.partial(timing, True))
-    atexit.register(_step)  # The thread cannot put the fuses out once Python is shutting down.
+    nccl.follow_aborts(aborting)
+    _exit.before_shutdown(_step)  # The thread cannot cancel the timers after that.
     os.register_at_fork(after_in_child=_leave_to_the_parent)
 
 

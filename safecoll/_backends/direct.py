@@ -57,6 +57,8 @@ class Direct(Shortcut):
         super().__init__(group, through_torch)
         self._nccl, _ = libnccl.load(), marks.driver_function()
         self._deadline, self._ledger = deadline_of(group), ledger
+        if ledger and self._deadline.unfinished not in ledger.unfinished_calls:
+            ledger.unfinished_calls.append(self._deadline.unfinished)
         self._communicator, self._calls_so_far, self._error = backend
         self._is_auto = is_auto
         self._current_device, self._current_stream, self._is_capturing = devices.raw_cuda_getters()
@@ -116,7 +118,7 @@ class Direct(Shortcut):
             if track:  # Before the call, which blocks while NCCL connects to a peer.
                 count = track.count + 1
                 track.calls[count % RING] = operation, self._ledger.count if self._ledger else 0
-                track.count = count
+                track.count = track.slot.issued = count
                 if not self._deadline.is_lit:
                     self._deadline.light()
             try:
@@ -169,7 +171,7 @@ class Direct(Shortcut):
                 if not marks.have_worked(index, stream):
                     self.detour = "the GPU has yet to reach the mark of the self-check"
                     return None
-                tracks[communicator, stream] = Track(communicator, stream)
+                self._deadline.add_track(communicator, stream)
         except (OSError, RuntimeError) as error:
             self._give_up(error)
             return None
@@ -180,7 +182,7 @@ class Direct(Shortcut):
         try:
             marks.write_again(result, track.write_mark, track.count & MASK)
         except OSError as error:
-            track.count -= 1
+            track.count = track.slot.issued = track.count - 1
             self._give_up(error)
 
     def _give_up(self, error: Exception) -> None:

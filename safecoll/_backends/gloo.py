@@ -128,7 +128,10 @@ class Gloo(Backend):
         self, works: Sequence[Any], step: Step, stage: Stage | None, is_checked: bool
     ) -> Any:
         if step[0] in ops.TRANSFERS:
-            return Transfer(works, stage or NOTHING_STAGED, step[0] is ops.SEND, self.timeout)
+            route = id(self), step[3], step[1][-1]
+            return Transfer(
+                works, stage or NOTHING_STAGED, step[0] is ops.SEND, route, self.timeout
+            )
         if stage is None or step[0] is ops.BARRIER:
             # A mismatch ends its `wait()`, with an error that needs explaining.
             return CheckedWork(works) if is_checked else works[0]

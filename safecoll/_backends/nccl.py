@@ -12,11 +12,12 @@ from typing_extensions import override
 from safecoll._backends.backend import Backend
 from safecoll._backends.transport import Transport
 from safecoll._buffers import reductions
+from safecoll._buffers.queued import QueuedWork
 from safecoll._buffers.reductions import Reduction
 from safecoll._buffers.staging import Stage, Unstaged
 from safecoll._config import settings
 from safecoll._errors import log
-from safecoll._torch import nccl
+from safecoll._torch import nccl, switches
 from safecoll._torch import operations as ops
 from safecoll._torch.operations import Operation, Step
 
@@ -30,7 +31,9 @@ class Nccl(Backend):
     def __init__(self, group: Any, device_type: str) -> None:
         super().__init__(group, device_type)
         self.has_one_device = self.name in nccl.ONE_DEVICE_BACKENDS
+        self.waits_block_the_host = any(map(switches.is_set, switches.OF_BLOCKING_WAITS))
         self._logged_obstacle = ""
+        self._side_streams: dict[tuple[int | None, int | None], Any] = {}
 
     @override
     def transport(self, group: Any, ledger: Ledger | None) -> Transport:
@@ -92,4 +95,16 @@ class Nccl(Backend):
         if stage is None and operation in (ops.GATHER, ops.SCATTER) and not all(buffers):
             # Off the root, its own future can hold a false error.
             stage = Unstaged(max(buffers, key=len)[0], is_written=operation is ops.SCATTER)
+        is_collective = operation not in ops.TRANSFERS and operation is not ops.BARRIER
+        if stage is None and is_collective and self.accelerator:
+            return QueuedWork(works, self.accelerator, self.group_id)
         return super().handle(works, step, stage, is_checked)
+
+    @override
+    def side_stream(self, step: Step, stage: Stage) -> Any:
+        """A group's collectives end in order, and so do its transfers with one peer."""
+        index = stage.tensors[0].device.index
+        key = index, step[3] if step[0] in ops.TRANSFERS else None
+        if key not in self._side_streams and self.accelerator:
+            self._side_streams[key] = self.accelerator.new_side_stream(index)
+        return self._side_streams.get(key)

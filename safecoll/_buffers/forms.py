@@ -20,7 +20,7 @@ from safecoll._torch.compiler import run_uncompiled_after_graph_break
 from safecoll._torch.dispatcher import has_torch_function, is_jit_tracing, is_transforming
 from safecoll._torch.tensors import likeness_to, owns_plain_memory
 
-_MAX_SHAPES, _MAX_FORMS_OF_A_SHAPE = 4096, 8
+_MAX_SHAPES, _MAX_FORMS_OF_A_SHAPE = 1024, 8
 
 
 @dataclass(slots=True, eq=False)
@@ -40,7 +40,7 @@ class Form:
     copied: Form | None
 
 
-@functools.lru_cache(maxsize=_MAX_SHAPES)
+@functools.lru_cache(maxsize=2 * _MAX_SHAPES)
 def _form(dtype: torch.dtype, shape: torch.Size, device: torch.device, *traits: Any) -> Form:
     return Form(dtype, shape, device, device.type, math.prod(shape) * dtype.itemsize, *traits)
 

@@ -2,49 +2,77 @@
 
 from __future__ import annotations
 
-import atexit
 import collections
 import contextlib
-import functools
 import math
 import os
 import time
 from collections.abc import Callable
 
+from safecoll import _exit
 from safecoll._torch import groups
 from safecoll._torch.devices import Accelerator
 
 EXIT_GRACE_SECONDS = 10.0
 
 
-class DeviceTransfer:
-    """A send or a receive on a device. Its `is_done` may be swapped for one that holds less."""
+class Unfinished:
+    """A call on a device that may wait for a peer. `is_done` may be swapped for one that holds less."""
+
+    __slots__ = ("is_done",)
 
     def __init__(self, is_done: Callable[[], bool]) -> None:
         self.is_done = is_done
 
+    def has_ended(self) -> bool:
+        try:
+            return self.is_done()
+        except RuntimeError:  # A failed one is over too.
+            return True
 
-_transfers: collections.deque[DeviceTransfer] = collections.deque()
+
+_transfers: collections.deque[Unfinished] = collections.deque()
+# By the id of a group: its latest async collective, which ends after the earlier ones.
+_collectives: dict[int, Unfinished] = {}
 
 
-def note_transfer(device: Accelerator, is_done: Callable[[], bool]) -> DeviceTransfer:
-    transfer = DeviceTransfer(is_done)
+def note_transfer(device: Accelerator, is_done: Callable[[], bool]) -> Unfinished:
+    transfer = Unfinished(is_done)
     if not device.is_capturing():  # A capture runs nothing, and forbids asking.
         _drop_finished(2)
         _transfers.append(transfer)
     return transfer
 
 
-def has_unfinished_transfers() -> bool:
+def note_collective(device: Accelerator, group_id: int, is_done: Callable[[], bool]) -> Unfinished:
+    collective = Unfinished(is_done)
+    if not device.is_capturing():
+        _collectives[group_id] = collective
+    return collective
+
+
+def forget_group(group_id: int) -> None:
+    _collectives.pop(group_id, None)
+
+
+def forget_all_groups() -> None:
+    _collectives.clear()
+
+
+def may_wait_for_a_peer(meeting: int | None) -> bool:
+    """Whether a call is unfinished that a peer need not make before it comes to the group `meeting`."""
     if _transfers:
         _drop_finished(len(_transfers))
-    return bool(_transfers)
+    for group_id, collective in _collectives.copy().items():
+        if collective.has_ended() and _collectives.get(group_id) is collective:
+            forget_group(group_id)
+    return bool(_transfers or _collectives.keys() - {meeting})
 
 
 def _drop_finished(most: int) -> None:
     for _ in range(min(most, len(_transfers))):
-        with contextlib.suppress(IndexError, RuntimeError):  # A failed one is over too.
-            if not (transfer := _transfers.popleft()).is_done():
+        with contextlib.suppress(IndexError):
+            if not (transfer := _transfers.popleft()).has_ended():
                 _transfers.append(transfer)
 
 
@@ -54,16 +82,11 @@ _callbacks: dict[object, Callable[[], object]] = {}
 
 def note_callback(key: object, abort: Callable[[], object]) -> None:
     _callbacks[key] = abort
-    _wait_at_exit()
+    _exit.before_shutdown(_outlast_callbacks)
 
 
 def forget_callback(key: object, _: object) -> None:
     _callbacks.pop(key, None)
-
-
-@functools.cache
-def _wait_at_exit() -> None:
-    atexit.register(_outlast_callbacks)
 
 
 def outlast_callbacks_of(abort: Callable[[], object], _backend: object) -> None:

@@ -8,11 +8,10 @@ exactly once: in the caller's thread when it can, and otherwise in the backgroun
 from __future__ import annotations
 
 import _thread
-import atexit
+import collections
 import concurrent.futures
 import contextlib
 import os
-import queue
 import sys
 import threading
 import time
@@ -24,6 +23,7 @@ from typing import Any
 import torch
 from typing_extensions import override
 
+from safecoll import _exit
 from safecoll._buffers.pending import EXIT_GRACE_SECONDS
 from safecoll._buffers.staging import Stage
 from safecoll._buffers.work import Future, Handle
@@ -33,6 +33,7 @@ from safecoll._torch.groups import NO_TIMEOUT
 # A Gloo wait that times out closes the group's connections, so background waits must not.
 _FOREVER = timedelta(days=3650)
 _USUAL_THREADS = 16
+_MAX_ROUTES = 256
 _STARVED_SECONDS = 0.5
 
 
@@ -44,8 +45,12 @@ class _Message:
     # test and an assignment.
     is_unclaimed = True
 
-    def __init__(self, work: Any, stage: Stage, is_send: bool) -> None:
-        self.work, self.stage, self.is_send = work, stage, is_send
+    # Whether the program has a future for it, and so perhaps a callback.
+    has_future = False
+
+    def __init__(self, work: Any, stage: Stage, is_send: bool, route: object) -> None:
+        """Messages with one `route` end in order."""
+        self.work, self.stage, self.is_send, self.route = work, stage, is_send, route
 
     @property
     def outcome(self) -> concurrent.futures.Future[None]:
@@ -102,8 +107,9 @@ class _Background:
         self._open: set[_Message] = set()
         self._queued: dict[_Message, None] = {}
         self._adopted: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._dropped_sends: queue.SimpleQueue[_Message] = queue.SimpleQueue()
-        self._has_reaper, self._has_scout = threading.Lock(), threading.Lock()
+        # By route. Each queue has a thread for as long as it is here.
+        self._dropped_sends: dict[object, collections.deque[_Message]] = {}
+        self._has_scout = threading.Lock()
 
     def start(self, message: _Message) -> None:
         self._queued.pop(message, None)
@@ -123,7 +129,7 @@ class _Background:
                 _thread.start_new_thread(self._scout, ())
 
     def adopt(self, message: _Message) -> None:
-        """Nobody will ask when a dropped send ends, so one thread can serve them all in turn."""
+        """Nobody will ask when a dropped send ends, so one thread serves a route's in turn."""
         if message.work in self._adopted:  # A signal had its caller make a second handle.
             return
         self._adopted.add(message.work)
@@ -132,9 +138,21 @@ class _Background:
         elif message.is_unclaimed:
             message.is_unclaimed = False
             self._open.add(message)
-            self._dropped_sends.put(message)
-            if self._has_reaper.acquire(blocking=False):
-                _thread.start_new_thread(self._reap, ())
+            self._queue_dropped(message)
+
+    def has_futures(self) -> bool:
+        return any(message.has_future for message in (*self._open.copy(), *self._queued.copy()))
+
+    def _queue_dropped(self, message: _Message) -> None:
+        route = message.route
+        if route not in self._dropped_sends and len(self._dropped_sends) >= _MAX_ROUTES:
+            route = None
+        own = collections.deque([message])
+        sends = self._dropped_sends.setdefault(route, own)
+        if sends is not own:
+            sends.append(message)
+        if sends is own or self._dropped_sends.get(route) is not sends:  # Its thread has just left.
+            _thread.start_new_thread(self._reap, (route, sends))
 
     def _scout(self) -> None:
         served = time.monotonic()
@@ -168,23 +186,35 @@ class _Background:
         message.complete(_FOREVER, has_claimed=True)
         self._open.discard(message)
 
-    def _reap(self) -> None:
-        while True:
-            self._complete(self._dropped_sends.get())
+    def _reap(self, route: object, sends: collections.deque[_Message]) -> None:
+        self._complete_all(sends)
+        if self._dropped_sends.get(route) is sends:
+            self._dropped_sends.pop(route, None)
+        self._complete_all(sends)
+
+    def _complete_all(self, sends: collections.deque[_Message]) -> None:
+        with contextlib.suppress(IndexError):
+            while True:
+                self._complete(sends.popleft())
 
 
 _background = _Background()
-atexit.register(_background.close)
+_exit.before_shutdown(_background.close)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=lambda: _Background.__init__(_background))
 
 
+def has_pending_futures() -> bool:
+    """Whether a transfer's end may yet run a callback of the program's."""
+    return _background.has_futures()
+
+
 class Transfer(Handle):
     def __init__(
-        self, works: Sequence[Any], stage: Stage, is_send: bool, timeout: timedelta
+        self, works: Sequence[Any], stage: Stage, is_send: bool, route: object, timeout: timedelta
     ) -> None:
         super().__init__(works, stage)
-        self._message, self._group_timeout = _Message(works[0], stage, is_send), timeout
+        self._message, self._group_timeout = _Message(works[0], stage, is_send, route), timeout
 
     @override
     def wait(self, timeout: timedelta = NO_TIMEOUT) -> bool:
@@ -198,6 +228,8 @@ class Transfer(Handle):
         if error := message.ending[0]:
             self._explain(error)
             raise error
+        if not message.is_send and self.ledger:
+            self.ledger.pair_wildcards()
         return True
 
     @override
@@ -223,6 +255,7 @@ class Transfer(Handle):
             else:
                 future.set_result(results)
 
+        self._message.has_future = True
         self._message.outcome.add_done_callback(relay)
         _background.watch(self._message)
         return future

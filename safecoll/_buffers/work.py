@@ -4,10 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import itertools
-import sys
 import threading
-import weakref
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any, TypeAlias
@@ -24,10 +21,6 @@ from safecoll._torch.devices import Accelerator, keep_alive
 from safecoll._torch.groups import NO_TIMEOUT
 
 Future: TypeAlias = "torch.futures.Future[list[Tensor]]"
-# A group's device handles that have yet to copy back, in the order in which they were issued.
-PendingCopies: TypeAlias = "dict[int, weakref.ref[DeviceHandle]]"
-
-_tickets = itertools.count()
 
 
 class Handle(Work):
@@ -99,7 +92,7 @@ class Handle(Work):
 
     def _new_future(self) -> Future:
         futures = [work.get_future() for work in self._works]
-        return _when_done(futures, self._stage.copy_back, self._stage.results)
+        return when_done(futures, self._stage.copy_back, self._stage.results)
 
 
 def _delegate(name: str) -> None:
@@ -112,9 +105,7 @@ for _name in groups.WORK_QUERIES:
         _delegate(_name)
 
 
-def _when_done(
-    futures: list[Any], copy_back: Callable[[], object], results: list[Tensor]
-) -> Future:
+def when_done(futures: list[Any], copy_back: Callable[[], object], results: list[Tensor]) -> Future:
     def finish(_: object) -> list[Tensor]:
         for future in futures:
             future.wait()  # Raises if the call failed, and then nothing is written back.
@@ -198,81 +189,4 @@ class DeviceHandle(Handle):
             if self._copied is not None:
                 self._copied.synchronize()
 
-        return _when_done([w.get_future() for w in self._works], copy_back, self._stage.results)
-
-
-class QueuedHandle(DeviceHandle):
-    """For works whose `wait()` blocks a stream and not the host, as on NCCL."""
-
-    _ticket = -1
-    _others: PendingCopies | None = None
-
-    def join(self, others: PendingCopies) -> None:
-        """NCCL runs a group's collectives in order, so programs wait on the last handle alone."""
-        self._ticket, self._others = next(_tickets), others
-        if self._stage.must_copy_back:
-            others[self._ticket] = weakref.ref(self)
-
-    @override
-    def wait(self, timeout: timedelta = NO_TIMEOUT) -> bool:
-        is_done = super().wait(timeout)
-        if is_done and self._others:
-            self._others.pop(self._ticket, None)
-            finish_copies(self._others, before=self._ticket)
-        return is_done
-
-    def __del__(self) -> None:
-        if self._others:
-            self._others.pop(self._ticket, None)
-        if self._stage.must_copy_back and not sys.is_finalizing():
-            self._finish_unattended()
-
-    def _finish_unattended(self) -> None:
-        self.wait()
-
-    @override
-    def _new_future(self) -> Future:
-        # NCCL's own are complete at once too, but some are null and some hold a false error.
-        done = self._accelerator.completed_future(self._index)
-        return _when_done([done], lambda: Handle.wait(self), self._stage.results)
-
-
-class QueuedTransfer(QueuedHandle):
-    """A send, a receive or a batch of them, which a barrier must not wait for."""
-
-    def __init__(
-        self, works: Sequence[Any], stage: Stage, accelerator: Accelerator, index: int | None
-    ) -> None:
-        self._noted = pending.note_transfer(accelerator, works[-1].is_completed)
-        super().__init__(works, stage, accelerator, index)
-
-    @override
-    def wait(self, timeout: timedelta = NO_TIMEOUT) -> bool:
-        progress = self.issued and not self._accelerator.is_capturing() and self.ledger.progress
-        if not progress:
-            return super().wait(timeout)
-        try:
-            progress.note_wait(self.issued)
-            return super().wait(timeout)
-        finally:
-            progress.note_wait(None)
-
-    @override
-    def _copy_back(self) -> None:
-        if not self._accelerator.is_capturing():  # The work would keep its tensors alive.
-            self._noted.is_done = self._accelerator.stream(self._index).record_event().query
-        super()._copy_back()
-
-    @override
-    def _finish_unattended(self) -> None:
-        self.get_future()  # A receive must not hold up the stream that sends.
-
-
-def finish_copies(copies: PendingCopies, before: float = float("inf")) -> None:
-    """Make the current stream wait for these calls and copy them back. The host goes on."""
-    for ticket in list(copies):
-        if ticket >= before:
-            break
-        reference = copies.pop(ticket, None)
-        if reference and (handle := reference()):
-            Handle.wait(handle)
+        return when_done([w.get_future() for w in self._works], copy_back, self._stage.results)

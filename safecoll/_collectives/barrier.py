@@ -13,8 +13,9 @@ from typing_extensions import override
 from safecoll._backends.backend import Backend
 from safecoll._backends.transport import ThroughKernel
 from safecoll._buffers.forms import NO_BYTES
+from safecoll._buffers.queued import finish_copies
 from safecoll._buffers.staging import Stage
-from safecoll._buffers.work import Handle, PendingCopies, finish_copies
+from safecoll._buffers.work import Handle
 from safecoll._checks.record.fingerprint import Fingerprint, shortened
 from safecoll._collectives import own_device
 from safecoll._collectives.arguments import check_keywords, resolve_group
@@ -58,8 +59,8 @@ def barrier(
         device_ids: this rank's devices, if they cannot be told otherwise.
         timeout: by default the group's.
         name: barriers with different names are a mismatch. An unnamed one matches any.
-        sync_device: False leaves out the wait for the whole device, as an unfinished send or
-            receive does.
+        sync_device: False leaves out the wait for the whole device, as an unfinished transfer, or
+            async collective of another group, does.
 
     Raises:
         TypeError, ValueError: for a bad argument, before anything is sent.
@@ -98,7 +99,7 @@ def barrier(
 
         in_flight.land_all()
     finished = own if sync_device and settings.sync_device else ()
-    waits = _Waits(accelerator, finished, backend.pending_copies, None if async_op else index)
+    waits = _Waits(accelerator, finished, backend, None if async_op else index)
     # Only torch's backend can see to a timeout, or choose a device.
     is_plain = not (kwargs or (index is not None and not named) or is_intercepted())
     staged = Staged([step], waits, None if is_plain else ThroughKernel(group, found))
@@ -114,10 +115,10 @@ class _Waits(Stage):
     """A barrier has no tensors to stage, only the device to wait for."""
 
     def __init__(
-        self, accelerator: Accelerator | None, own: Indices, copies: PendingCopies, at: int | None
+        self, accelerator: Accelerator | None, own: Indices, backend: Backend, at: int | None
     ) -> None:
         """It finishes the devices in `own` first, and the current stream of `at` afterwards."""
-        self._accelerator, self._own, self._copies, self._at = accelerator, own, copies, at
+        self._accelerator, self._own, self._backend, self._at = accelerator, own, backend, at
         self.results = []
 
     @override
@@ -125,9 +126,10 @@ class _Waits(Stage):
         # After the call is recorded: a mismatch can leave the device with work that never ends.
         if self._accelerator and self._own:
             own, self._own = self._own, ()  # Once sent, the barrier is itself such work.
-            own_device.finish_device_work(self._accelerator, own, self._at is not None)
-        if self._copies:
-            finish_copies(self._copies)
+            meeting = self._backend.group_id if self._backend.accelerator else None
+            own_device.finish_device_work(self._accelerator, own, meeting, self._at is not None)
+        if self._backend.pending_copies:
+            finish_copies(self._backend.pending_copies)
 
     @override
     def copy_back(self) -> None:

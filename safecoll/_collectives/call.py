@@ -14,6 +14,7 @@ from safecoll._buffers import reductions
 from safecoll._buffers.forms import Form
 from safecoll._buffers.layout import PLAIN_TYPES
 from safecoll._buffers.overlap import Region
+from safecoll._buffers.queued import finish_copies_to
 from safecoll._buffers.staging import Stage
 from safecoll._buffers.work import Handle
 from safecoll._checks.monitor import session
@@ -102,6 +103,8 @@ class Call(Arguments):
                 f"{self.name}: AVG of an integer tensor is truncated toward zero. "
                 'safecoll.functional.all_reduce(tensor, "mean") returns the exact mean as a float.'
             )
+        if self.backend.pending_copies:
+            finish_copies_to(self.backend.pending_copies, self._tensors)
         plan = self._plan
         divisor = self.size if plan and plan.divides else 1
         arguments = self.name, regions, plan.dtype if plan else None, divisor

@@ -9,8 +9,9 @@ from torch.distributed import device_mesh, distributed_c10d
 
 from safecoll import _communicator
 from safecoll._checks.monitor import session
+from safecoll._checks.record.alarm import raise_untold, wait_for_aborts
 from safecoll._collectives.call import Group
-from safecoll._torch import c10d, hooks
+from safecoll._torch import c10d, hooks, nccl
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -22,6 +23,7 @@ def _starting_the_checks(original: Callable[_P, _R]) -> Callable[_P, _R]:
         returned = original(*args, **kwargs)
         if c10d.is_initialized() and not was_initialized:
             session.start(is_new=True)
+            nccl.follow_early_extensions()
             hooks.note_that_groups_are_new()
         return returned
 
@@ -46,13 +48,23 @@ def destroy_process_group(group: Group = None) -> None:
 
     Raises:
         ValueError: if it is not a live group.
+        MismatchError, LostRankError: once the group is destroyed, for a fault that this rank took
+            part in and has not had the error of.
 
     Example:
         >>> dist.barrier(group := dist.new_group([0, 1]))
         >>> dist.destroy_process_group(group)
     """
+    session.check_last_calls(group)
+    try:
+        raise_untold()
+    finally:
+        wait_for_aborts()
+        take_apart(group)
+
+
+def take_apart(group: Group) -> None:
     if group is None or group is c10d.GroupMember.WORLD:
-        session.stop("destroyed")
         _communicator.forget_all()
     c10d.destroy_process_group(group)
     _communicator.forget(group)

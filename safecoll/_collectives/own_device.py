@@ -50,21 +50,25 @@ def backend_knows_better(accelerator: Accelerator, group: Any) -> bool:
 
 
 def finish_device_work(
-    accelerator: Accelerator, indices: Sequence[int], awaits_stream: bool = False
+    accelerator: Accelerator,
+    indices: Sequence[int],
+    meeting: int | None = None,
+    awaits_stream: bool = False,
 ) -> None:
     """Wait for whole devices, unless that could deadlock.
 
-    An unfinished send or receive may need what its peer does only after meeting this rank.
-    `awaits_stream` says that the caller will wait for the current stream in any case.
+    A transfer, or a collective of another group, may need what a peer does only after meeting this
+    rank. `meeting` is the id of the group, if they meet on the device. `awaits_stream` says that the
+    caller will wait for the current stream in any case.
     """
     # A device without a context has no work, and waiting for it would create one.
     indices = list(filter(accelerator.has_context, indices))
     if not indices or accelerator.is_capturing():
         return
-    if pending.has_unfinished_transfers():
+    if pending.may_wait_for_a_peer(meeting):
         if awaits_stream:
             accelerator.finish_stream(indices[0])
-        if pending.has_unfinished_transfers():
+        if pending.may_wait_for_a_peer(meeting):
             return
     finish_all_copies()
     for index in indices:

@@ -182,6 +182,8 @@ def _staged(call: Call, tensor: Tensor, rank: Any, group_rank: Any, tag: Any) ->
         returned = call.send([step], of_tensor, step[0].kind, tensor, None, peer)
         if not (call.async_op or call.is_deferred):
             call.backend.note_waited_transfer(tensor, call.communicator.ledger)
+            if peer is None and call.communicator.ledger:
+                call.communicator.ledger.pair_wildcards()
         return returned
 
 

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import atexit
 import os
-import sys
 from datetime import timedelta
 from typing import Any
 
 import torch
 
+from safecoll import _exit
 from safecoll._checks.monitor import session
+from safecoll._checks.record.alarm import untold
 from safecoll._collectives.call import Group
-from safecoll._collectives.lifecycle import destroy_process_group, init_process_group
+from safecoll._collectives.lifecycle import init_process_group, take_apart
 from safecoll._torch import c10d, groups
 from safecoll.functional import get_rank
 from safecoll.functional._group_info import own_device
@@ -76,5 +77,6 @@ def _destroy(pid: int) -> None:
     if pid == os.getpid() and c10d.is_initialized():
         session.stop("exited")
         # After an error, NCCL could wait for calls that will never end.
-        if not (hasattr(sys, "last_value") and own_device().type == "cuda"):
-            destroy_process_group()
+        has_failed = _exit.is_failing() or any(not each.was_raised.is_set() for each in untold)
+        if not (has_failed and own_device().type == "cuda"):
+            take_apart(None)

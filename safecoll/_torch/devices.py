@@ -38,6 +38,18 @@ class Accelerator:
     def using(self, index: int) -> AbstractContextManager[object]:
         return _AS_IT_IS if self.current() == index else self._module.device(index)
 
+    def new_side_stream(self, index: int | None) -> Any:
+        """Torch hands out streams from a ring. Programs rarely use that of the high priority."""
+        return self._module.Stream(index, priority=-1)
+
+    def on_stream(self, stream: Any) -> AbstractContextManager[object]:
+        chosen: AbstractContextManager[object] = self._module.stream(stream)
+        return chosen
+
+    def is_on_default_stream(self, index: int | None) -> bool:
+        """False in doubt."""
+        return False
+
     def synchronize(self, index: int) -> None:
         self._module.synchronize(torch.device(self.type, index))
 
@@ -64,6 +76,10 @@ class _Cuda(Accelerator):
     @override
     def has_context(self, index: int) -> bool:
         return self.is_in_use() and C._cuda_hasPrimaryContext(index)
+
+    @override
+    def is_on_default_stream(self, index: int | None) -> bool:
+        return not C._cuda_getCurrentRawStream(self.current() if index is None else index)
 
     @override
     def synchronize(self, index: int) -> None:

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import itertools
 import linecache
 import os
 import sys
 import traceback
 from collections.abc import Callable
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
 
 from safecoll._torch import C, c10d
+from safecoll._torch.groups import c10d_names
 
 FOLDER = os.path.dirname(torch.__file__) + os.sep
 # Frames in these say how torch got somewhere, not what it was doing.
@@ -53,5 +53,24 @@ def is_making_a_group(code: CodeType) -> bool:
 
 def is_in_a_blocking_transfer() -> bool:
     """Torch's `send` and `recv` start a transfer as its async functions do, and wait at once."""
-    near = itertools.islice(traceback.walk_stack(sys._getframe(1)), 8)
-    return any(f.f_globals is vars(c10d) and f.f_code.co_name in ("send", "recv") for f, _ in near)
+    frame: FrameType | None = sys._getframe(1)
+    for _ in range(8):
+        if frame is None:
+            break
+        if frame.f_globals is c10d_names and frame.f_code.co_name in ("send", "recv"):
+            return True
+        frame = frame.f_back
+    return False
+
+
+def is_in_an_async_collective() -> bool:
+    """Asked by the kernel: whether one of torch's functions will hand the work to the program.
+
+    DDP and the functional collectives keep theirs, and wait for it themselves.
+    """
+    caller: FrameType | None = sys._getframe(2)
+    while caller and caller.f_code.co_name == "asking":  # The kernel's wrapper on older torch.
+        caller = caller.f_back
+    if not caller or caller.f_globals is not c10d_names:
+        return False
+    return bool(caller.f_locals.get("async_op"))

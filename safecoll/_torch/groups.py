@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import re
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any
@@ -40,6 +41,15 @@ def binding_to(device: torch.device) -> dict[str, Any]:
 def default_group() -> Any:
     found = world._default_pg if c10d_names[WORLD] is world else None
     return c10d._get_default_group() if found is None else found
+
+
+def served_by(owner: object, device_type: str) -> list[Any]:
+    """The live groups that are `owner`, or have it as a backend."""
+    return [
+        group
+        for group in list(c10d._world.pg_map)
+        if group is owner or backend_of(group, device_type) is owner
+    ]
 
 
 def group_named(name: str) -> Any:
@@ -172,6 +182,18 @@ def not_registering() -> Iterator[None]:
 def register_work(tensor: Tensor, work: Any) -> None:
     """Have `wait_tensor(tensor)` wait for the work. Nothing else takes it off the register."""
     C._distributed_c10d._register_work(tensor, work)
+
+
+def make_stream_wait(work: Any) -> None:
+    """As NCCL's `wait()` does, but also where that has been set to block the host."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # Torch has deprecated the method, and has no other.
+        work.synchronize()
+
+
+def sender_of(work: Any) -> int:
+    """The group rank from which a finished receive came."""
+    return int(work._source_rank())
 
 
 def wait_tensor(tensor: Tensor) -> None:

@@ -14,10 +14,10 @@ _CLASSES = {kind for kind in vars(C._distributed_c10d).values() if isinstance(ki
 
 class _Heard:
     def __init__(self, original: Any, listener: Listener) -> None:
-        self._original, self._listener = original, listener
+        self.original, self._listener = original, listener
 
     def __get__(self, instance: Any, owner: type) -> Any:
-        bound = self._original.__get__(instance, owner)
+        bound = self.original.__get__(instance, owner)
         if owner not in _CLASSES:
             return bound  # For a Python subclass, C++ would take ours for an override, and recurse.
 
@@ -30,14 +30,23 @@ class _Heard:
 
 def listen(listeners: Mapping[str, Listener]) -> Callable[[], None]:
     """Wrap the methods of these names, in whichever classes have them. Returns what undoes it."""
-    originals = [
-        (c, name, vars(c)[name]) for c in _CLASSES for name in listeners if name in vars(c)
+    wrapped = [
+        (owner, name, _Heard(vars(owner)[name], listeners[name]))
+        for owner in _CLASSES
+        for name in listeners
+        if name in vars(owner)
     ]
-    for owner, name, original in originals:
-        setattr(owner, name, _Heard(original, listeners[name]))
+    for owner, name, heard in wrapped:
+        setattr(owner, name, heard)
 
     def restore() -> None:
-        for original in originals:
-            setattr(*original)
+        for owner, name, heard in wrapped:
+            outer = vars(owner)[name]
+            if outer is heard:
+                setattr(owner, name, heard.original)
+            while isinstance(outer, _Heard):  # Another listener may have come since.
+                if outer.original is heard:
+                    outer.original = heard.original
+                outer = outer.original
 
     return restore

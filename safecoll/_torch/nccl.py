@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import functools
+import json
 import os
 import threading
+import weakref
 from collections.abc import Callable
+from datetime import timedelta
 from typing import Any, Literal, NamedTuple, SupportsInt
 
 from safecoll._torch import VERSION, C, groups, switches, untyped_torch
@@ -16,6 +19,7 @@ PREMULTIPLIES_BFLOAT16 = VERSION >= (2, 14, 1)
 SHOWS_COMMUNICATOR = VERSION >= (2, 8)
 # These backends work on the group's bound device, whatever a barrier's `device_ids` say.
 ONE_DEVICE_BACKENDS = ("nccl2", "nccl-lazy")
+_RETHROWING = "TORCH_NCCL_RETHROW_CUDA_ERRORS"
 LIBRARY_THAT_CALLS_NCCL = "libtorch_cuda.so"
 
 
@@ -63,8 +67,8 @@ def has_failed(backend: Any) -> bool:
 
 def loss_by_going_direct(group: Any) -> str | None:
     """What the user has asked of torch's backend that a direct call would not give."""
-    if not may_end_the_process():
-        return "TORCH_NCCL_ASYNC_ERROR_HANDLING forbids ending the process"
+    if setting := setting_against_ending():
+        return f"{setting} forbids ending the process"
     config = getattr(groups.backend_of(group, "cuda").options, "config", None)
     is_blocking = os.environ.get("NCCL_COMM_BLOCKING", getattr(config, "blocking", 1)) not in (
         0,
@@ -82,8 +86,38 @@ def version() -> tuple[int, ...]:
 
 def may_end_the_process() -> bool:
     """False if the user has asked torch never to do that over an NCCL error."""
+    return setting_against_ending() is None
+
+
+def setting_against_ending() -> str | None:
     name = "NCCL_ASYNC_ERROR_HANDLING"
-    return os.environ.get(f"TORCH_{name}", os.environ.get(name, "")).strip() not in ("0", "2")
+    if os.environ.get(f"TORCH_{name}", os.environ.get(name, "")).strip() in ("0", "2"):
+        return f"TORCH_{name}"
+    if os.environ.get(_RETHROWING, "").strip() and not is_set(_RETHROWING):
+        return _RETHROWING
+    return next(filter(is_set, switches.OF_BLOCKING_WAITS), None)
+
+
+def seconds_left_after_an_error(backend_name: str) -> float:
+    """How long torch's watchdog lets a process live after NCCL has failed, as measured."""
+    return 15.0 if backend_name in ONE_DEVICE_BACKENDS else 60.0
+
+
+def unfinished_collectives(group: Any) -> set[int]:
+    """The flight recorder's numbers of those on the group. It may list one for a second too long."""
+    name = groups.backend_name(group, "cuda")
+    try:
+        if name in ONE_DEVICE_BACKENDS:
+            dump = C._distributed_c10d._dump_fr_trace_json(True, True, name)
+        else:
+            dump = C._distributed_c10d._dump_nccl_trace_json(True, True)
+    except (AttributeError, TypeError, RuntimeError):
+        return set()
+    return {
+        entry["record_id"]
+        for entry in json.loads(dump).get("entries", ())
+        if entry["process_group"][0] == group.group_name and not entry["is_p2p"]
+    }
 
 
 # The threads inside `_time_estimator`, whose calls NCCL only simulates.
@@ -110,6 +144,35 @@ def follow(on_batch: Callable[[Any], None]) -> Callable[[], None]:
         {"_start_time_estimate": start, "_end_time_estimate": end}
         | dict.fromkeys(("_start_coalescing", "_end_coalescing"), batching)
     )
+
+
+def follow_aborts(on_abort: Callable[[object], None]) -> Callable[[], None]:
+    """Pass on each group or backend that is about to be aborted. Returns what ends this."""
+
+    def aborting(call: Callable[[], Any], owner: object, *_: object) -> Any:
+        on_abort(owner)
+        return call()
+
+    return listen(dict.fromkeys(("abort", "_abort"), aborting))
+
+
+# By group: the seconds by which its timeout was extended before anything else listened for that.
+early_extensions: weakref.WeakKeyDictionary[Any, float] = weakref.WeakKeyDictionary()
+
+
+@functools.cache
+def follow_early_extensions() -> None:
+    def extending(call: Callable[[], Any], owner: object, timeout: Any) -> Any:
+        for group in groups.served_by(owner, "cuda"):
+            early_extensions[group] = early_extensions.get(group, 0) + seconds_in(timeout)
+        return call()
+
+    if hasattr(C, "_nccl_version"):
+        listen({"_add_ephemeral_timeout": extending})
+
+
+def seconds_in(timeout: timedelta | float) -> float:
+    return timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
 
 
 def follow_lives(ending: Listener, new_timeout: Listener, extension: Listener) -> None:

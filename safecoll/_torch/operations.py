@@ -75,6 +75,7 @@ RECV_ANY = Operation("recv", "recv", "", None, _only)
 BATCH = Operation("batch", "batch_isend_irecv")
 # fmt: on
 TRANSFERS = (SEND, RECV, RECV_ANY, BATCH)
+WITH_LISTS = (ALL_GATHER, REDUCE_SCATTER)
 # What `_coalescing_manager` defers.
 COALESCIBLE = (ALL_REDUCE, ALL_REDUCE_INTO, ALL_GATHER_FLAT, REDUCE_SCATTER_FLAT)
 

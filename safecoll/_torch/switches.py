@@ -5,8 +5,9 @@ from __future__ import annotations
 import os
 
 _NAN_CHECK = "TORCH_DIST_NAN_CHECK"
+OF_BLOCKING_WAITS = ("TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT")
 OF_THE_NCCL_BACKEND = (
-    *("TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT", "TORCH_NCCL_NAN_CHECK", _NAN_CHECK),
+    *(*OF_BLOCKING_WAITS, "TORCH_NCCL_NAN_CHECK", _NAN_CHECK),
     "ENABLE_INTRA_NODE_COMM",
 )
 # Each shows that someone reads torch's own record of calls.

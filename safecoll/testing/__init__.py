@@ -28,7 +28,12 @@ _SIZE = "number_of_ranks"
 
 
 def run(
-    fn: Callable[[], _T], ranks: int = 2, *, timeout: float = 60, backend: str = "gloo", patch: bool | None = None
+    fn: Callable[[], _T],
+    ranks: int = 2,
+    *,
+    timeout: float = 60,
+    backend: str = "gloo",
+    patch: bool | None = None,
 ) -> list[_T]:
     """Call `fn()` on new ranks, under the checks, and return each one's result.
 
@@ -71,7 +76,11 @@ def run(
 
 
 def on_ranks(
-    ranks: int | Iterable[int] = 2, *, timeout: float = 60, backend: str = "gloo", patch: bool | None = None
+    ranks: int | Iterable[int] = 2,
+    *,
+    timeout: float = 60,
+    backend: str = "gloo",
+    patch: bool | None = None,
 ) -> Callable[[Callable[..., object]], Callable[..., None]]:
     """Make a test's body `run` on every rank. It works with pytest, unittest, or neither.
 

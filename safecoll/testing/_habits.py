@@ -19,9 +19,11 @@ Filter = tuple[str, Any, str, Any, int]
 
 
 def warning_filters() -> list[Filter]:
+    entries: Any = warnings.filters
     return [
         (action, message, _name_of(category), module, line)
-        for action, message, category, module, line in warnings.filters
+        for action, message, categories, module, line in entries
+        for category in (categories if isinstance(categories, tuple) else [categories])
     ]
 
 

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from safecoll._checks.monitor import session
+from safecoll._checks.record.alarm import raise_untold
 from safecoll._collectives.lifecycle import init_process_group
 from safecoll._configure import configure
 from safecoll._patch import patch
@@ -77,6 +78,7 @@ def work_and_leave(work: bytes, filters: list[_habits.Filter], rank: int) -> obj
         raise
     # Peers that still need this rank are told. Its connections stay open for those that do not.
     session.stop("destroyed")
+    raise_untold()
     return result
 
 

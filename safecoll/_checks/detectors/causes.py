@@ -36,6 +36,10 @@ _OF_DATA = {
         'the setting nccl is "direct" on only some ranks.',
         "give every rank the same SAFECOLL_NCCL, or call configure(nccl=) on all at one point.",
     ),
+    "is_list": (
+        "this NCCL backend sends a list of tensors in another way than one flat tensor.",
+        "use the list form on every rank, or the flat form on every rank.",
+    ),
     "sends": (
         "what one rank sends to a peer is not what that peer expects from it.",
         "exchange the split sizes first, with an even all_to_all_single.",
@@ -104,7 +108,7 @@ def _from_histories(odd: list[Step], usual: list[Step], field: str) -> Cause:
     is_one_line = ours.site == theirs.site and not (ours.path != theirs.path and all(is_known))
     if is_one_line and ours.path != theirs.path and any(is_known):
         return Cause()  # A helper's call is known only by the first line that led to it.
-    if field == "nccl_is_direct" or (is_one_line and ours.path == theirs.path):
+    if field in ("nccl_is_direct", "is_list") or (is_one_line and ours.path == theirs.path):
         made = {step.call for step in odd[:-1] if step.site == ours.site}
         return of_data(field)._replace(weight=theirs.call in made and ours.call not in made)
     if _are_branches(ours, theirs) and field != "call":

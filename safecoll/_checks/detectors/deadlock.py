@@ -17,7 +17,10 @@ def detect(graph: Graph) -> tuple[Report, float] | None:
         is_alone = node.is_gpu or not graph.evidence.statements[node.rank].has_other_threads
         return is_alone and all(edge.wait.is_certain and edge.lack.is_certain for edge in edges)
 
-    if not (knot := graph.knot(is_proven)):
+    knot = graph.knot(is_proven)
+    while freed := _with_a_callback_to_come(graph, knot):
+        knot = graph.knot((knot - freed).__contains__)
+    if not knot:
         return None
     core = graph.core_of(knot)
     seconds = min(edge.wait.seconds for edge in graph.edges_of(core))
@@ -32,6 +35,18 @@ def detect(graph: Graph) -> tuple[Report, float] | None:
     keys = tuple(sorted({edge.need.key for edge in graph.edges_of(knot) if edge.need}))
     ranks = to_ranges(sorted({node.rank for node in knot}))
     return Report("deadlock", "\n".join(lines), ranks, suspects, keys), seconds
+
+
+def _with_a_callback_to_come(graph: Graph, knot: set[Node]) -> set[Node]:
+    """Ranks outside the knot can finish these ranks' async calls, whose callbacks may communicate."""
+    awaited = {(e.node, e.need.counter, e.need.number) for e in graph.edges_of(knot) if e.need}
+    return {
+        edge.node
+        for edge in graph.leads
+        if edge.node in knot and edge.need and not edge.need.is_on_device
+        if (edge.node, edge.need.counter, edge.need.number) not in awaited
+        if not knot.issuperset(edge.lack.nodes)
+    }
 
 
 def cycle_in(graph: Graph, core: set[Node]) -> str:

@@ -33,6 +33,15 @@ class Dispute(NamedTuple):
     last_agreed: str | None
     # The accuser's, if the two are a send and its receive.
     route: Route | None = None
+    # Whether the two are alike, and their tags show that their data is swapped with another pair's.
+    is_a_swap: bool = False
+    # Whether the accuser has not sent its call, so that no rank has a wrong result of it.
+    is_held_back: bool = False
+
+    @property
+    def is_of_a_sum(self) -> bool:
+        """Splits do not add up, and it is not yet known whose."""
+        return self.accuser == self.accused
 
 
 class Step(NamedTuple):

@@ -19,10 +19,14 @@ from safecoll._checks.detectors.report import (
     table,
 )
 from safecoll._checks.record.events import from_ranges, to_ranges
-from safecoll._checks.record.fingerprint import difference
+from safecoll._checks.record.fingerprint import difference, splits_pair_up
 
 _MAX_SIDES = 64
 _PAIR = Cause(None, "give a receive the dtype and the number of elements of its send.")
+_SWAP = Cause(
+    "NCCL ignores tags and pairs transfers by order, so these receives get each other's data.",
+    "post the receives in the order of their sends.",
+)
 _NEW_GROUP = Cause(
     None, "every rank must call new_group for every group, with the same ranks and in one order."
 )
@@ -41,13 +45,19 @@ def detect(dispute: Dispute, evidence: Evidence) -> Report | None:
     calls = {rank: call for rank, call in dispute.calls.items() if rank not in answered} | sure
     if accuser not in calls:
         return None
-    index_of, ours = {rank: index for index, rank in enumerate(members)}, calls[accuser].fingerprint
+    index_of = {rank: index for index, rank in enumerate(members)}
+    if dispute.is_of_a_sum:
+        accuser, accused = _first_bad_pair(calls, index_of) or (accuser, accuser)
+        dispute = dispute._replace(accuser=accuser, accused=accused)
+    ours = calls[accuser].fingerprint
     fields = {
         rank: field
         for rank, (theirs, _) in calls.items()
         if rank != accuser
         and (field := difference(ours, index_of[accuser], theirs, index_of[rank]))
     }
+    if dispute.is_a_swap and len({call.tag for call, _ in calls.values()}) > 1:
+        fields.setdefault(dispute.accused, "tag")
     if not fields:
         return None
     if replayers := [rank for rank, said in statements.items() if said.may_have_replayed]:
@@ -72,8 +82,26 @@ def detect(dispute: Dispute, evidence: Evidence) -> Report | None:
     by_ranks = tuple((to_ranges(ranks), call) for call, ranks in alike.items())
     keys = (EVERY_GROUP if field == "members" else dispute.key,)
     number = None if dispute.route else dispute.number
-    found = dispute.members, tuple(suspects), keys, cause.text, by_ranks, number
-    return Report("mismatch", text, *found)
+    return Report(
+        kind="mismatch",
+        text=text,
+        ranks=dispute.members,
+        suspects=tuple(suspects),
+        keys=keys,
+        cause=cause.text,
+        calls=by_ranks,
+        number=number,
+        is_held_back=dispute.is_held_back,
+    )
+
+
+def _first_bad_pair(
+    calls: Mapping[int, Call], index_of: Mapping[int, int]
+) -> tuple[int, int] | None:
+    for (rank, ours), (peer, theirs) in itertools.combinations(calls.items(), 2):
+        if not splits_pair_up(ours.fingerprint, index_of[rank], theirs.fingerprint, index_of[peer]):
+            return rank, peer
+    return None
 
 
 def has_a_majority(statements: Mapping[int, Statement]) -> bool:
@@ -105,9 +133,10 @@ def _blame(
         return bool(difference(ours, index_of[rank], theirs, index_of[other]))
 
     if dispute.route:
-        return sorted(calls), _PAIR
+        return sorted(calls), _SWAP if field == "tag" else _PAIR
     if field == "sends":  # Splits pair up, so the odd rank is the one in the most bad pairs.
-        some = {*itertools.islice(calls, MAX_WITNESSES), *dispute.calls} & calls.keys()
+        some = {*itertools.islice(calls, MAX_WITNESSES), dispute.accuser, dispute.accused}
+        some &= calls.keys()
         bad = collections.Counter(
             r for r, other in itertools.permutations(some, 2) if differ(r, other)
         )

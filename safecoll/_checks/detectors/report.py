@@ -62,6 +62,8 @@ class Report(NamedTuple):
     frozen: tuple[int, ...] = ()
     witnesses: tuple[tuple[int, str, Witness], ...] = ()
     id: str = ""
+    # Of a mismatch: whether it was found before a rank sent its call.
+    is_held_back: bool = False
 
     @property
     def is_fatal(self) -> bool:

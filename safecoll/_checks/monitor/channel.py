@@ -101,6 +101,14 @@ class Channel:
             value = self.store.get(key)
         return _unpack(kind, value) if value else None
 
+    def post(self, key: str, message: object, is_remote: bool) -> None:
+        """Only in the one place that its readers will look."""
+        (self.store if is_remote else self._folder).put(key, _pack(message))
+
+    def posted(self, kind: type[_M], key: str, is_remote: bool) -> _M | None:
+        value = (self.store if is_remote else self._folder).get(key)
+        return _unpack(kind, value) if value else None
+
     def claim(self, key: str, message: _M) -> _M:
         """The first message that any rank offered for the key."""
         value = _pack(message)

@@ -1,46 +1,57 @@
 """Compares a ledger's calls with those of ranks that the board cannot see.
 
-A rank publishes a window of its recent calls and reads its neighbours', each second unless the job
-is large. The ranks form a ring, and any disagreement in a ring shows between some two neighbours.
-Under "strict", each call is also compared in time.
+A watchdog publishes a window of its rank's recent calls and reads its neighbours', each second unless
+the job is large. The ranks form a ring, and any disagreement in a ring shows between two neighbours.
+Splits need every rank's window, so the group's first rank reads them all. The `Gate` exchanges the
+same windows from the program's threads.
 """
 
 from __future__ import annotations
 
 import collections
-import contextlib
-import functools
+import itertools
+import threading
 import time
+from collections.abc import Iterator
 
 from safecoll._checks.detectors.evidence import Call, Dispute
 from safecoll._checks.detectors.report import as_users_see_it, shown
-from safecoll._checks.monitor import messages
 from safecoll._checks.monitor.channel import Channel
-from safecoll._checks.monitor.messages import Arrival, Window
-from safecoll._checks.monitor.pairing import Pairing, published
+from safecoll._checks.monitor.messages import Window
+from safecoll._checks.monitor.pairing import WINDOW, Pairing
+from safecoll._checks.monitor.splits import SplitSums
+from safecoll._checks.monitor.strict import Strict
 from safecoll._checks.record import fingerprint
-from safecoll._checks.record.events import Conflict, Event, indexed
-from safecoll._checks.record.fingerprint import Fingerprint
+from safecoll._checks.record.events import Conflict, indexed
 from safecoll._checks.record.ledger import Ledger
 
 # A window reaches this many publications back, so that a slow reader misses nothing.
 _OVERLAP = 5
 # How far to look along the ring for a rank that runs safecoll.
 _REACH = 3
-_STRICT_SLOTS = 1024
+# In one step of the watchdog: the peers read for transfers, and for splits.
+_TRANSFER_PEERS, _SPLIT_PEERS = 2, 64
 _FIRST_DISTRUST_SECONDS = 5.0
 
 
 class Comparison:
+    """One group's. Any thread may build a window and compare one; the watchdog's does the rest."""
+
     def __init__(self, ledger: Ledger, channel: Channel) -> None:
         self.ledger, self._channel = ledger, channel
-        self.pairing = Pairing(ledger, channel)
+        self.pairing = Pairing(ledger, channel.board)
+        self.strict = Strict(ledger, channel, self.is_trusted)
+        # By group rank: the number up to which its collectives have been compared.
+        self.compared: collections.Counter[int] = collections.Counter()
+        self.has_posted = False
+        self._sums = SplitSums(ledger)
+        self._lock = threading.RLock()
         self._published = collections.deque([0], maxlen=_OVERLAP)
-        self._retractions = 0
+        self._published_state = self._seen_state = 0, 0, 0
         self._directions: tuple[int, ...] = (1, -1)
         self._their_counts: dict[int, int] = {}
-        self._compared: dict[int, int] = {}
-        self._arrivals: dict[int, bytes] = {}
+        self._transfer_visits: dict[int, int] = {}
+        self._unsummed: Iterator[int] = iter(())
         # By group rank: until when, and for how long.
         self._distrusted: dict[int, tuple[float, float]] = {}
 
@@ -52,50 +63,151 @@ class Comparison:
         self._distrusted[index] = time.monotonic() + longer, longer
         return not seconds
 
-    def _is_trusted(self, index: int) -> bool:
+    def is_trusted(self, index: int) -> bool:
         return index not in self._distrusted or time.monotonic() > self._distrusted[index][0]
 
     def erase(self) -> None:
         """Remove what this rank has published."""
-        ledger, store = self.ledger, self._channel.store
-        self.pairing.erase()
-        if self._published[-1]:
-            self._channel.delete(f"{ledger.key}/window/{ledger.index}")
-        for slot in self._arrivals:
-            if slot % len(ledger.members) == ledger.index:
-                store.delete(f"{ledger.key}/strict/{slot}")
+        self.strict.erase()
+        if any(self._published_state):
+            self._channel.delete(self.key_of("window", self.ledger.index))
+        if self.has_posted:
+            self._channel.delete(self.key_of("posted", self.ledger.index))
 
-    # Windows
+    def key_of(self, kind: str, index: int) -> str:
+        return f"{self.ledger.key}/{kind}/{index}"
+
+    # This rank's windows
 
     def publish(self) -> None:
-        self.pairing.publish()
-        ledger, retractions = self.ledger, self.ledger.retractions
-        if (ledger.count, retractions) == (self._published[-1], self._retractions):
+        ledger, state = self.ledger, self._state()
+        if state == self._published_state:
             return
-        count, events = ledger.recent(self._published[0] - 1)
-        distinct, order = indexed(events)
-        window = Window(count, list(map(published, distinct)), order)
-        key = f"{ledger.key}/window/{ledger.index}"
-        if self._channel.put(key, window, to_store=not ledger.is_on_one_host):
-            self._published.append(count)
-            self._retractions = retractions
+        window = self._window(self._published[0] - 1, WINDOW)
+        to_store = not ledger.is_on_one_host and bool(window.order or window.halves)
+        if self._channel.put(self.key_of("window", ledger.index), window, to_store=to_store):
+            self._published.append(window.last)
+            self._published_state = state
+
+    def has_paused(self) -> bool:
+        """Whether no call was made since this was last asked. A peer may be waiting to hear."""
+        before, self._seen_state = self._seen_state, self._state()
+        return before == self._seen_state
+
+    def unpublished(self) -> Window:
+        """What the watchdog has yet to publish, and at least the latest call."""
+        count, _, transfers = self._state()
+        after = min(self._published[-1], count - 1)
+        return self._window(after, max(transfers - self._published_state[2], 1))
+
+    def _state(self) -> tuple[int, int, int]:
+        ledger = self.ledger
+        return ledger.count, ledger.retractions, ledger.transfers.total if ledger.transfers else 0
+
+    def _window(self, after: int, transfers: int) -> Window:
+        last, events = self.ledger.recent(after)
+        own = self.pairing.remote(transfers)
+        distinct, order = indexed([*events, *(each.event for each in own)])
+        sites, site_of = indexed([event.origin.text for event in distinct])
+        halves = [
+            [*map(int, each.route or ()), each.number, each.tag, index]
+            for each, index in zip(own, order[len(events) :], strict=True)
+        ]
+        return Window(
+            last=last,
+            order=order[: len(events)],
+            halves=halves,
+            calls=[event.brief.decode() for event in distinct],
+            site_of=site_of,
+            balances=[event.balance or 0 for event in distinct],
+            sites=sites,
+            rests={},
+            is_final=False,
+        )
+
+    # Its peers'
+
+    def read(self, index: int) -> Window | None:
+        """What the peer's watchdog has published."""
+        is_remote = not self.ledger.is_on_one_host
+        return self._channel.get(Window, self.key_of("window", index), from_store=is_remote)
 
     def find_conflict(self, both_ways: bool) -> Conflict | None:
+        """The watchdog's turn to read."""
         ledger, size = self.ledger, len(self.ledger.members)
         seen = {ledger.index}
         self._directions = (1, -1) if both_ways else (-1,)
         for direction in self._directions:
             for distance in range(1, _REACH + 1):
                 index = (ledger.index + direction * distance) % size
-                if index in seen or self._compared.get(index, 0) >= ledger.count:
+                if index in seen or self.compared[index] >= ledger.count:
                     break
                 seen.add(index)
-                key, is_remote = f"{ledger.key}/window/{index}", not ledger.is_on_one_host
-                if window := self._channel.get(Window, key, from_store=is_remote):
-                    if conflict := self._conflict_with(index, window):
+                if window := self.read(index):
+                    if conflict := self.conflict_in(index, window):
                         return conflict
                     break
-        return self.pairing.find_conflict()
+        visits = self._transfer_visits
+        peers = sorted(self.pairing.unpaired_peers() - seen, key=lambda peer: visits.get(peer, 0))
+        for peer in peers[:_TRANSFER_PEERS]:
+            visits[peer] = max(visits.values(), default=0) + 1
+            if (window := self.read(peer)) and (conflict := self.conflict_in(peer, window)):
+                return conflict
+        return None
+
+    def sum_splits(self, is_new_turn: bool) -> Conflict | None:
+        """On the group's first rank: read the next few of all windows, each once in a turn."""
+        ledger = self.ledger
+        if ledger.index or not ledger.latest_with_splits:
+            return None
+        peers = list(itertools.islice(self._unsummed, _SPLIT_PEERS))
+        if is_new_turn and not peers:
+            self._unsummed = iter(range(1, len(ledger.members)))
+            peers = list(itertools.islice(self._unsummed, _SPLIT_PEERS))
+        for peer in peers:
+            is_due = self.compared[peer] < ledger.latest_with_splits
+            if (
+                is_due
+                and (window := self.read(peer))
+                and (conflict := self.conflict_in(peer, window))
+            ):
+                return conflict
+        return None
+
+    def conflict_in(
+        self, index: int, window: Window, *, is_posted: bool = False
+    ) -> Conflict | None:
+        """Compare a window of the group rank `index`, as far as that has not been done."""
+        with self._lock:
+            self._their_counts[index] = max(window.last, self._their_counts.get(index, 0))
+            if not self.is_trusted(index):
+                return None
+            # A posted one goes on from the watchdog's, which has to be compared first.
+            is_next = not is_posted or window.start <= self.compared[index]
+            conflict = self._conflict_of_collectives(index, window) if is_next else None
+            return conflict or self.pairing.conflict_in(index, window, is_posted)
+
+    def _conflict_of_collectives(self, index: int, window: Window) -> Conflict | None:
+        ledger, peer = self.ledger, self.ledger.members[index]
+        count, events = ledger.recent(max(window.start, self.compared[index]))
+        start, agreed = count - len(events), set()
+        pairs = zip(events, window.order[start - window.start :], strict=False)
+        for number, (event, position) in enumerate(pairs, start + 1):
+            if (event, position) not in agreed:
+                if event.balance is not None or window.calls[position].encode() != event.brief:
+                    theirs = window.call(position)
+                    if fingerprint.difference(event.fingerprint, ledger.index, theirs[0], index):
+                        self.compared[index] = number - 1
+                        return Conflict(number, peer, *theirs, peer in self._channel.board.peers)
+                agreed.add((event, position))
+            if event.balance is None:
+                continue
+            if self._sums.is_uneven_with(number, event.balance, window.balances[position]):
+                self.compared[index] = number
+                own = ledger.members[ledger.index]
+                return Conflict(number, own, event.fingerprint, event.origin.text, False)
+        self.compared[index] = max(self.compared[index], min(count, window.last))
+        return None
 
     def call_of(self, silent: int, dispute: Dispute, has_left: bool) -> Call | None:
         """The disputed call of a rank that does not answer, if that is beyond doubt."""
@@ -107,9 +219,9 @@ class Comparison:
             return None
         if dispute.route:
             return dispute.calls.get(silent)
-        window = self._channel.get(Window, f"{ledger.key}/window/{ledger.members.index(silent)}")
-        if window and 0 <= window.last - number < len(window.order):
-            return window.calls[window.order[number - window.last - 1]]
+        window = self._channel.get(Window, self.key_of("window", ledger.members.index(silent)))
+        if window and window.start < number <= window.last:
+            return window.call(window.order[number - window.last - 1])
         return None
 
     def is_ahead(self) -> bool:
@@ -119,76 +231,29 @@ class Comparison:
         is_ahead = any(self._their_counts.get(index, 0) < ledger.count for index in neighbours)
         return is_ahead and ledger.is_compared and not (ledger.error or self._channel.store.failure)
 
-    def _conflict_with(self, index: int, window: Window) -> Conflict | None:
-        ledger, peer = self.ledger, self.ledger.members[index]
-        self._their_counts[index] = window.last
-        if not self._is_trusted(index):
-            return None
-        their_start = window.last - len(window.order)
-        count, events = ledger.recent(max(their_start, self._compared.get(index, 0)))
-        start, agreed = count - len(events), set()
-        pairs = zip(events, window.order[start - their_start :], strict=False)
-        for number, (event, position) in enumerate(pairs, start + 1):
-            if (event, position) not in agreed:
-                theirs = window.calls[position]
-                if fingerprint.difference(event.fingerprint, ledger.index, theirs[0], index):
-                    return Conflict(number, peer, *theirs, peer in self._channel.board.peers)
-                agreed.add((event, position))
-        self._compared[index] = min(count, window.last)
-        return None
-
-    # On the caller's thread, under "strict"
-
-    def compare_before_sending(self, number: int, event: Event) -> None:
-        """Compare with the first rank to reach this number. The keys form a ring."""
-        store, slot, index = self._channel.store, number % _STRICT_SLOTS, self.ledger.index
-        key = f"{self.ledger.key}/strict/{slot}"
-        head, tail = b"[%d," % number, b",%s]" % fingerprint.encode(event.fingerprint)
-        ours, expected = b"%s%d%s" % (head, index, tail), self._arrivals.get(slot, b"")
-        while found := store.compare_set(key, expected, ours):
-            self._arrivals[slot] = found
-            is_alike = found.startswith(head) and found.endswith(tail)
-            if is_alike or found == expected or self._settles(number, event, found):
-                break
-            expected = found
-        if event.fingerprint.sends:  # Splits have to pair up with every rank's.
-            store.put(f"{key}/{index}", messages.encode(Arrival(number, index, event.fingerprint)))
-            for other in set(range(len(self.ledger.members))) - {index}:
-                self._settles(number, event, store.get(f"{key}/{other}") or b"")
-        # Until a call has finished, a rank of this host may not be on the board yet.
-        if store.failure and not self.ledger.is_on_one_host and number > 2:
-            self._channel.warn_of_the_store()
-
-    def _settles(self, number: int, event: Event, found: bytes) -> bool:
-        """Compare with an `Arrival`. False if it is to be replaced: old, taken back, or junk."""
-        theirs = None
-        with contextlib.suppress(ValueError):
-            their_number, index, text = found[1:-1].split(b",", 2)
-            theirs = Arrival(int(their_number), int(index), _decode_fingerprint(text))
-        others = range(len(self.ledger.members))
-        if not theirs or theirs.group_rank == self.ledger.index or theirs.group_rank not in others:
-            return False
-        if theirs.number == number and self._is_trusted(theirs.group_rank):
-            call = theirs.fingerprint, "line unknown"
-            self.ledger.compare(number, event, theirs.group_rank, call)
-        return theirs.number >= number
-
 
 def dispute_of(ledger: Ledger, conflict: Conflict) -> Dispute | None:
     """None if this rank's call has been taken back or forgotten, or the group has failed."""
-    number, peer, theirs, their_site, is_certain, transfer = conflict
+    number, transfer = conflict.number, conflict.transfer
     ours = transfer.event if transfer else ledger.event_at(number)
     if not ours or ledger.error or not (transfer or ledger.is_compared):
         return None
-    own = Call(transfer.call if transfer else ours.fingerprint, str(ours.site))
+    own = Call(transfer.call if transfer else ours.fingerprint, ours.origin.text)
     rank, agreed = ledger.members[ledger.index], None
     if not transfer and (before := ledger.event_at(number - 1)):
         call = as_users_see_it(fingerprint.spelled_out(before.fingerprint), ledger.members)
-        agreed = ", ".join(shown(call, str(before.site)))
-    about = ledger.key, ledger.title, ledger.ranges, number, rank, peer
-    calls = {rank: own, peer: Call(theirs, their_site)}
-    return Dispute(*about, calls, is_certain, agreed, transfer.route if transfer else None)
-
-
-# The same few come at every step.
-_decode_fingerprint = functools.lru_cache(1024)(functools.partial(messages.decode, Fingerprint))
+        agreed = ", ".join(shown(call, before.origin.text))
+    return Dispute(
+        key=ledger.key,
+        title=ledger.title,
+        members=ledger.ranges,
+        number=number,
+        accuser=rank,
+        accused=conflict.peer,
+        calls={rank: own, conflict.peer: Call(conflict.fingerprint, conflict.site)},
+        is_certain=conflict.is_certain,
+        last_agreed=agreed,
+        route=transfer.route if transfer else None,
+        is_a_swap=conflict.is_a_swap,
+        is_held_back=conflict.is_held_back,
+    )

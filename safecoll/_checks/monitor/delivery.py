@@ -38,8 +38,8 @@ def announce(report: Report) -> None:
 def hand_over(report: Report) -> None:
     """To the callback and the folder. It gives the file a moment, since the job may end at once."""
     if callback := settings.on_report:
-        _start(_call, callback, report.as_dict())
-    if (folder := settings.report_dir) and (thread := _start(_save, folder, report.as_dict())):
+        run_aside(_call, callback, report.as_dict())
+    if (folder := settings.report_dir) and (thread := run_aside(_save, folder, report.as_dict())):
         thread.join(_SAVING_SECONDS)
 
 
@@ -50,7 +50,8 @@ def finish() -> None:
         _threads.pop().join(max(deadline - time.monotonic(), 0))
 
 
-def _start(work: Callable[..., None], *args: object) -> threading.Thread | None:
+def run_aside(work: Callable[..., object], *args: object) -> threading.Thread | None:
+    """On a thread of its own, which `finish` waits for."""
     _threads[:] = [thread for thread in _threads if thread.is_alive()]
     if work is _call and len(_threads) >= _MAX_THREADS:
         _warnings.once("hung", "on_report does not return, so it misses reports.")
@@ -59,7 +60,7 @@ def _start(work: Callable[..., None], *args: object) -> threading.Thread | None:
     try:
         thread.start()
     except RuntimeError:  # Python is shutting down, and a file is worth more than that wait.
-        if work is _save:
+        if work is not _call:
             work(*args)
         return None
     _threads.append(thread)

@@ -13,7 +13,8 @@ from safecoll._checks.record.ledger import Ledger
 
 # A living rank can lose its file's lock, but it goes on writing notes.
 _STILL_SECONDS = 0.5
-# A later exit handler may still make calls. This is allowed to one whose process cannot be seen.
+# A rank has "exited" once its exit handlers and threads have ended. If its process cannot be seen, it
+# gets this long for the destructors that Python then runs.
 _EXITING_SECONDS = 8.0
 
 
@@ -84,10 +85,10 @@ class Departures:
             return departure.how not in ("unchecked", "ended") and not (
                 file and departure.how == "died"
             )
-        has_ended = file and snapshot.is_running(snapshot.note_of(file)) is False
-        return (
-            has_ended or now - self._first_seen.setdefault(departure.rank, now) > _EXITING_SECONDS
-        )
+        is_running = snapshot.is_running(snapshot.note_of(file)) if file else None
+        if is_running is not None:
+            return not is_running
+        return now - self._first_seen.setdefault(departure.rank, now) > _EXITING_SECONDS
 
     def _on_the_board(self, file: File) -> tuple[Witness, Counts]:
         seen, made = snapshot.of(file), {}

@@ -140,6 +140,8 @@ class Inquiries:
             # Gloo aborts a rank that is sent too much. The survivors' windows may show who sent it.
             has_died = any(each.how == "died" for each in list(gone.values()))
             return waited > patience if has_died else have_answered
+        if dispute.is_of_a_sum:  # Every rank has made the call, and any two may be the ones.
+            return have_answered
         parties = [statements.get(rank) for rank in dispute.calls]
         is_confirmed = all(each and each.call for each in parties)
         if is_confirmed and (dispute.route or waited > _MAJORITY_SECONDS):

@@ -10,18 +10,38 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 from safecoll._checks.detectors.evidence import Call, Departure, Dispute, Need, Question
 from safecoll._checks.detectors.report import Report
-from safecoll._checks.record.events import Ranges, Route
+from safecoll._checks.record.events import Ranges
 from safecoll._checks.record.fingerprint import Fingerprint
 
 _M = TypeVar("_M")
 
 
 class Window(NamedTuple):
-    """A ledger's latest calls, as indices into the distinct ones."""
+    """A ledger's latest collectives and transfers. Each distinct call is spelled out once."""
 
     last: int
-    calls: list[Call]
+    # The collectives up to number `last`, as indices into `calls`.
     order: list[int]
+    # For each transfer with another host: is_send, peer, tag of its route, number, tag, and index.
+    halves: list[list[int]]
+    # Encoded fingerprints. Most are only compared with this rank's, and never decoded.
+    calls: list[str]
+    # For each call, its index in `sites` and the balance of its splits.
+    site_of: list[int]
+    balances: list[int]
+    sites: list[str]
+    # In one that a call posts: by budget, the time until which its rank posts no more.
+    rests: dict[str, float]
+    # Whether its rank has made its last call.
+    is_final: bool
+
+    @property
+    def start(self) -> int:
+        """The number before its first collective."""
+        return self.last - len(self.order)
+
+    def call(self, index: int) -> Call:
+        return Call(decode_fingerprint(self.calls[index].encode()), self.sites[self.site_of[index]])
 
 
 class Arrival(NamedTuple):
@@ -30,13 +50,6 @@ class Arrival(NamedTuple):
     number: int
     group_rank: int
     fingerprint: Fingerprint
-
-
-class Halves(NamedTuple):
-    """A ledger's latest transfers: the route, the number, the tag, and an index into `calls`."""
-
-    calls: list[Call]
-    halves: list[tuple[Route, int, int, int]]
 
 
 class Half(NamedTuple):
@@ -84,6 +97,11 @@ def decode(kind: type[_M], text: bytes) -> _M:
     """Raises ValueError unless `text` is an encoded `kind`."""
     message: _M = _convert(kind, json.loads(text))
     return message
+
+
+@functools.lru_cache(maxsize=256)  # The same few come at every step.
+def decode_fingerprint(text: bytes) -> Fingerprint:
+    return decode(Fingerprint, text)
 
 
 @functools.cache

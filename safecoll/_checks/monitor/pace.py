@@ -11,13 +11,15 @@ _FOR_WINDOWS, _FOR_NEWS = 6400, 2048
 _READING_LAG_SECONDS = 0.5
 # So many neighbours publish at one moment, and a large group takes turns in such blocks.
 _BLOCK = 64
+_FOR_PAUSES = 512
 
 
 class Pace:
     """Turns are by the wall clock, which hosts share closely enough. A wrong one only delays."""
 
     def __init__(self, size: int, rank: int) -> None:
-        self._size, self._rank = size, rank
+        self.size, self._rank = size, rank
+        self.groups = 0
         self._offset = time.time() - time.monotonic()
         self._before = self._now = -1.0
         self.news_seconds = max(1.0, size / _FOR_NEWS)
@@ -27,13 +29,29 @@ class Pace:
     def is_slowed(self) -> bool:
         return self.window_seconds > 1
 
+    @property
+    def answer_seconds(self) -> float:
+        """A watchdog has published a call by this long after it was made."""
+        return self.window_seconds + 1
+
+    @property
+    def publishes_at_a_pause(self) -> bool:
+        """A small job's store can bear that too, and a waiting peer then hears sooner."""
+        return self.size * self.groups <= _FOR_PAUSES
+
+    @property
+    def wall_time(self) -> float:
+        """That of the latest step."""
+        return self._now + self._offset if self._now >= 0 else time.time()
+
     def advance(self, now: float, groups: int) -> None:
         """`groups` is the number of this rank's that span hosts."""
         self._before, self._now = self._now if self._now >= 0 else now, now
-        self.window_seconds = max(1.0, self._size * 2 * groups / _FOR_WINDOWS)
+        self.groups = groups
+        self.window_seconds = max(1.0, self.size * 2 * groups / _FOR_WINDOWS)
 
     def is_time_for_news(self) -> bool:
-        return self._has_come(self.news_seconds, self._rank / self._size * self.news_seconds)
+        return self._has_come(self.news_seconds, self._rank / self.size * self.news_seconds)
 
     def turns(self, key: str, index: int, size: int) -> tuple[bool, bool]:
         """Whether to publish a group's window, and whether to read a neighbour's."""

@@ -2,96 +2,133 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
 import threading
+import time
 from collections.abc import Sequence
 from typing import NoReturn
 
+from safecoll import _exit
 from safecoll._checks.detectors.evidence import EVERY_GROUP
 from safecoll._checks.detectors.report import Report
 from safecoll._checks.monitor import delivery
 from safecoll._checks.record import threads
-from safecoll._checks.record.alarm import Alarm
+from safecoll._checks.record.alarm import Alarm, settlers, untold
 from safecoll._errors import logged_faults
 from safecoll._torch import nccl
 
 GRACE_SECONDS = 5.0
+_TICK_SECONDS = 0.2
+_ABORTER = "safecoll-abort"
 
 
 class Stop:
     """Frees a rank from groups that cannot go on. It sets their errors; `start` does the rest.
 
     Aborting Gloo makes every wait raise. Aborting NCCL ends its kernels as if they had succeeded,
-    so that waits until the caller is sure to get the error first. A caller that does not come for
-    it in time may be blocked on the device, and then the process ends.
+    so that waits until the caller is sure to get the error first. Ending the process takes away the
+    program's `except` and its last checkpoint, so that is the last resort.
     """
 
     def __init__(
-        self, alarms: Sequence[Alarm], report: Report, told: threading.Event, is_asked: bool = False
+        self,
+        alarms: Sequence[Alarm],
+        report: Report,
+        told: threading.Event,
+        is_asked: bool = False,
+        took_part: bool = True,
     ) -> None:
         """`told` is set once the report is raised. `is_asked` says that a caller awaits it."""
         self._report, self._told, error = report, told, report.error()
         for alarm in alarms:
             alarm.was_raised, alarm.error = told, error
+        if any(alarm.was_aborted for alarm in alarms):
+            told.set()
         # Read after the errors are set: a caller looks for one after it has cleared the flag.
         self._is_awaited = is_asked or any(alarm.is_attended for alarm in alarms)
         self._is_on_device = any(alarm.device for alarm in alarms)
+        self._took_part = took_part
+        if took_part:
+            untold.append(alarms[0])
+            settlers.append(self.settle)
+            _exit.at_the_end(self._fail_if_untold)
         # An abort can block, so each has a thread of its own.
         self._aborters = [
-            threading.Thread(target=self._abort, args=[alarm], name="safecoll-abort", daemon=True)
+            threading.Thread(target=self._abort, args=[alarm], name=_ABORTER, daemon=True)
             for alarm in alarms
         ]
 
     def start(self) -> None:
-        for thread in (*self._aborters, threading.Thread(target=self._see_to_it, daemon=True)):
-            thread.start()
+        with contextlib.suppress(RuntimeError):  # Python is shutting down, and the exit sees to it.
+            for thread in (*self._aborters, threading.Thread(target=self._see_to_it, daemon=True)):
+                thread.start()
         if not (self._is_awaited or self._told.is_set()):
             delivery.announce(self._report)
 
-    def settle(self, *, is_exiting: bool) -> None:
-        """The checks are ending, so the caller will not be told later."""
-        is_told = self._told.is_set()
-        if self._may_end() and not is_told:
-            self._end()
-        for aborter in self._aborters:
-            if (is_told or self._is_awaited or not self._is_on_device) and aborter.is_alive():
+    def settle(self, *, is_exiting: bool = False) -> None:
+        """Let the aborts end before torch takes the groups apart."""
+        if self._told.is_set() or self._is_awaited or not self._is_on_device:
+            for aborter in filter(threading.Thread.is_alive, self._aborters):
                 aborter.join(GRACE_SECONDS)
-                if aborter.is_alive() and self._may_end() and is_exiting:
-                    self._end()  # Torch's own clean-up would wait for the abort.
-
-    def _may_end(self) -> bool:
-        """The user asked for that with `fail_after`, and nothing frees a rank from `new_group`."""
-        if self._report.kind == "stall":
-            return True
-        if EVERY_GROUP in self._report.keys and threads.is_making_a_group():
-            return True
-        return self._is_on_device and nccl.may_end_the_process()
+                if aborter.is_alive() and is_exiting and self._is_on_device:
+                    end_process(self._report)  # Torch's own clean-up would wait for the abort.
 
     def _abort(self, alarm: Alarm) -> None:
         if alarm.device and not self._is_awaited:
             self._told.wait()
-        alarm.abort()
+        if not alarm.was_aborted:
+            alarm.abort()
 
     def _see_to_it(self) -> None:
-        if not self._told.wait(1):  # On a thread of its own, since a log handler may be stuck.
-            threading.Thread(target=delivery.announce, args=[self._report], daemon=True).start()
-        if not self._told.wait(GRACE_SECONDS - 1) and self._may_end():
-            self._end()
+        start = since = time.monotonic()
+        if self._told.wait(1):
+            return
+        delivery.run_aside(delivery.announce, self._report)  # A log handler may be stuck.
+        if not (self._is_on_device or EVERY_GROUP in self._report.keys):
+            return
+        places = threads.places_of_callers()
+        while not self._told.wait(_TICK_SECONDS):
+            now, current = time.monotonic(), threads.places_of_callers()
+            places &= current
+            if not places:
+                places, since = current, now
+            if now - start >= GRACE_SECONDS and self._must_end(now - since >= GRACE_SECONDS):
+                end_process(self._report)
 
-    def _end(self) -> NoReturn:
-        try:
-            # Not through logging, which may be silenced, or held by the blocked thread.
-            text = self._report.text
-            reason = "of the report above." if text in logged_faults else text
-            os.write(
-                2,
-                f"safecoll: ending this process with status 1, because {reason}\n".encode(
-                    errors="replace"
-                ),
-            )
-            (flusher := threading.Thread(target=sys.stdout.flush, daemon=True)).start()
-            flusher.join(1)
-            delivery.finish()
-        finally:
-            os._exit(1)
+    def _must_end(self, is_blocked: bool) -> bool:
+        report = self._report
+        if report.kind == "stall":  # The user asked for it with `fail_after`.
+            return True
+        if EVERY_GROUP in report.keys and threads.is_making_a_group():  # Nothing frees it.
+            return True
+        if not (self._is_on_device and self._took_part and nccl.may_end_the_process()):
+            return False
+        has_wrong_data = report.kind == "mismatch" and not report.is_held_back
+        return has_wrong_data or (is_blocked and report.kind in ("mismatch", "deadlock"))
+
+    def _fail_if_untold(self) -> None:
+        """The process is ending, so it will make no call in which to get the error."""
+        if self._told.is_set():
+            self.settle(is_exiting=True)
+        elif self._is_on_device or not _exit.is_failing():
+            delivery.announce(self._report)
+            end_process(self._report)
+
+
+def is_aborting() -> bool:
+    """Whether an abort on this thread is a `Stop`'s, and not the program's."""
+    return threading.current_thread().name == _ABORTER
+
+
+def end_process(report: Report) -> NoReturn:
+    try:
+        # Not through logging, which may be silenced, or held by the blocked thread.
+        reason = "of the report above." if report.text in logged_faults else report.text
+        message = f"safecoll: ending this process with status 1, because {reason}\n"
+        os.write(2, message.encode(errors="replace"))
+        delivery.run_aside(sys.stdout.flush)
+        delivery.finish()
+    finally:
+        os._exit(1)

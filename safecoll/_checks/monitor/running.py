@@ -6,7 +6,6 @@ import collections
 import contextlib
 import functools
 import math
-import multiprocessing.util
 import sys
 import threading
 import time
@@ -14,7 +13,8 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from safecoll._checks.monitor import delivery, farewell, rounds
+from safecoll import _exit
+from safecoll._checks.monitor import delivery, farewell, policy, rounds
 from safecoll._checks.monitor.channel import Channel
 from safecoll._checks.monitor.farewell import How
 from safecoll._checks.monitor.store import REQUEST_SECONDS, JobStore, within
@@ -40,7 +40,6 @@ class Session:
         is_new: bool,
         ledger_of: kernel.LedgerOf,
         stop: Callable[[weakref.ref[Session]], None],
-        stop_at_exit: Callable[[], None],
     ) -> None:
         """`is_new` says that no call has been made yet. `stop` is for a group that has gone."""
         self.group, self._warnings = weakref.ref(group), Warnings()
@@ -65,14 +64,20 @@ class Session:
         self._tracer: Any = None
         self._ending: tuple[How, BaseException | None] = "unchecked", None
         self._thread = threading.Thread(target=self._run, name="safecoll-watchdog", daemon=True)
-        self.follow_settings()
-        self._thread.start()
-        kernel.install(ledger_of)
-        self._undos = [hooks.follow(), groups.follow_new_groups(self._note_new_group)]
-        self._finalizer = weakref.finalize(group, stop, weakref.ref(self))
-        self._finalizer.atexit = False
-        # multiprocessing ends its children without running atexit handlers.
-        self._exit_handler = multiprocessing.util.Finalize(None, stop_at_exit, exitpriority=0)
+        self._undos: list[Callable[[], object]] = []
+        try:
+            self.follow_settings()
+            kernel.install(ledger_of)
+            self._undos.append(hooks.follow())
+            self._undos.append(groups.follow_new_groups(self._note_new_group))
+            self._undos.append(nccl.follow_aborts(self._note_abort))
+            finalizer = weakref.finalize(group, stop, weakref.ref(self))
+            finalizer.atexit = False
+            self._undos.append(finalizer.detach)
+            self._thread.start()
+        except BaseException:
+            self.close("unchecked")  # Peers have seen this rank join, and would wait for its calls.
+            raise
 
     def ledger_of(self, group: Any, device_type: str) -> Ledger | None:
         try:
@@ -116,6 +121,9 @@ class Session:
         )
         ledger.was_used_unchecked = group in self._used
         ledger.has_one_queue = nccl.has_one_queue(group, backend)
+        if is_marked:
+            ledger.unfinished_calls.append(functools.partial(_unfinished, weakref.ref(group)))
+        ledger.tells_lists_apart = nccl.list_form(backend) == "broadcasts"
         self._apply_settings_to(ledger, backend)
         # The lock lets in a signal handler, whose call may have made one.
         if (found := self._by_backend.setdefault((id(group), backend), ledger)) is not ledger:
@@ -144,6 +152,13 @@ class Session:
                 self._new_groups = self._adopted(ledger)
         found = fingerprint.of_new_group(ranks, groups.backend_name(world, "cpu"))
         self._new_groups.record(found, None, [0])
+
+    def _note_abort(self, owner: object) -> None:
+        if policy.is_aborting():
+            return
+        for group in groups.served_by(owner, "cuda"):
+            if ledger := self._by_group.get((id(group), "cuda")):
+                ledger.note_abort()
 
     def _warn_of_shared_memory(self, error: Exception) -> None:
         message = (
@@ -182,17 +197,35 @@ class Session:
             if ledger := self._by_backend.pop(key, None):
                 self.watchdog.retire(ledger)
 
+    def check_last_calls(self, group: Any) -> None:
+        """Those of a group that is about to be destroyed."""
+        ledgers = [each for (key, _), each in self._by_backend.copy().items() if key == id(group)]
+        self.watchdog.check_last_calls(ledgers)
+
+    def settle(self, *, is_exiting: bool) -> None:
+        for stopping in self.watchdog.verdicts.stops:
+            stopping.settle(is_exiting=is_exiting)
+
     def close(self, how: How) -> None:
-        kernel.uninstall()
-        uncaught = getattr(sys, "last_value", None) if how == "exited" else None
+        uncaught = _exit.uncaught_error() if how == "exited" else None
         self._ending = how, sys.exc_info()[1] or uncaught or threads.handled_by(None)
+        is_watched = self._thread.is_alive() and threading.current_thread() is not self._thread
+        try:
+            if is_watched and how != "unchecked" and not threads.first_of(self._ending[1]):
+                self.watchdog.check_last_calls(self.watchdog.ledgers)
+                self.watchdog.wait_for_all_to_check()
+        finally:
+            self._shut_down(how)
+
+    def _shut_down(self, how: How) -> None:
+        kernel.uninstall()
         while self._undos:
             self._undos.pop()()
-        self._finalizer.detach()
-        self._exit_handler.cancel()
         self._deadline = time.monotonic() + _CLOSING_SECONDS
         self.watchdog.wake.set()
-        if threading.current_thread() is not self._thread:
+        if self._thread.ident is None:
+            self._run()
+        elif threading.current_thread() is not self._thread:
             self._thread.join(_CLOSING_SECONDS + 1)
         self.watchdog.stop()
         for examiner in self.watchdog.examiners.values():
@@ -203,8 +236,7 @@ class Session:
             ledger.withdraw()
         self._ending = how, None  # The error keeps its frames alive.
         delivery.finish()
-        for stopping in self.watchdog.verdicts.stops:
-            stopping.settle(is_exiting=how == "exited")
+        self.settle(is_exiting=how == "exited")
 
     def _follow_restart(self) -> None:
         """Only while the job starts: later, a new round is another job's."""
@@ -238,13 +270,17 @@ class Session:
         try:
             self.watchdog.step(time.monotonic())
         except Exception as error:
-            message = "the watchdog could not use what a peer published, and carries on."
-            self._warnings.once("watchdog", message, repr(error))
+            self.watchdog.warn_of_junk(error)
 
 
 def _abort(reference: weakref.ref[Any], device_type: str) -> None:
     if (group := reference()) is not None:
         groups.abort_backend(group, device_type)
+
+
+def _unfinished(reference: weakref.ref[Any]) -> set[int]:
+    group = reference()
+    return set() if group is None else nccl.unfinished_collectives(group)
 
 
 def _forget(reference: weakref.ref[Session], group_id: int) -> None:

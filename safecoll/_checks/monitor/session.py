@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import atexit
 import os
 import threading
 import weakref
 from typing import TYPE_CHECKING, Any
 
+from safecoll import _exit
 from safecoll._config import STRICT_LEVELS, settings
 from safecoll._errors import Warnings, is_interruption
-from safecoll._torch import groups
+from safecoll._torch import c10d, groups, nccl
 
 if TYPE_CHECKING:
     from safecoll._checks.monitor.farewell import How
@@ -58,10 +58,12 @@ def start(*, is_new: bool) -> None:
             return  # Its ranks are not fixed processes.
         from safecoll._checks.monitor.running import Session
 
+        _exit.at_the_end(_stop_at_exit)
+        nccl.follow_early_extensions()
         try:
-            _set_current(Session(group, is_new, ledger_of, _stop_if_current, _stop_at_exit))
+            _set_current(Session(group, is_new, ledger_of, _stop_if_current))
         except Exception as error:
-            if is_interruption(error) and not isinstance(error, RuntimeError):
+            if is_interruption(error):
                 raise
             if settings.checks in STRICT_LEVELS:
                 raise RuntimeError(
@@ -78,6 +80,14 @@ def stop(how: How = "unchecked") -> None:
         if session := current:
             _set_current(None)
             session.close(how)
+
+
+def check_last_calls(group: Any) -> None:
+    """Before the group is destroyed. With the default group, the checks end."""
+    if group is None or group is c10d.GroupMember.WORLD:
+        stop("destroyed")
+    elif session := current:
+        session.check_last_calls(group)
 
 
 def apply_settings() -> None:
@@ -117,6 +127,5 @@ def _leave_to_the_parent() -> None:
         _set_current(None)
 
 
-atexit.register(_stop_at_exit)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_leave_to_the_parent)

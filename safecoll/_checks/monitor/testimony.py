@@ -72,7 +72,10 @@ class Testimony:
             is_send, _, tag = route = dispute.route
             if self._rank == dispute.accused:
                 route = not is_send, ledger.members.index(dispute.accuser), tag
-            own = ledger.transfers and ledger.transfers.find(route, dispute.number)
+            if not (transfers := ledger.transfers):
+                return said
+            number = dispute.number
+            own = transfers.find(route, number) or transfers.wildcard_for(route, number)
             return said._replace(call=own.call, where=str(own.event.site)) if own else said
         may_have_replayed = any(
             not fingerprint.difference(own, ledger.index, call, ledger.members.index(rank))
@@ -167,8 +170,8 @@ def _history(ledger: Ledger, number: int) -> History:
         Step(
             str(as_users_see_it(event.fingerprint, ledger.members)),
             str(event.site),
-            tuple(map(blocks.line_of, event.path)),
-            blocks.around(event.path),
+            tuple(map(blocks.line_of, event.origin.path)),
+            blocks.around(event.origin.path),
         )
         for event in distinct
     ]

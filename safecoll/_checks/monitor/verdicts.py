@@ -37,7 +37,8 @@ class Held(NamedTuple):
 
 
 class Verdicts:
-    def __init__(self) -> None:
+    def __init__(self, rank: int) -> None:
+        self._rank = rank
         # That of a wait for other ranks' turn, and of an optimizer's step.
         self.outside_groups = Alarm(bool, None)
         self.stops: list[Stop] = []
@@ -52,10 +53,17 @@ class Verdicts:
         held = Held(report, threading.Event(), now)
         if report.kind == "lost_rank":
             self._losses.append(held)
-        elif all([self._final.setdefault(key, held) is not held for key in report.keys]):  # noqa: C419
+        elif self.has_heard_of(report):
             return None
+        else:
+            self._final = dict.fromkeys(report.keys, held) | self._final
         self.latest, self.concluded_at = held, time.monotonic()
         return held
+
+    def has_heard_of(self, report: Report) -> bool:
+        """Ranks that find one fault at the same moment may each get a report of it."""
+        is_final = bool(report.keys) and report.kind != "lost_rank"
+        return is_final and all(key in self._final for key in report.keys)
 
     def final_for(self, key: str) -> Held | None:
         return self._final.get(key) or self._final.get(EVERY_GROUP)
@@ -78,8 +86,19 @@ class Verdicts:
             if isinstance(ledger, Ledger):
                 ledger.is_compared = False
         is_asked = any(alarm in askers for alarm in alarms)
-        self.stops.append(Stop(alarms, held.report, held.told, is_asked))
+        took_part = self._took_part(held.report, alarms)
+        self.stops.append(Stop(alarms, held.report, held.told, is_asked, took_part))
         return self.stops[-1]
+
+    def _took_part(self, report: Report, alarms: Sequence[Alarm]) -> bool:
+        if report.kind == "lost_rank":  # Gloo raises by itself wherever a lost rank is needed.
+            return any(alarm.device for alarm in alarms)
+        if report.kind != "mismatch":
+            return EVERY_GROUP in report.keys or includes(report.ranks, self._rank)
+        if any(includes(ranks, self._rank) for ranks, _ in report.calls):
+            return True
+        counts = [alarm.count for alarm in alarms if isinstance(alarm, Ledger)]
+        return report.number is not None and len(counts) == 1 and counts[0] >= report.number
 
     def loss_of(self, ranks: Ranges, gone: Mapping[int, Departure]) -> Held | None:
         """The report of one of these ranks' end, or of the fault that ended one."""

@@ -7,15 +7,17 @@ A healthy rank only publishes its windows, reads its neighbours', and asks for t
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Mapping
+import time
+from collections.abc import Callable, Mapping, Sequence
 
-from safecoll._checks.detectors.evidence import Answer, Dispute, Statement, Wait
+from safecoll._checks.detectors.evidence import Answer, Departure, Dispute, Statement, Wait
 from safecoll._checks.detectors.report import Report, as_users_see_it
 from safecoll._checks.monitor import delivery
 from safecoll._checks.monitor.channel import Channel
 from safecoll._checks.monitor.comparison import Comparison, dispute_of
 from safecoll._checks.monitor.departures import Departures
 from safecoll._checks.monitor.examiner import Examiner
+from safecoll._checks.monitor.gate import Finding, Gate
 from safecoll._checks.monitor.inquiries import Inquiries
 from safecoll._checks.monitor.losses import Losses
 from safecoll._checks.monitor.messages import Inquiry, Verdict
@@ -26,10 +28,12 @@ from safecoll._checks.monitor.testimony import Testimony
 from safecoll._checks.monitor.verdicts import Verdicts, end_frozen_ranks
 from safecoll._checks.monitor.waits import Waits, broken_call
 from safecoll._checks.record import snapshot
+from safecoll._checks.record.alarm import untold
 from safecoll._checks.record.events import Conflict, Event, Issued, Ranges, from_ranges
 from safecoll._checks.record.fingerprint import Fingerprint
 from safecoll._checks.record.ledger import Ledger
 from safecoll._config import settings
+from safecoll._errors import Postponed, is_interruption
 
 _GIVE_UP_SECONDS = 8.0
 # A wait shorter than this is ordinary, and is left out of reports.
@@ -46,9 +50,10 @@ class Watchdog:
         self.inquiries = Inquiries(
             channel, self.pace, self.departures, self.examiners, first_inquiry
         )
-        self.waits, self.verdicts, self._stalls = Waits(), Verdicts(), Stalls()
+        self.waits, self.verdicts, self._stalls = Waits(), Verdicts(self.rank), Stalls()
         self.losses = Losses(self.rank, channel.size, self.pace, self.verdicts)
         self.testimony = Testimony(self.rank, channel.size, self.waits, lambda: self.ledgers)
+        self._gate = Gate(channel, self.pace, self._has_left)
         self.last: Ledger | None = None
         self.wake = threading.Event()
         self.has_stopped = self.is_leaving = False
@@ -61,6 +66,7 @@ class Watchdog:
         self._calls_when_cut_off: int | None = None
         self._settled = threading.Condition()
         self._askers: list[Ledger] = []
+        self._onlookers: list[Ledger] = []
         self._steps = 0
         self._stated_waits: tuple[dict[object, Wait], dict[object, Wait]] = {}, {}
 
@@ -94,6 +100,7 @@ class Watchdog:
         """The channel now leads to other peers."""
         self.departures = Departures(self.channel)
         self.inquiries = Inquiries(self.channel, self.pace, self.departures, self.examiners, 0)
+        self._gate = Gate(self.channel, self.pace, self._has_left)
         for ledger in self.ledgers:
             self._groups[ledger.key] = Comparison(ledger, self.channel)
             ledger.is_disputed = ledger in self._conflicts
@@ -105,11 +112,81 @@ class Watchdog:
 
     def compare_across_hosts(self, ledger: Ledger, number: int, event: Event) -> None:
         if ledger.is_compared and (group := self._groups.get(ledger.key)):
-            group.compare_before_sending(number, event)
+            group.strict.compare(number, event)
 
     def pair_across_hosts(self, ledger: Ledger, transfer: Issued) -> None:
         if group := self._groups.get(ledger.key):
-            group.pairing.pair_before_sending(transfer)
+            group.strict.pair(transfer)
+
+    def check_new_call(self, ledger: Ledger, transfer: Issued | None, may_wait: bool) -> None:
+        if ledger.is_compared and (group := self._groups.get(ledger.key)):
+            self._hold(ledger, lambda: self._gate.check_new_call(group, transfer, may_wait))
+
+    def check_barrier(self, ledger: Ledger, is_new: bool) -> None:
+        groups = self._live_groups()
+        for group in groups:
+            if group.ledger.transfers:
+                group.ledger.pair_wildcards()
+        if is_new:
+            self.check_new_call(ledger, None, may_wait=True)
+        if own := self._groups.get(ledger.key):
+            self._hold(ledger, lambda: self._gate.check_barrier(own, groups))
+
+    def check_last_calls(self, ledgers: Sequence[Ledger]) -> None:
+        """What it finds is left for `raise_untold`."""
+        groups = [group for group in self._live_groups() if group.ledger in ledgers]
+        for ledger in ledgers:
+            for conflict in ledger.conflicts_of_wildcards():
+                self.dispute(ledger, conflict, is_asking=False)
+        if finding := self._finding_of(lambda: self._gate.check_last_calls(groups)):
+            self.dispute(*finding, is_asking=False)
+
+    def wait_for_all_to_check(self) -> None:
+        """A fault shows only between some ranks. They get a moment to find it before this one goes."""
+        store, deadline = self.channel.store, time.monotonic() + self.pace.answer_seconds
+        if not (self.channel.spans_hosts and self.last):
+            return
+        pause = 0.001 * self.pace.news_seconds**3
+        checked = store.request("add", f"{store.prefix}checked", 1)
+        while checked and checked < self.channel.size and not untold:
+            if time.monotonic() + pause > deadline:
+                return
+            time.sleep(pause)
+            pause, checked = 1.5 * pause, store.request("add", f"{store.prefix}checked", 0)
+
+    def _live_groups(self) -> list[Comparison]:
+        return [group for key, group in self._groups.copy().items() if key not in self._retired]
+
+    def _has_left(self, rank: int) -> bool:
+        is_remote = rank not in self.channel.board.peers
+        return rank in self.departures.known or bool(
+            is_remote and self.channel.get(Departure, f"left/{rank}")
+        )
+
+    def _hold(self, calling: Ledger, check: Callable[[], Finding | None]) -> None:
+        try:
+            finding = self._finding_of(check)
+        except BaseException as error:
+            raise Postponed(error) from None
+        if finding:
+            ledger, conflict = finding
+            is_latest = ledger is calling and (conflict.transfer or conflict.number == ledger.count)
+            self.dispute(ledger, conflict._replace(is_held_back=bool(is_latest)))
+            ledger.raise_error()
+
+    def _finding_of(self, check: Callable[[], Finding | None]) -> Finding | None:
+        """Only a signal handler's error gets through."""
+        try:
+            return check()
+        except Exception as error:
+            if is_interruption(error):
+                raise
+            self.warn_of_junk(error)
+            return None
+
+    def warn_of_junk(self, error: Exception) -> None:
+        message = "the watchdog could not use what a peer published, and carries on."
+        self.channel.warnings.once("watchdog", message, repr(error))
 
     def warn_of_tags(self, ledger: Ledger, ours: Issued, theirs: tuple[Fingerprint, str]) -> None:
         halves = (ours.call, ours.event.site), theirs
@@ -132,8 +209,8 @@ class Watchdog:
                 stop.start()
             held.raise_error()
 
-    def dispute(self, ledger: Ledger, conflict: Conflict | None) -> None:
-        """Without a conflict, it asks whether a peer has one."""
+    def dispute(self, ledger: Ledger, conflict: Conflict | None, is_asking: bool = True) -> None:
+        """Without a conflict, it asks whether a peer has one. An asker is sure to get the error."""
 
         def is_settled() -> bool:
             is_open = self._steps < fresh or ledger.is_disputed or ledger in self.losses.broken
@@ -144,7 +221,8 @@ class Watchdog:
                 self._conflicts.setdefault(ledger, conflict)
                 ledger.is_disputed = True
             fresh = self._steps + 2  # A step already under way may have read too early.
-            self._askers.append(ledger)
+            waiters = self._askers if is_asking else self._onlookers
+            waiters.append(ledger)
             try:
                 self.wake.set()
                 patience = _GIVE_UP_SECONDS + 2 * (self.pace.news_seconds - 1)
@@ -155,7 +233,7 @@ class Watchdog:
                     inquiry = Inquiry(self.rank, found.members, found)
                     self._conclude(0, inquiry, self.inquiries.judge(inquiry, {}, (), None))
             finally:
-                self._askers.remove(ledger)
+                waiters.remove(ledger)
 
     def stop(self) -> None:
         with self._settled:
@@ -185,7 +263,9 @@ class Watchdog:
                 self._exchange_windows(now, at_once)
         finally:  # A window that cannot be read must not hold up an inquiry.
             try:
-                self._follow_inquiries(now, from_store=is_due or bool(self._askers))
+                self._follow_inquiries(
+                    now, from_store=is_due or bool(self._askers or self._onlookers)
+                )
             finally:
                 with self._settled:
                     self._steps += 1
@@ -198,10 +278,13 @@ class Watchdog:
         for group in shared:
             ledger = group.ledger
             publishes, reads = self.pace.turns(ledger.key, ledger.index, len(ledger.members))
-            if publishes or at_once:
+            if publishes or at_once or (self.pace.publishes_at_a_pause and group.has_paused()):
                 group.publish()
-            may_read = (reads or at_once) and not ledger.is_disputed
-            if may_read and (conflict := group.find_conflict(both_ways=not self.pace.is_slowed)):
+            if ledger.is_disputed:
+                continue
+            is_turn = reads or at_once
+            conflict = group.find_conflict(both_ways=not self.pace.is_slowed) if is_turn else None
+            if conflict := conflict or group.sum_splits(is_turn):
                 self._conflicts.setdefault(ledger, conflict)
                 ledger.is_disputed = True
         for key, since in list(self._retired.items()):
@@ -210,6 +293,7 @@ class Watchdog:
             if now - since >= 2 * self.pace.window_seconds + 1 and not self.is_busy:
                 self.testimony.remember(self._groups[key].ledger)
                 self._groups.pop(key).erase()
+                self._gate.forget(key)
                 del self._retired[key]
 
         # A store that has gone matters only if calls go on: its rank may simply have finished.
@@ -267,6 +351,8 @@ class Watchdog:
         gone, ledgers = self.departures.known, {each.key: each for each in self.ledgers}
         waits = self.waits.lasting(now, 0).values() if gone else ()
         is_lost = self.verdicts.follow_losses(now, waits, gone, ledgers, self._askers)
+        for ledger in self.losses.cut_off_by_a_death(now, gone, ledgers.values()):
+            self.suspect_a_loss(ledger, ledger.ranges)
         questions = [each.question(now, self.is_leaving) for each in list(self.examiners.values())]
         may_warn = self._stalls.due(now, self._real(self.waits.lasting(now, settings.patience)))
         for ledger, conflict in list(self._conflicts.items()):
@@ -305,7 +391,7 @@ class Watchdog:
 
     def _conclude(self, now: float, inquiry: Inquiry, verdict: Verdict) -> None:
         report, is_author = verdict.report, verdict.author == self.rank
-        if report and not report.is_about_the_checks:
+        if report and not (report.is_about_the_checks or self.verdicts.has_heard_of(report)):
             delivery.hand_over(report)
         with self._settled:
             stop, is_news = (

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import os
 import threading
 from collections.abc import Callable, Iterator
 
@@ -22,6 +23,13 @@ class Alarm:
         self.was_raised = threading.Event()
         # True while a caller is in a call that looks at `error` before it returns.
         self.is_attended = False
+        self.was_aborted = False
+
+    def note_abort(self) -> None:
+        """A program that aborts the group itself knows that its calls have failed."""
+        self.was_aborted = True
+        if self.error:
+            self.was_raised.set()
 
     def raise_error(self) -> None:
         if self.error:
@@ -38,3 +46,29 @@ class Alarm:
         finally:
             self.is_attended = False
         self.raise_error()
+
+
+# Those of faults that this rank took part in. It gets such an error at its next call on any group.
+untold: list[Alarm] = []
+
+
+def raise_untold() -> None:
+    for alarm in untold.copy():
+        with contextlib.suppress(ValueError):  # Another thread may have been quicker.
+            untold.remove(alarm)
+        if not alarm.was_raised.is_set():
+            alarm.raise_error()
+
+
+# For each fault, a function that waits for the aborts which raising its error has set off.
+settlers: list[Callable[[], None]] = []
+
+
+def wait_for_aborts() -> None:
+    for settle in settlers.copy():
+        settle()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=untold.clear)
+    os.register_at_fork(after_in_child=settlers.clear)

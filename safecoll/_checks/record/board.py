@@ -18,6 +18,7 @@ import zlib
 from typing import Literal
 
 from safecoll._checks.record import fingerprint, folder
+from safecoll._checks.record.events import Event
 from safecoll._checks.record.fingerprint import Fingerprint
 
 # A word holds, from the top: a tag for the group and count, a digest of the fingerprint, and the
@@ -44,10 +45,6 @@ def digest_of(text: bytes) -> int:
     return zlib.crc32(text) >> SLOT_BITS
 
 
-def entry_of(text: bytes, site: str) -> bytes:
-    return (text + b"\n" + site.encode(errors="replace")).ljust(_ENTRY_BYTES)[:_ENTRY_BYTES]
-
-
 class Lane:
     """One rank's latest calls on one group. Without `memory` it is private."""
 
@@ -60,8 +57,9 @@ class Lane:
         self.words, rest = memory[: 8 * WORDS].cast("Q"), memory[8 * WORDS :]
         self.label, self._entries = rest[:_LABEL_BYTES], rest[_LABEL_BYTES:]
 
-    def write_entry(self, slot: int, entry: bytes) -> None:
-        self._entries[slot * _ENTRY_BYTES : (slot + 1) * _ENTRY_BYTES] = entry
+    def write_entry(self, event: Event) -> None:
+        entry = event.brief + b"\n" + event.origin.text.encode(errors="replace")
+        _write(self._entries[event.slot * _ENTRY_BYTES :][:_ENTRY_BYTES], entry)
 
     def call_at(self, tag: int) -> tuple[Fingerprint, str] | None:
         """None if it is overwritten, or is still being written and so its owner has yet to read."""

@@ -5,15 +5,19 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
-from safecoll._checks.record.fingerprint import Fingerprint
+from safecoll._checks.record.fingerprint import Fingerprint, decode
 from safecoll._checks.record.site import Place, Site
+
+_T = TypeVar("_T")
 
 # Global ranks in their order, as the first and last of each run.
 Ranges = list[tuple[int, int]]
 # Transfers pair up in order along a route: whether they are sends, the peer's group rank, the tag.
 Route = tuple[bool, int, int]
+# The peer of a receive from any rank, a *wildcard*, until its sender is known.
+ANY_RANK = -1
 
 
 def to_ranges(ranks: Iterable[int]) -> Ranges:
@@ -29,24 +33,45 @@ def includes(ranges: Ranges, rank: int) -> bool:
     return any(first <= rank <= last for first, last in ranges)
 
 
+class Origin(NamedTuple):
+    """Where calls come from. Many events share one."""
+
+    site: Site
+    text: str
+    # The lines that led to the site when the call was first made.
+    path: tuple[Place, ...]
+
+
 @dataclass(slots=True, eq=False)
 class Event:
-    """A call from one line. Its `code` is the low part of its word on the board."""
+    """A call from one line. A job may have thousands, so it holds its fingerprint as text."""
 
-    fingerprint: Fingerprint
-    site: Site
-    entry: bytes
+    encoded: bytes
+    # What fits on the board, and is published.
+    brief: bytes
+    origin: Origin
+    # The low part of its word on the board.
     code: int
     slot: int
     # A peer's word needs a closer look if its XOR with this one's is at least so large.
     least_difference: int
     # A digest of a transfer's dtype and size, and 0 for a collective.
     size_code: int
-    # The lines that led to it when it was first made.
-    path: tuple[Place, ...]
+    # That of an all_to_all's splits.
+    balance: int | None
+    # Whether the board is not enough for it even on one host: a barrier, or a call that is abridged.
+    needs_more: bool
+
+    @property
+    def fingerprint(self) -> Fingerprint:
+        return decode(self.encoded)
+
+    @property
+    def site(self) -> Site:
+        return self.origin.site
 
 
-def indexed(events: Sequence[Event]) -> tuple[list[Event], list[int]]:
+def indexed(events: Sequence[_T]) -> tuple[list[_T], list[int]]:
     """The distinct ones, and each one's index among those."""
     indices = {event: index for index, event in enumerate(dict.fromkeys(events))}
     return list(indices), [indices[event] for event in events]
@@ -73,11 +98,11 @@ class Issued(NamedTuple):
 
     @property
     def peer(self) -> int | None:
-        return self.event.fingerprint.root if self.route else None
+        return self.route[1] if self.route and self.route[1] != ANY_RANK else None
 
 
 class Conflict(NamedTuple):
-    """A peer's call that cannot meet this rank's."""
+    """A peer's call that cannot meet this rank's. If splits do not add up, the peer is this rank."""
 
     number: int
     peer: int
@@ -87,3 +112,7 @@ class Conflict(NamedTuple):
     is_certain: bool
     # This rank's half, if it is a send or a receive.
     transfer: Issued | None = None
+    # Whether the two are alike, and their tags show that NCCL swaps their data with another pair's.
+    is_a_swap: bool = False
+    # Whether this rank has yet to send the call.
+    is_held_back: bool = False

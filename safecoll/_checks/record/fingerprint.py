@@ -1,7 +1,7 @@
 """What ranks must agree on in one call.
 
 A fingerprint describes the call as it is sent, whichever entry point made it. What a correct
-program may vary (the call site, the thread, `async_op`, list against flat forms) is left out.
+program may vary (the call site, the thread, `async_op`) is left out.
 """
 
 from __future__ import annotations
@@ -21,6 +21,9 @@ from safecoll._buffers.forms import Form
 _MAX_BYTES = 256
 _MAX_TEXT = 48
 _MAX_SPELLINGS = 4096
+_ONLY_MOVING = ("broadcast", "all_gather", "gather", "scatter", "all_to_all")
+WITH_A_LIST_FORM = ("all_gather", "reduce_scatter")
+_to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 _spellings: dict[str, str] = {}
 
 Sizes = tuple[int, ...]
@@ -49,10 +52,17 @@ class Fingerprint(NamedTuple):
     tag: int = 0
     # A new group's: the first and last rank and the step of each run.
     members: Sizes | None = None
+    # Whether a call is given a list with a tensor for each rank. None where both forms can meet.
+    is_list: bool | None = None
 
     @property
     def is_transfer(self) -> bool:
         return self.call in ("send", "recv")
+
+    @property
+    def itemsize(self) -> int:
+        """That of its dtype as it is sent."""
+        return int(getattr(torch, (self.dtype or "uint8").rpartition(">")[2]).itemsize)
 
     def __str__(self) -> str:
         words = [self.call]
@@ -65,6 +75,8 @@ class Fingerprint(NamedTuple):
             sizes = (self.numel,) if self.shape is None else self.shape
             listed = self.uneven or ",".join(str(size) for size in sizes if size is not None)
             words.append(f"{self.dtype}[{listed}]" if listed or self.shape == () else self.dtype)
+        if self.is_list:
+            words.append("(list)")
         if self.op:
             words.append(self.op)
         if self.root is not None and not self.is_transfer:
@@ -97,7 +109,7 @@ def difference(ours: Fingerprint, rank: int, theirs: Fingerprint, peer: int) -> 
 
 def _transfer_difference(ours: Fingerprint, theirs: Fingerprint) -> str | None:
     """Only elements travel, so shapes may differ. One side may be the same bytes as uint8."""
-    sizes = [(e.numel or 0) * getattr(torch, e.dtype or "uint8").itemsize for e in (ours, theirs)]
+    sizes = [(each.numel or 0) * each.itemsize for each in (ours, theirs)]
     if ours.dtype != theirs.dtype and "uint8" not in (ours.dtype, theirs.dtype) and any(sizes):
         return "dtype"
     return None if sizes[0] == sizes[1] else "numel"
@@ -130,25 +142,46 @@ def _on_the_wire(call: Fingerprint) -> Fingerprint:
 
 
 def _difference(ours: Fingerprint, rank: int, theirs: Fingerprint, peer: int) -> str | None:
-    for field in ("call", "dtype", "root", "uneven"):
-        if getattr(ours, field) != getattr(theirs, field):
-            return field
-    for field in ("nccl_is_direct", "numel", "op", "name"):
-        values = getattr(ours, field), getattr(theirs, field)
-        if None not in values and values[0] != values[1]:
+    if ours.call != theirs.call:
+        return "call"
+    only_moves = ours.call in _ONLY_MOVING
+    is_as_bytes = ours.dtype != theirs.dtype
+    if is_as_bytes and not (only_moves and "uint8" in (ours.dtype, theirs.dtype)):
+        return "dtype"
+    if ours.root != theirs.root:
+        return "root"
+    # Uneven sizes are spelled in elements, so against bytes only their sum can be compared.
+    if ours.uneven != theirs.uneven and not (is_as_bytes and ours.uneven and theirs.uneven):
+        return "uneven"
+    if _are_known_to_differ(ours.nccl_is_direct, theirs.nccl_is_direct):
+        return "nccl_is_direct"
+    if _are_known_to_differ(_bytes_in(ours), _bytes_in(theirs)):
+        return "numel"
+    for field in ("op", "name", "is_list"):
+        if _are_known_to_differ(getattr(ours, field), getattr(theirs, field)):
             return field
     # A flat tensor may meet any shape: flattening first is a common and correct habit.
     shapes = [[size for size in each.shape or () if size != 1] for each in (ours, theirs)]
-    if ours.numel and min(map(len, shapes)) > 1 and shapes[0] != shapes[1]:
+    if ours.numel and not only_moves and min(map(len, shapes)) > 1 and shapes[0] != shapes[1]:
         return "shape"
-    sent, expected = _with(ours, peer), _with(theirs, rank)
-    return "sends" if sent and expected and sent != expected[::-1] else None
+    return None if splits_pair_up(ours, rank, theirs, peer) else "sends"
 
 
-def _with(fingerprint: Fingerprint, peer: int) -> tuple[int, int] | None:
-    if fingerprint.sends and fingerprint.receives:
-        return fingerprint.sends[peer], fingerprint.receives[peer]
-    return None
+def _are_known_to_differ(ours: object, theirs: object) -> bool:
+    return ours is not None and theirs is not None and ours != theirs
+
+
+def _bytes_in(call: Fingerprint) -> int | None:
+    return None if call.numel is None else call.numel * call.itemsize
+
+
+def splits_pair_up(ours: Fingerprint, rank: int, theirs: Fingerprint, peer: int) -> bool:
+    """True too if either rank's are not known."""
+    if not (ours.sends and ours.receives and theirs.sends and theirs.receives):
+        return True
+    own, other = ours.itemsize, theirs.itemsize
+    is_expected = ours.sends[peer] * own == theirs.receives[rank] * other
+    return is_expected and ours.receives[peer] * own == theirs.sends[rank] * other
 
 
 # Building
@@ -172,27 +205,30 @@ def of_tensors(call: str, tensors: Sequence[Tensor], op: str | None = None) -> F
 def of_list(call: str, tensors: Sequence[Tensor], op: str | None = None) -> Fingerprint:
     """For a call with one tensor per rank, which may differ in size."""
     shapes = tuple([tensor.shape for tensor in tensors])
-    return _of_shapes(call, tensors[0].dtype, shapes, op, None)
+    return _of_shapes(call, tensors[0].dtype, shapes, op, None, is_list=True)
 
 
-@functools.lru_cache(maxsize=1024)
+@functools.lru_cache(maxsize=512)
 def _of_shapes(
     call: str,
     dtype: torch.dtype,
     shapes: tuple[Sizes, ...],
     op: str | None,
     root: int | None,
+    is_list: bool | None = None,
 ) -> Fingerprint:
     parts = (2,) if dtype.is_complex else ()  # Torch sends the real view.
     shapes = tuple((*shape, *parts) for shape in shapes)
     sizes = [math.prod(shape) for shape in shapes]
-    found = Fingerprint(call, _dtype_name(dtype), root, op=_comparable(op))
+    name, op = _dtype_name(dtype), _comparable(op)
     if len(set(sizes)) > 1:
-        return found._replace(uneven=shortened(",".join(map(str, sizes))))
-    return found._replace(numel=sizes[0], shape=shapes[0] if len(set(shapes)) == 1 else None)
+        uneven = shortened(",".join(map(str, sizes)))
+        return Fingerprint(call, name, root, uneven, numel=sum(sizes), op=op, is_list=is_list)
+    shape = shapes[0] if len(set(shapes)) == 1 else None
+    return Fingerprint(call, name, root, numel=sizes[0], shape=shape, op=op, is_list=is_list)
 
 
-@functools.lru_cache(maxsize=1024)
+@functools.lru_cache(maxsize=256)
 def as_sent(call: Fingerprint, op: str | None, wider: torch.dtype | None) -> Fingerprint:
     """Add how safecoll sends a reduction. A rank that sent the narrow dtype would abort Gloo."""
     dtype = f"{call.dtype}->{_dtype_name(wider)}" if wider else call.dtype
@@ -232,10 +268,22 @@ def of_new_group(ranks: Sequence[int], backend: str) -> Fingerprint:
     return found._replace(members=members) if len(runs) <= 6 else found
 
 
+def balance_of(call: Fingerprint, rank: int) -> int:
+    """A hash of each split, added by its sender and subtracted by its receiver.
+
+    The balances of a group's ranks add up to 0 if all splits pair up.
+    """
+    width = call.itemsize
+    sent = sum(hash((rank, peer, size * width)) for peer, size in enumerate(call.sends or ()))
+    expected = sum(hash((peer, rank, n * width)) for peer, n in enumerate(call.receives or ()))
+    return sent - expected
+
+
 def _real_numel(tensor: Tensor) -> int:
     return tensor.numel() * (2 if tensor.is_complex() else 1)
 
 
+@functools.cache
 def _dtype_name(dtype: torch.dtype) -> str:
     name = str(dtype.to_real() if dtype.is_complex else dtype).removeprefix("torch.")
     return "uint8" if name.startswith("float8") else name  # Torch broadcasts float8 as uint8.
@@ -269,22 +317,20 @@ def spelled_out(call: Fingerprint) -> Fingerprint:
 # Plain data
 
 
-@functools.lru_cache(maxsize=1024)
 def encode(fingerprint: Fingerprint) -> bytes:
-    """JSON that fits on the board. What does not fit is left out, and so not compared."""
-    without_splits = fingerprint._replace(sends=None, receives=None)
-    for candidate in (fingerprint, without_splits, without_splits._replace(shape=None)):
-        encoded = json.dumps(candidate, separators=(",", ":")).encode()
-        if len(encoded) <= _MAX_BYTES:
-            break
-    return encoded
+    return _to_json(fingerprint).encode()
 
 
-def fitted(fingerprint: Fingerprint) -> Fingerprint:
-    return decode(encode(fingerprint))
+def abridged(encoded: bytes) -> bytes:
+    """What fits on the board. The rest is left out, and so not compared there."""
+    if len(encoded) <= _MAX_BYTES:
+        return encoded
+    without_splits = decode(encoded)._replace(sends=None, receives=None)
+    shorter = encode(without_splits)
+    return shorter if len(shorter) <= _MAX_BYTES else encode(without_splits._replace(shape=None))
 
 
-@functools.lru_cache(maxsize=1024)
+@functools.lru_cache(maxsize=256)
 def decode(encoded: bytes) -> Fingerprint:
     fields: list[Any] = [tuple(f) if isinstance(f, list) else f for f in json.loads(encoded)]
     return Fingerprint(*fields)

@@ -5,11 +5,12 @@ A kernel at the BackendSelect key, which every call has, records the call and re
 
 from __future__ import annotations
 
+import contextlib
 import threading
 from collections.abc import Callable, Iterable
 from itertools import starmap
 from threading import get_ident
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 
 import torch
 from torch import Tensor
@@ -18,6 +19,7 @@ from safecoll._buffers import layout, pending
 from safecoll._buffers.forms import UNUSUAL, form_of
 from safecoll._checks.record import fingerprint, site
 from safecoll._checks.record.fingerprint import Fingerprint, of_list, of_tensor, of_tensors
+from safecoll._errors import Postponed
 from safecoll._torch import dispatcher, frames, nccl
 from safecoll._torch.compiler import traced_whole_or_eager
 from safecoll._torch.devices import Accelerator
@@ -37,7 +39,7 @@ _COLLECTIVES: dict[str, Callable[[Any, Any, int], Fingerprint]] = {
     "broadcast_": lambda a, op, n: of_tensor("broadcast", a[0][0], None, a[2]),
     "allgather_": lambda a, op, n: of_list("all_gather", a[0][0]),
     "_allgather_base_": lambda a, op, n: of_tensor("all_gather", a[1]),
-    "allgather_coalesced_": lambda a, op, n: of_tensors("all_gather", a[1]),
+    "allgather_coalesced_": lambda a, op, n: of_tensors("all_gather", a[1])._replace(is_list=True),
     "allgather_into_tensor_coalesced_": lambda a, op, n: of_tensors("all_gather", a[1]),
     "gather_": lambda a, op, n: of_tensor("gather", a[1][0], None, a[3]),
     "gather_into_tensor_": lambda a, op, n: of_tensor("gather", a[1], None, a[3]),
@@ -50,7 +52,7 @@ _COLLECTIVES: dict[str, Callable[[Any, Any, int], Fingerprint]] = {
     "barrier": lambda a, op, n: Fingerprint("barrier"),
 }
 _TRANSFERS = ("send", "recv_", "recv_any_source_")
-_MAX_KNOWN_CALLS = 1024
+_MAX_KNOWN_CALLS = 512
 
 
 def _one_each(lists: list[list[Tensor]], like: Tensor, size: int, may_be_uneven: bool) -> bool:
@@ -118,7 +120,8 @@ def install(ledger_of: LedgerOf) -> None:
     if _undos:
         return
     library = torch.library.Library("c10d", "IMPL")
-    _undos.extend([lambda: dispatcher.destroy_library(library), nccl.follow(_note_batch)])
+    _undos.append(lambda: dispatcher.destroy_library(library))
+    _undos.append(nccl.follow(_note_batch))
     for name in (*_COLLECTIVES, *_TRANSFERS):
         if operator := dispatcher.c10d_operator(name):
             kernel = _kernel(name, operator, ledger_of)
@@ -138,6 +141,7 @@ def _kernel(name: str, operator: dispatcher.Operator, ledger_of: LedgerOf) -> Ca
     group_at, async_at = names.index("process_group"), [*names, "async_op"].index("async_op")
     has_op, root_at = "reduce_op" in names, "root_rank" in names and names.index("root_rank")
     seen_ops = dispatcher.seen_boxed_ops if has_op else None
+    is_wildcard = name == "recv_any_source_"
     has_one_list, has_splits = group_at == 1 and name != "barrier", name == "alltoall_base_"
     # By ledger, op, root and forms: a sound call's fingerprint, and the keys that it goes on with.
     known: dict[tuple[Any, ...], tuple[Fingerprint, Any]] = {}
@@ -183,13 +187,20 @@ def _kernel(name: str, operator: dispatcher.Operator, ledger_of: LedgerOf) -> Ca
 
         results: list[Any] = []
         receipt, tag = [0], args[-1] if is_transfer else 0
+        is_async, postponed = True, None
         if announced:
             announced.sent = map(work_in, results)
         try:
             if ledger and found and is_sound:
                 # The dispatcher leaves out arguments that have their defaults.
-                is_async = not ledger.progress or _is_async(name, args[async_at:])
-                ledger.record(found, None, receipt, is_async, tag)
+                if not is_transfer:
+                    is_async = len(args) <= async_at or args[async_at]
+                elif ledger.progress or not ledger.is_on_one_host:
+                    is_async = not frames.is_in_a_blocking_transfer()
+                try:
+                    ledger.record(found, None, receipt, is_async, tag)
+                except Postponed as interruption:
+                    postponed = interruption.error
                 if ledger.tracer and has_op and receipt[0]:
                     ledger.tracer(ledger, _flat(args[group_at - 1 : group_at]), op)
             for result in starmap(redispatch, ((onward or keys & below, *args),)):
@@ -200,10 +211,20 @@ def _kernel(name: str, operator: dispatcher.Operator, ledger_of: LedgerOf) -> Ca
             if ledger and not results:
                 ledger.retract(receipt)
             raise
-        if is_transfer and ledger and ledger.device and not announced:
+        if postponed:
+            _finish_and_raise(None if announced else work_in(result), postponed)
+        if not ledger:
+            pass
+        elif is_wildcard:
+            ledger.note_wildcard(work_in(result))
+        elif not ledger.device or announced:
+            pass
+        elif is_transfer:
             _thread.batch_device = ledger.device
             if work := work_in(result):
                 pending.note_transfer(ledger.device, work.is_completed)
+        elif is_async and frames.is_in_an_async_collective() and (work := work_in(result)):
+            pending.note_collective(ledger.device, id(group), work.is_completed)
         return result
 
     return kernel
@@ -215,11 +236,11 @@ def _note_batch(work: Any) -> None:
         pending.note_transfer(device, work.is_completed)
 
 
-def _is_async(name: str, from_async_op: tuple[Any, ...]) -> bool:
-    """True in doubt."""
-    if name not in _TRANSFERS:
-        return not from_async_op or bool(from_async_op[0])
-    return not frames.is_in_a_blocking_transfer()
+def _finish_and_raise(work: Any, error: BaseException) -> NoReturn:
+    if work:
+        with contextlib.suppress(RuntimeError):  # The handler's error is the one to raise.
+            work.wait()
+    raise error
 
 
 def _inspect_transfer(

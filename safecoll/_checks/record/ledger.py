@@ -5,19 +5,17 @@ from __future__ import annotations
 import contextlib
 import functools
 import hashlib
-import itertools
 import json
 import sys
-import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from threading import get_ident
 from typing import Any, Protocol
 
 from torch import Tensor
 
 from safecoll._buffers.forms import Form
-from safecoll._checks.record import fingerprint, site
-from safecoll._checks.record.alarm import Alarm
+from safecoll._checks.record import fingerprint
+from safecoll._checks.record.alarm import Alarm, raise_untold, untold
 from safecoll._checks.record.board import (
     ENTRIES,
     FENCE,
@@ -30,21 +28,19 @@ from safecoll._checks.record.board import (
     WORDS,
     Board,
     Lane,
-    digest_of,
-    entry_of,
 )
 from safecoll._checks.record.events import Conflict, Event, Issued, Ranges, to_ranges
 from safecoll._checks.record.fingerprint import Fingerprint
+from safecoll._checks.record.history import RING, History
 from safecoll._checks.record.progress import Progress
 from safecoll._checks.record.site import Stacks
 from safecoll._checks.record.threads import callers
-from safecoll._checks.record.transfers import Transfers
+from safecoll._checks.record.transfers import Transfers, closes_a_swap
 from safecoll._torch import groups, nccl
 from safecoll._torch.devices import Accelerator
-from safecoll._torch.operations import SEND, TRANSFERS, Step
+from safecoll._torch.operations import SEND, TRANSFERS, WITH_LISTS, Step
 
-_REMEMBERED, _HISTORY = 32768, 65536
-_MAX_KNOWN_EVENTS = 2048
+_MAX_REPLAYABLE, _MAX_FAMILIAR = 2048, 4096
 _TAG_UNIT = 1 << TAG_SHIFT
 
 
@@ -69,8 +65,16 @@ class Referee(Protocol):
 
     def pair_across_hosts(self, ledger: Ledger, transfer: Issued) -> None: ...
 
+    def check_new_call(self, ledger: Ledger, transfer: Issued | None, may_wait: bool) -> None:
+        """Compare the ledger's latest collective, or the transfer, before it is sent."""
+
+    def check_barrier(self, ledger: Ledger, is_new: bool) -> None:
+        """Compare the calls before the ledger's latest, which is a barrier."""
+
 
 class Ledger(Alarm):
+    """The program's threads write it. The watchdog's reads it, and sets how it is compared."""
+
     def __init__(
         self,
         identity: str,
@@ -102,12 +106,21 @@ class Ledger(Alarm):
         self.replayable: set[Fingerprint] = set()
         self.is_compared, self.is_disputed, self.is_on_one_host = True, False, False
         self.is_strict = False
+        # Whether a call with a list of tensors is sent in another way than one with a flat tensor.
+        self.tells_lists_apart = False
+        # The number of the latest call whose entry a rank of this host had overwritten.
+        self.unread = 0
+        # On a device, each gives some of the collectives that are unfinished there. They are slow.
+        self.unfinished_calls: list[Callable[[], set[int]]] = []
+        # That of the latest all_to_all.
+        self.latest_with_splits = 0
         self._board, self._referee = board, referee
         self._fence = FENCE if len(members) > 1 else []
-        self._history: list[Any] = [None] * 64  # A ring, once it has grown.
-        # An event; or for a call from a library, the events of the stacks that lead to it.
-        self._events: dict[tuple[Any, ...], Any] = {}
-        self._slots = itertools.cycle(range(ENTRIES))
+        self._history = History(self.index)
+        self._ring, self._events = self._history.ring, self._history.events
+        # Each call that has followed another, and the latest call of each route or of the group.
+        self._familiar: set[tuple[object, ...]] = set()
+        self._previous: dict[object, int] = {}
         self._nccl_is_direct: bool | None = None
         self.write_to(Lane())
 
@@ -138,7 +151,8 @@ class Ledger(Alarm):
     def note_nccl_setting(self, is_direct: bool | None) -> None:
         """Make the setting part of every later fingerprint. None agrees with any."""
         if is_direct != self._nccl_is_direct:
-            self._nccl_is_direct, self._events = is_direct, {}
+            self._nccl_is_direct = is_direct
+            self._events.clear()
 
     def record(
         self,
@@ -152,8 +166,9 @@ class Ledger(Alarm):
 
         A form stands for its fingerprint in `step`. What `retract` needs goes into `receipt`.
         """
-        if self.error:
+        if self.error or untold:
             self.raise_error()
+            raise_untold()
         key: Any = subject
         if step:  # One look-up finds both the fingerprint and the site of a safe call.
             try:
@@ -176,14 +191,14 @@ class Ledger(Alarm):
         if event.size_code:
             return self._record_transfer(event, step[1][-1] if step else tag, receipt, async_op)
         if self._entries[event.slot] is not event:
-            self._lane.write_entry(event.slot, event.entry)
+            self._lane.write_entry(event)
             self._entries[event.slot] = event
         # With no call in them, no signal handler or other thread runs between these lines.
         number = self.count + 1
         try:
-            self._history[number % _HISTORY] = event
+            self._ring[number % RING] = event
         except IndexError:
-            self._history += [event] * number
+            self._ring += [event] * number
         receipt[0] = self.count = number
         tag = self._first_tag + number & TAG_MASK
         self._lane.words[at := tag % WORDS] = word = tag << TAG_SHIFT | event.code
@@ -198,12 +213,41 @@ class Ledger(Alarm):
             self._find_neighbours()
         for words in self._neighbours_words:
             if event.least_difference <= words[at] ^ word < _TAG_UNIT:
-                self._compare_neighbours(number, event, tag)
+                self._compare_neighbours(number, event, word, async_op)
                 break
-        if self.is_strict and (not self.is_on_one_host or event.fingerprint.sends):
-            self._referee.compare_across_hosts(self, number, event)
+        if event.needs_more or not self.is_on_one_host:
+            self._compare_off_the_board(number, event, async_op)
         if self.is_disputed or self.error:
             self.explain()
+
+    def _compare_off_the_board(self, number: int, event: Event, async_op: bool) -> None:
+        is_abridged = event.brief is not event.encoded
+        is_barrier = event.needs_more and not is_abridged
+        is_unseen = is_abridged or not self.is_on_one_host
+        if event.balance is not None:
+            self.latest_with_splits = number
+        is_new = False
+        if is_unseen and self.is_strict:
+            self._referee.compare_across_hosts(self, number, event)
+        elif is_unseen:
+            kind = event.code >> SLOT_BITS if event.balance is None else event.balance
+            is_new = self._is_new(None, kind)
+        if is_barrier and not async_op:
+            self._referee.check_barrier(self, is_new)
+        elif is_new:
+            self._referee.check_new_call(self, None, not async_op)
+
+    def _is_new(self, route: object, kind: int) -> bool:
+        """Whether such a call has never followed the one before it. Ranks that agree agree on it."""
+        pair = route, self._previous.get(route), kind
+        self._previous[route] = kind
+        if pair in self._familiar:
+            return False
+        if len(self._familiar) >= _MAX_FAMILIAR:
+            self._familiar.clear()
+            self._previous.clear()
+        self._familiar.add(pair)
+        return True
 
     def _note_latest(self, lane_key: int) -> None:
         board = self._board
@@ -229,6 +273,8 @@ class Ledger(Alarm):
 
     def _record_transfer(self, event: Event, tag: int, receipt: list[Any], async_op: bool) -> None:
         transfers = self.transfers or self._open_transfers()
+        if transfers.wildcards:
+            self.pair_wildcards()
         theirs = transfers.post(event, tag, self.count, receipt)
         if self._board.latest_key is not transfers.lane_key:
             self._note_latest(transfers.lane_key)
@@ -236,10 +282,40 @@ class Ledger(Alarm):
             self.progress.note(receipt[0], not async_op)
         if theirs:
             self.pair(Issued(*receipt[0]), theirs, is_certain=True)
-        if self.is_strict:
-            self._referee.pair_across_hosts(self, Issued(*receipt[0]))
+        if not self.is_on_one_host:
+            self._pair_off_the_board(receipt[0], async_op)
         if self.is_disputed or self.error:
             self.explain()
+
+    def _pair_off_the_board(self, fields: tuple[Any, ...], async_op: bool) -> None:
+        _, event, number, route, *_ = fields
+        if not number or self.members[route[1]] in self._board.peers:
+            return
+        if self.is_strict:
+            self._referee.pair_across_hosts(self, Issued(*fields))
+        elif self._is_new(route, event.size_code):
+            # A route's first transfer is new at both of its ends, so the later one will see it.
+            self._referee.check_new_call(self, Issued(*fields), not async_op and number > 1)
+
+    def note_wildcard(self, work: Any) -> None:
+        """The work of the receive from any rank that this thread has just recorded."""
+        wildcards = self.transfers.wildcards if self.transfers else []
+        if wildcards and wildcards[-1].work is None:
+            wildcards[-1].work = work
+
+    def pair_wildcards(self) -> None:
+        """Raise if a receive from any rank has ended, and differs from the send that it took."""
+        for conflict in self.conflicts_of_wildcards():
+            self._referee.dispute(self, conflict)
+            self.raise_error()
+
+    def conflicts_of_wildcards(self) -> Iterator[Conflict]:
+        transfers = self.transfers
+        while transfers and transfers.wildcards and (ended := transfers.wildcards.take_ended()):
+            receipt: list[Any] = [0]
+            theirs = transfers.post_as_named(ended, self.count, receipt)
+            if theirs and (conflict := self.conflict_in(Issued(*receipt[0]), theirs, True, ())):
+                yield conflict
 
     def _open_transfers(self) -> Transfers:
         about = self.key, self.lane_key + OF_TRANSFERS, self.members, self._board
@@ -252,20 +328,27 @@ class Ledger(Alarm):
         return found
 
     def conflict_in(
-        self, ours: Issued, theirs: tuple[Fingerprint, str], is_certain: bool
+        self,
+        ours: Issued,
+        theirs: tuple[Fingerprint, str],
+        is_certain: bool,
+        earlier_tags: Iterable[tuple[int, int]],
     ) -> Conflict | None:
-        """Of a send and its receive."""
-        call = ours.event.fingerprint
-        if fingerprint.difference(call, 0, theirs[0], 0):
-            return Conflict(ours.number, self.members[call.root or 0], *theirs, is_certain, ours)
+        """Of a send and its receive. `earlier_tags` are those of the pairs before, newest first."""
+        found = Conflict(ours.number, self.members[ours.peer or 0], *theirs, is_certain, ours)
+        if fingerprint.difference(ours.event.fingerprint, 0, theirs[0], 0):
+            return found
         if ours.tag != theirs[0].tag:
+            if closes_a_swap([(ours.tag, theirs[0].tag), *earlier_tags]):
+                return found._replace(is_a_swap=True)
             self._referee.warn_of_tags(self, ours, theirs)
         return None
 
     def pair(self, ours: Issued, theirs: tuple[Fingerprint, str], is_certain: bool) -> None:
         """Raise if the other half of a transfer proves to differ."""
-        if conflict := self.conflict_in(ours, theirs, is_certain):
-            self._referee.dispute(self, conflict)
+        earlier = self.transfers.earlier_tags(ours) if self.transfers else ()
+        if conflict := self.conflict_in(ours, theirs, is_certain, earlier):
+            self._referee.dispute(self, conflict._replace(is_held_back=True))
             self.raise_error()
 
     def compare(
@@ -280,7 +363,8 @@ class Ledger(Alarm):
         if not (theirs and self.is_compared):
             return
         if fingerprint.difference(event.fingerprint, self.index, theirs[0], index):
-            self._referee.dispute(self, Conflict(number, self.members[index], *theirs, is_certain))
+            conflict = Conflict(number, self.members[index], *theirs, is_certain, is_held_back=True)
+            self._referee.dispute(self, conflict)
             self.raise_error()
 
     def explain_wait(self, failure: BaseException, issued: tuple[Any, ...] | None) -> None:
@@ -296,45 +380,55 @@ class Ledger(Alarm):
             self._referee.dispute(self, None)
         self.raise_error()
 
-    def _compare_neighbours(self, number: int, event: Event, tag: int) -> None:
+    def _compare_neighbours(self, number: int, event: Event, word: int, async_op: bool) -> None:
+        tag = word >> TAG_SHIFT
         for index, lane in self._neighbours:
-            self.compare(number, event, index, lane.call_at(tag), is_certain=True)
+            is_in_question = event.least_difference <= lane.words[tag % WORDS] ^ word < _TAG_UNIT
+            if theirs := lane.call_at(tag):
+                self.compare(number, event, index, theirs, is_certain=True)
+            elif is_in_question:
+                self.unread = number
+        if self.unread == number:
+            self._referee.check_new_call(self, None, not async_op)
 
     def _learn(self, key: Any, subject: Form | Fingerprint, step: Step | None) -> Event:
-        if not isinstance(subject, Fingerprint):
-            assert step
-            subject = fingerprint.of_tensor(step[0].kind, subject, step[2], step[3])
-            subject = fingerprint.as_sent(subject, step[2], None)
-        if len(self._events) >= _MAX_KNOWN_EVENTS:
-            self._events.clear()
-        event = self._event(subject)
-        user = event.site.user
-        if event.site.may_be_replayed:
+        event = self._history.event_of(self._described(subject, step), self.count)
+        where = event.site
+        if where.may_be_replayed:
             return event
-        if step and user and key[:2] == (id(user[0]), user[1]) and not event.site.package:
+        if (
+            step
+            and where.user
+            and key[:2] == (id(where.user[0]), where.user[1])
+            and not where.package
+        ):
             self._events[key] = event  # The event keeps the code, and so its id, alive.
-        elif type(stacks := self._events.setdefault(key, Stacks())) is Stacks:
-            stacks.keep(event, event.site, sys._getframe(1), 3 if step else None)
+        elif key not in self._events:
+            self._events[key] = None  # A call that never comes again is not worth its stack.
+        else:
+            stacks = self._events[key] = self._events.get(key) or Stacks()
+            if type(stacks) is Stacks:
+                stacks.keep(event, where, sys._getframe(1), 3 if step else None)
         return event
 
-    def _event(self, found: Fingerprint) -> Event:
-        where = site.of_caller()
-        key = found, *where.identity()
-        event = self._events.get(key)
-        if event is None:
-            found = found._replace(nccl_is_direct=self._nccl_is_direct)
-            text = fingerprint.encode(found)
-            code = digest_of(text) << SLOT_BITS | (slot := next(self._slots))
-            least = 0 if found.sends else ENTRIES  # Equal splits still have to pair up.
-            size = found.is_transfer and zlib.crc32(f"{found.dtype}{found.numel}".encode()) | 1
-            entry, path = entry_of(text, str(where)), site.path_of_caller()
-            event = self._events[key] = Event(found, where, entry, code, slot, least, size, path)
-        return event
+    def _described(self, subject: Form | Fingerprint, step: Step | None) -> Fingerprint:
+        if isinstance(subject, Fingerprint):
+            call = subject
+        else:
+            assert step
+            call = fingerprint.of_tensor(step[0].kind, subject, step[2], step[3])
+            call = fingerprint.as_sent(call, step[2], None) if step[2] else call
+        is_list = None
+        if self.tells_lists_apart and call.call in fingerprint.WITH_A_LIST_FORM:
+            is_list = bool(call.is_list or (step and step[0] in WITH_LISTS))
+        if (call.nccl_is_direct, call.is_list) == (self._nccl_is_direct, is_list):
+            return call
+        return call._replace(nccl_is_direct=self._nccl_is_direct, is_list=is_list)
 
     def _note_replayable(self, event: Event) -> None:
         if event.size_code:
             (self.transfers or self._open_transfers()).stop_pairing()
-        elif len(self.replayable) < _MAX_KNOWN_EVENTS:
+        elif len(self.replayable) < _MAX_REPLAYABLE:
             self.replayable.add(event.fingerprint)
 
     def _find_neighbours(self) -> None:
@@ -352,13 +446,11 @@ class Ledger(Alarm):
 
     def recent(self, after: int) -> tuple[int, list[Event]]:
         """The count, and the events that follow number `after` as far as they are remembered."""
-        count = self.count  # The rest of the history is room for calls made meanwhile.
-        numbers = range(max(after, count - _REMEMBERED, 0) + 1, count + 1)
-        return count, [self._history[number % _HISTORY] for number in numbers]
+        count = self.count
+        return count, self._history.after(after, count)
 
     def event_at(self, number: int) -> Event | None:
-        is_remembered = max(self.count - _REMEMBERED, 0) < number <= self.count
-        return self._history[number % _HISTORY] if is_remembered else None
+        return self._history.at(number, self.count)
 
     def call_on_the_board(self, rank: int, number: int) -> tuple[Fingerprint, str] | None:
         lane = self._board.lane_of(rank, self.lane_key)

@@ -65,11 +65,6 @@ def new_word() -> c_uint32:
     return word
 
 
-def release(word: c_uint32) -> None:
-    """No write to it may be queued."""
-    _spare.append(ctypes.addressof(word))
-
-
 def have_worked(index: int, stream: int) -> bool:
     """Whether a mark has landed from the current device; False while the first is still queued.
 

@@ -11,7 +11,6 @@ import os
 import sys
 import sysconfig
 import threading
-import traceback
 from collections.abc import Callable
 from types import CodeType, FrameType
 from typing import Any, Generic, Literal, NamedTuple, TypeVar
@@ -28,6 +27,7 @@ _PYTHON = sysconfig.get_path("stdlib") + os.sep
 _PACKAGES = tuple(os.sep + name + os.sep for name in ("site-packages", "dist-packages"))
 _MAX_SHAPES, _MAX_STACKS = 4, 256
 _MAX_PATH = 12
+_PROGRAM = ("user", "package")
 # The ids of the helpers' code. Code is never hashed, since what Dynamo has rewritten may not be.
 _helpers: set[int] = set()
 
@@ -142,7 +142,7 @@ class Stacks(Generic[_T]):
             return
         own = capture(caller)
         is_autograds = not (own.user or own.package)
-        stack = [(frame.f_code, frame.f_lasti) for frame, _ in traceback.walk_stack(caller)]
+        stack = _stack_from(caller)
         stack = stack[: stack.index(own.user) + 1] if own.user else stack
         # The first frame that is not plumbing tells a compiled call from an eager one.
         first = next((place for place in stack if not _is_plumbing(place[0].co_filename)), None)
@@ -190,13 +190,19 @@ def path_of_caller() -> tuple[Place, ...]:
     """The program's lines that led to this call, the innermost first."""
     for top in (sys._getframe(1), None):
         top = top or current_frames().get(threading.main_thread().ident or 0)
-        stack = (
-            [(frame.f_code, frame.f_lasti) for frame, _ in traceback.walk_stack(top)] if top else []
-        )
-        path = [each for each in stack if owner_of(each[0].co_filename) in ("user", "package")]
+        path = [each for each in _stack_from(top) if owner_of(each[0].co_filename) in _PROGRAM]
         if path or frames.current_backward_pass() < 0:
             break
     return tuple(path[:_MAX_PATH])
+
+
+def _stack_from(frame: FrameType | None) -> list[Place]:
+    """Not `traceback.walk_stack`, which works out each line's number."""
+    stack = []
+    while frame is not None:
+        stack.append((frame.f_code, frame.f_lasti))
+        frame = frame.f_back
+    return stack
 
 
 def line_number(place: Place) -> int:

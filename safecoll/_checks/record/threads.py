@@ -13,6 +13,7 @@ from collections.abc import Collection, Iterator, Sequence
 from types import FrameType
 from typing import Any, Literal, NamedTuple
 
+from safecoll._buffers import transfer
 from safecoll._checks.record import site
 from safecoll._checks.record.site import Site, owner_of
 from safecoll._errors import LostRankError, MismatchError, StallError, contexts_of
@@ -30,6 +31,7 @@ _SENDING = tuple(
 # A wait() with no Python frame above it is C++: that of a Work or a future.
 _BARE_WAIT = re.compile(r"(?<!\bos)\.wait\(\)")
 _DEVICE_WAIT = re.compile(r"\.(item|tolist|cpu|numpy|synchronize)\(|_synchronize\(")
+_HOST_WORK = re.compile(r"\b(sleep|write|write_record|fsync|flush)\(")
 
 # The threads that have communicated.
 callers: set[int] = set()
@@ -110,9 +112,26 @@ def is_making_a_group() -> bool:
 
 
 def has_others_than(waiting: Collection[int]) -> bool:
-    """Whether another thread could yet communicate."""
-    lasting = {each.ident for each in threading.enumerate() if not each.daemon}
-    return any(t in callers or t in lasting for t in site.current_frames() if t not in waiting)
+    """Whether another thread or a callback could yet communicate."""
+    others = [frame for thread, frame in site.current_frames().items() if thread not in waiting]
+    return transfer.has_pending_futures() or not all(map(_is_safecolls, others))
+
+
+def _is_safecolls(top: FrameType) -> bool:
+    owners = {owner_of(frame.f_code.co_filename) for frame, _ in traceback.walk_stack(top)}
+    return owners - {"python"} == {"safecoll"}
+
+
+def places_of_callers() -> set[tuple[int, int, int]]:
+    """Where the threads that may read a call's result are, unless they sleep or write a file."""
+    places = set()
+    for thread, frame in site.current_frames().items():
+        file = frame.f_code.co_filename
+        if thread in callers or thread == threading.main_thread().ident:
+            line = linecache.getline(file, frame.f_lineno or 0)
+            if owner_of(file) != "python" and not _HOST_WORK.search(line):
+                places.add((thread, id(frame.f_code), frame.f_lasti))
+    return places
 
 
 def stack_of(thread: int | None) -> tuple[str, ...]:

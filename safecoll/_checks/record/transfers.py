@@ -4,20 +4,25 @@ from __future__ import annotations
 
 import collections
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from safecoll._checks.record.board import ENTRIES, FENCE, NEWS, WORDS, Board, Lane
-from safecoll._checks.record.events import Event, Issued, Route
-from safecoll._checks.record.fingerprint import Fingerprint
+from safecoll._checks.record.events import ANY_RANK, Event, Issued, Route
+from safecoll._checks.record.fingerprint import Fingerprint, difference
+from safecoll._checks.record.wildcards import Ended, Wildcard, Wildcards
 
-# The last two words of the lane are the count of all transfers, and the word of the latest.
-TOTAL, LAST_WORD = WORDS - 2, WORDS - 1
-_PAIRS = WORDS // 2 - 1
+# The last words of the lane: the two of an open wildcard, the count of all transfers, and the word
+# of the latest.
+_WILDCARD, TOTAL, LAST_WORD = WORDS - 4, WORDS - 2, WORDS - 1
+_PAIRS = WORDS // 2 - 2
 _LOW = 2**32 - 1
-_MAX_ROUTES, _REMEMBERED = 16384, 1024
-_ANY = -1
+_MAX_ROUTES, _MAX_KNOWN, _REMEMBERED = 16384, 4096, 1024
+_MAX_WILDCARDS = 256
+LONGEST_SWAP = 64
+
+Half = tuple[Fingerprint, str]
 
 
 @dataclass(slots=True, eq=False)
@@ -32,6 +37,21 @@ class _Track:
     # The peer's, as it was when the board had this news.
     lane: Lane | None = None
     news: int = -1
+
+    def place_of(self, number: int) -> tuple[int, int]:
+        """The index of a transfer's first word, and the check in that."""
+        return (self.place_seed + number) % _PAIRS * 2, self.check_seed + number & _LOW
+
+
+def closes_a_swap(tags: Iterable[tuple[int, int]]) -> bool:
+    """Whether the latest pairs, newest first, have the same tags at both ends in another order."""
+    surplus: collections.Counter[int] = collections.Counter()
+    for ours, theirs in tags:
+        surplus[ours] += 1
+        surplus[theirs] -= 1
+        if not any(surplus.values()):
+            return True
+    return False
 
 
 class Transfers:
@@ -54,12 +74,18 @@ class Transfers:
         self._tracks: dict[Route, _Track] = {}
         # By event and tag: the track, and the second word.
         self._known: dict[tuple[Event, int], tuple[_Track, int]] = {}
-        # Whether a route that `counts` leaves out may have had a transfer.
-        self.is_partial = self._is_closed = False
+        self._has_left_some_out = self._is_closed = False
         # The fields of an `Issued` each, which cost a fifth as much in a plain tuple.
         self._recent: collections.deque[Any] = collections.deque(maxlen=_REMEMBERED)
-        self._tags_from_any: set[int] = set()
+        self.wildcards = Wildcards()
+        self._unpaired_tags: set[int] = set()
+        self._looks_at_wildcards = True
         self.write_to(Lane())
+
+    @property
+    def is_partial(self) -> bool:
+        """Whether there may have been a transfer that `counts` leaves out."""
+        return self._has_left_some_out or bool(self.wildcards)
 
     def write_to(self, lane: Lane) -> None:
         self._lane = lane
@@ -68,21 +94,28 @@ class Transfers:
             track.lane, track.news = None, -1
 
     def post(
-        self, event: Event, tag: int, after: int, receipt: list[Any]
-    ) -> tuple[Fingerprint, str] | None:
+        self,
+        event: Event,
+        tag: int,
+        after: int,
+        receipt: list[Any],
+        known: tuple[_Track, int] | None = None,
+    ) -> Half | None:
         """Returns the peer's half if that is on the board, and is not just like this one."""
-        track, terms = self._known.get((event, tag)) or self._learn(event, tag)
+        track, terms = known or self._known.get((event, tag)) or self._learn(event, tag)
+        if self.wildcards and not track.route[0]:
+            self._unpair_if_unlike(event, tag)
         track.count = number = track.count + 1 if track.is_paired else 0
         receipt[0] = issued = self._key, event, number, track.route, tag, after
         self._recent.append(issued)
         if self._entries[event.slot] is not event:
-            self._lane.write_entry(event.slot, event.entry)
+            self._lane.write_entry(event)
             self._entries[event.slot] = event
         words = self._lane.words
         words[TOTAL] = self.total = self.total + 1
         words[LAST_WORD] = event.code
         if not number:
-            return None
+            return self._post_wildcard(event, terms, receipt) if track.route[1] < 0 else None
         at, check = (track.place_seed + number) % _PAIRS * 2, track.check_seed + number & _LOW
         words[at + 1] = terms
         words[at] = check << 32 | event.code
@@ -92,21 +125,52 @@ class Transfers:
         if self._board.header[NEWS] != track.news:
             self._find_peer(track)
         lane = track.lane
-        if lane and lane.words[at + 1] != terms and lane.words[at] >> 32 == check:
-            return self._read(lane, at, check)
-        return None
+        if not lane:
+            return None
+        if lane.words[at] >> 32 == check:
+            return None if lane.words[at + 1] == terms else self._read(lane, at, check)
+        return self._wildcard_that_differs(track, lane, event) if lane.words[_WILDCARD] else None
+
+    def post_as_named(self, ended: Ended, after: int, receipt: list[Any]) -> Half | None:
+        """Count a wildcard as a receive from the rank that sent to it."""
+        event, tag = ended.wildcard.event, ended.wildcard.tag
+        self._lane.words[_WILDCARD] = 0
+        track = self._track((False, ended.sender, tag))
+        return self.post(event, tag, after, receipt, (track, _terms_of(event, tag)))
+
+    def wildcard_for(self, route: Route, number: int) -> Issued | None:
+        """An open wildcard, if it can only take a send that differs from it, such as this one."""
+        is_send, peer, tag = route
+        waiting = [] if is_send else self.wildcards.with_tag(tag)
+        if len(waiting) != 1 or self._only_unlike_sends(waiting[0]).get(peer) != number:
+            return None
+        return Issued(self._key, waiting[0].event, number, route, tag)
+
+    def earlier_tags(self, issued: Issued) -> Iterator[tuple[int, int]]:
+        """Those of the pairs before it on the board, the newest first: ours, then the peer's."""
+        track = self._tracks.get(issued.route) if issued.route else None
+        if not (track and track.lane):
+            return
+        for number in range(issued.number - 1, max(issued.number - LONGEST_SWAP, 0), -1):
+            at, check = track.place_of(number)
+            ours, theirs = self._lane.words, track.lane.words
+            if not ours[at] >> 32 == theirs[at] >> 32 == check:
+                return
+            yield _tag_in(ours[at + 1]), _tag_in(theirs[at + 1])
 
     def retract(self, fields: tuple[Any, ...]) -> None:
         _, _, number, route, *_ = fields
         if number and (track := self._tracks.get(route)) and track.count == number:
-            self._lane.words[(track.place_seed + number) % _PAIRS * 2] = 0
+            self._lane.words[track.place_of(number)[0]] = 0
             track.count -= 1
+        if route[1] == ANY_RANK:
+            self._unpair(route[2])
         if self._recent and self._recent[-1] is fields:
             self._recent.pop()
 
     def stop_pairing(self) -> None:
         """For good: a peer may have counted what this rank has not."""
-        self.is_partial = self._is_closed = True
+        self._has_left_some_out = self._is_closed = True
         while self._tracks:
             self._tracks.popitem()[1].is_paired = False
 
@@ -138,41 +202,122 @@ class Transfers:
         return map(Issued._make, reversed(self._recent.copy()))  # Another thread may be posting.
 
     def _route(self, is_send: bool, peer: int | None, tag: int) -> Route:
-        return is_send, _ANY if peer is None else peer, tag if self._pairs_by_tag else 0
+        if peer is None:
+            peer = 1 - self._index if len(self._members) == 2 else ANY_RANK
+        return is_send, peer, tag if self._pairs_by_tag else 0
 
     def _learn(self, event: Event, tag: int) -> tuple[_Track, int]:
-        route = self._route(event.fingerprint.call == "send", event.fingerprint.root, tag)
-        track = self._tracks.get(route) or self._open(route)
-        if len(self._known) >= _MAX_ROUTES:
+        call = event.fingerprint
+        track = self._track(self._route(call.call == "send", call.root, tag))
+        if len(self._known) >= _MAX_KNOWN:
             self._known.clear()
-        known = self._known[event, tag] = track, (tag & _LOW) << 32 | event.size_code
+        known = self._known[event, tag] = track, _terms_of(event, tag)
         return known
 
-    def _open(self, route: Route) -> _Track:
+    def _track(self, route: Route) -> _Track:
+        if track := self._tracks.get(route):
+            return track
         is_send, peer, tag = route
-        if len(self._tracks) + len(self._tags_from_any) >= _MAX_ROUTES:
+        if len(self._tracks) + len(self._unpaired_tags) >= _MAX_ROUTES:
             self._is_closed = True
-        if peer == _ANY and tag not in self._tags_from_any:  # It may take any peer's next send.
-            self._tags_from_any.update(() if self._is_closed else [tag])
-            for other in range(len(self._members)):
-                if track := self._tracks.pop((False, other, tag), None):
-                    track.is_paired = False
-        is_unknown = self._is_closed or (not is_send and tag in self._tags_from_any)
-        self.is_partial |= is_unknown
-        if is_unknown or peer == self._index:
+        is_unknown = self._is_closed or (not is_send and tag in self._unpaired_tags)
+        self._has_left_some_out |= is_unknown
+        if is_unknown or peer in (self._index, ANY_RANK):
             return _Track(route, is_paired=False)
+        return self._tracks.setdefault(route, self._new_track(route))
+
+    def _new_track(self, route: Route) -> _Track:
+        is_send, peer, tag = route
         # The hash of ints is the same in every process.
         digest = hash((self._index, peer, tag) if is_send else (peer, self._index, tag))
-        return self._tracks.setdefault(route, _Track(route, True, digest % _PAIRS, digest >> 32))
+        return _Track(route, True, digest % _PAIRS, digest >> 32)
 
     def _find_peer(self, track: _Track) -> None:
         board, news = self._board, self._board.header[NEWS]
         board.refresh()
         track.lane, track.news = board.lane_of(self._members[track.route[1]], self.lane_key), news
 
-    def _read(self, lane: Lane, at: int, check: int) -> tuple[Fingerprint, str] | None:
-        word, tag = lane.words[at], lane.words[at + 1] >> 32
+    def _read(self, lane: Lane, at: int, check: int) -> Half | None:
+        word, tag = lane.words[at], _tag_in(lane.words[at + 1])
         found = lane.call_of(word)
         if not found or word >> 32 != check or lane.words[at] != word:
             return None
-        return found[0]._replace(tag=tag - 2**32 * (tag >= 2**31)), found[1]
+        return found[0]._replace(tag=tag), found[1]
+
+    # Wildcards. Gloo aborts a rank that is sent too much, so they are looked at beforehand too.
+
+    def _post_wildcard(self, event: Event, terms: int, receipt: list[Any]) -> Half | None:
+        *_, tag, after = receipt[0]
+        if self._is_closed or len(self.wildcards) >= _MAX_WILDCARDS:
+            self._unpair(tag)
+        if self._is_closed or tag in self._unpaired_tags:
+            return None
+        wildcard = Wildcard(event, tag)
+        self.wildcards.append(wildcard)
+        if len(self.wildcards.with_tag(tag)) > 1:
+            return None
+        self._lane.words[_WILDCARD + 1] = terms
+        self._lane.words[_WILDCARD] = 1 << 32 | event.code
+        for lock in FENCE:
+            with lock:
+                pass
+        for sender in self._only_unlike_sends(wildcard):
+            self.wildcards.drop(tag)
+            return self.post_as_named(Ended(wildcard, sender), after, receipt)
+        return None
+
+    def _only_unlike_sends(self, wildcard: Wildcard) -> dict[int, int]:
+        """By peer, the number of each send that it could take. Empty unless all differ from it."""
+        numbers = {}
+        for peer in set(range(len(self._members))) - {self._index}:
+            if self._members[peer] not in self._board.peers:
+                return {}
+            route = False, peer, wildcard.tag
+            track = self._tracks.get(route) or self._new_track(route)
+            if self._board.header[NEWS] != track.news:
+                self._find_peer(track)
+            at, check = track.place_of(track.count + 1)
+            if not track.lane or not track.lane.words[at]:
+                continue
+            theirs = self._read(track.lane, at, check)
+            if theirs and difference(wildcard.event.fingerprint, 0, theirs[0], 0):
+                numbers[peer] = track.count + 1
+            elif theirs or track.lane.words[at] >> 32 == check:
+                return {}
+        return numbers
+
+    def _wildcard_that_differs(self, track: _Track, lane: Lane, event: Event) -> Half | None:
+        """The peer's, if this send is next in line for it. Only the peer knows of other senders."""
+        is_send, _, tag = track.route
+        at, check = track.place_of(track.count - 1)
+        is_next = track.count == 1 or lane.words[at] >> 32 == check
+        if not (is_send and is_next and self._looks_at_wildcards):
+            return None
+        theirs = self._read(lane, _WILDCARD, 1)
+        if not (theirs and theirs[0].tag == tag and difference(event.fingerprint, 0, theirs[0], 0)):
+            return None
+        self._looks_at_wildcards = False  # A correct program is held up for an answer only once.
+        return theirs
+
+    def _unpair_if_unlike(self, event: Event, tag: int) -> None:
+        if any(each.event.size_code != event.size_code for each in self.wildcards.with_tag(tag)):
+            self._unpair(tag)
+
+    def _unpair(self, tag: int) -> None:
+        """Stop pairing the receives with this tag, for good."""
+        self._has_left_some_out = True
+        self._unpaired_tags.update(() if self._is_closed else [tag])
+        self.wildcards.drop(tag)
+        self._lane.words[_WILDCARD] = 0
+        for peer in range(len(self._members)):
+            if track := self._tracks.pop((False, peer, tag), None):
+                track.is_paired = False
+
+
+def _terms_of(event: Event, tag: int) -> int:
+    return (tag & _LOW) << 32 | event.size_code
+
+
+def _tag_in(terms: int) -> int:
+    tag = terms >> 32
+    return tag - 2**32 if tag >= 2**31 else tag

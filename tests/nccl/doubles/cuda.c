@@ -218,6 +218,7 @@ int cudaGraphLaunch(Tasks *graph, void *handle) {
 int cudaHostAlloc(void **memory, size_t bytes) { return posix_memalign(memory, 512, bytes) ? 2 : 0; }
 int cudaMalloc(void **memory, size_t bytes) { return contexts |= 1 << current, cudaHostAlloc(memory, bytes); }
 int cudaFree(void *memory) { return cudaDeviceSynchronize(), free(memory), 0; }
+SUCCEEDS(cudaHostRegister)
 int cudaFreeHost(void *memory) { return cudaFree(memory); }
 
 typedef struct {
@@ -242,6 +243,28 @@ int cudaMemcpy(void *to, const void *from, size_t bytes) { return cudaMemcpyAsyn
 
 int cudaMemsetAsync(void *memory, int value, size_t bytes, void *handle) {
     return cudaStreamSynchronize(handle) ?: (memset(memory, value, bytes), 0);
+}
+
+/* The one kernel that is queued here, since it must not need the GIL. Strides are in bytes. */
+typedef struct {
+    char *to;
+    const char *from;
+    long width, dims, sizes[16], to_strides[16], from_strides[16];
+} StridedCopy;
+
+static void copy_from(const StridedCopy *given, char *to, const char *from, int dim) {
+    if (dim == given->dims) memmove(to, from, given->width);
+    for (long at = 0; dim < given->dims && at < given->sizes[dim]; at++)
+        copy_from(given, to + at * given->to_strides[dim], from + at * given->from_strides[dim], dim + 1);
+}
+
+static void copy_strided(void *argument) {
+    StridedCopy *given = argument;
+    copy_from(given, given->to, given->from, 0), free(given);
+}
+
+void double_queue_copy(cudaStream_t handle, const StridedCopy *given) {
+    double_queue(handle, copy_strided, memcpy(malloc(sizeof *given), given, sizeof *given));
 }
 
 /* Marks */

@@ -37,6 +37,9 @@ typedef struct {
     double premultiplier;
 } Call;
 
+/* From libnccl.c. */
+extern int double_misses_deaths;
+
 /* From wire.c. */
 size_t width_of(int dtype);
 void wire_send(const Call *call);

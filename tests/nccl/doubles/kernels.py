@@ -1,6 +1,7 @@
 """A test double for CUDA kernels: on cuda.c's host memory, torch's CPU kernels stand in.
 
-Unlike a real one, a kernel holds the host until its stream has got that far.
+Unlike a real one, a kernel holds the host until its stream has got that far. Only those that a
+copy-back uses are queued, and only on a busy side stream.
 """
 
 import ctypes
@@ -14,6 +15,8 @@ _KEPT = ("empty", "empty_strided", "resize_", "set_", "record_stream", "is_set_t
 _cuda = ctypes.CDLL("libcuda.so.1")
 _Task = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 _captured = []
+_queued = []
+_QUEUED_KERNELS = ("copy_", "div_", "neg_")
 _library = torch.library.Library("aten", "IMPL")
 
 
@@ -46,12 +49,54 @@ def _capture(stream, run, results):
     _cuda.double_queue(stream, task, None)
 
 
+class _StridedCopy(ctypes.Structure):
+    _fields_ = (
+        *(("to", ctypes.c_void_p), ("source", ctypes.c_void_p)),
+        *(("width", ctypes.c_long), ("dims", ctypes.c_long)),
+        *((name, ctypes.c_long * 16) for name in ("sizes", "to_strides", "source_strides")),
+    )
+
+
+def _can_be_queued(operator, args):
+    tensors = [each for each in args if isinstance(each, torch.Tensor)]
+    if operator.overloadpacket.__name__ not in _QUEUED_KERNELS:
+        return False
+    if not all(each.is_cuda and each.device == args[0].device for each in tensors):
+        return False
+    stream = _stream(args[0].device)
+    is_running = stream.value and not _cuda.double_is_capturing(stream)
+    return bool(is_running and _cuda.cudaStreamQuery(stream))
+
+
+def _queue(operator, args, kwargs):
+    stream, target = _stream(args[0].device), args[0]
+    traits = lambda t: (t.dtype, t.shape, t.is_conj(), t.is_neg())  # noqa: E731
+    if operator.overloadpacket.__name__ == "copy_" and traits(target) == traits(args[1]):
+        width = target.element_size()
+        strides = [tuple(width * step for step in each.stride()) for each in args[:2]]
+        places = target.data_ptr(), args[1].data_ptr()
+        copy = _StridedCopy(*places, width, target.dim(), tuple(target.shape), *strides)
+        _cuda.double_queue_copy(stream, ctypes.byref(copy))
+        return target
+    aliases = tree_map_only(torch.Tensor, _host_alias, args)
+
+    def run(_):
+        with torch.inference_mode():
+            operator.overloadpacket(*aliases, **kwargs)
+
+    _queued.append(task := _Task(run))
+    _cuda.double_queue(stream, task, None)
+    return target
+
+
 def _keep_busy(cycles):
     _cuda.double_keep_busy(_stream(None), ctypes.c_long(cycles // 2000))
 
 
 def _on_host(operator):
     def kernel(*args, **kwargs):
+        if _can_be_queued(operator, args):
+            return _queue(operator, args, kwargs)
         given, devices = {}, []
 
         def to_host(value):

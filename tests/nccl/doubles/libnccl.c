@@ -13,6 +13,8 @@ Call double_calls[MAX_CALLS];
 long double_call_count;
 /* Calls that were given a communicator after its abort or destruction had begun. */
 _Atomic long double_uses_after_free;
+/* If set, a dead peer is no asynchronous error, as over NVLink or shared memory. */
+int double_misses_deaths;
 /* If set, calls are only recorded. */
 int double_is_mute;
 /* The results of this thread's next calls, from the last entry to the first. Then the usual one. */
@@ -212,6 +214,7 @@ ncclResult_t ncclCommSplit(ncclComm_t parent, int color, int key, ncclComm_t *co
 
 /* Its kernels end as if they had succeeded. */
 ncclResult_t ncclCommAbort(ncclComm_t comm) {
+    if (!comm) return ncclSuccess;
     comm->is_aborted = comm->is_freed = 1;
     return usleep(300000), ncclSuccess;
 }

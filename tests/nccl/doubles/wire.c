@@ -1,6 +1,6 @@
 /* Moves the libnccl double's data between processes, as files in $NCCL_DOUBLE_FOLDER. Like NCCL it
  * knows only pointers and counts. Calls that do not pair up hang until they are aborted, and so
- * does one that waits for a dead peer, which is also an asynchronous error. */
+ * does one that waits for a dead peer, which is usually an asynchronous error too. */
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -138,7 +138,8 @@ void wire_receive(const Call *call) {
         for (int pause = 20; !(file = fopen(path, "rb")); pause += pause < 1000) {
             if (comm->is_aborted) return; /* An aborted kernel just ends. */
             if (pause == 200 || (pause == 1000 && !(rand() % 50)))
-                if (has_died(comm->pids[rank]) && access(path, F_OK)) comm->async_error = ncclRemoteError;
+                if (!double_misses_deaths && has_died(comm->pids[rank]) && access(path, F_OK))
+                    comm->async_error = ncclRemoteError;
             usleep(pause);
         }
         unlink(path);

@@ -11,6 +11,7 @@ import multiprocessing
 import os
 import sys
 import time
+import types
 
 from benchmarks.harness import heading, say, serve_store
 from safecoll._checks.monitor.channel import Channel
@@ -24,6 +25,7 @@ from safecoll._errors import Warnings
 from safecoll._torch import stores, torch_dist
 
 TICK = 0.5
+_NO_PATIENCE = types.SimpleNamespace(seconds=0, spend=id)
 GRADIENTS = Fingerprint("all_reduce", "float32", numel=74, shape=(74,), op="SUM")
 
 
@@ -49,8 +51,11 @@ class Simulation:
 
     def __init__(self, size, sizes=()):
         self.store, self.now = SimulatedStore(), 0.0
+        self._shapes = 0
         boards = [Board(rank) for rank in range(size)]
         self.watchdogs = [Watchdog(Channel(size, b, self.store, Warnings())) for b in boards]
+        for watchdog in self.watchdogs:  # One loop runs all ranks, so none can wait for another.
+            watchdog.gate.patience = _NO_PATIENCE
         self.ledgers, self._others = self._group("the default group", range(size)), []
         for number, part in enumerate(sizes):
             for first in range(size // part):
@@ -70,19 +75,34 @@ class Simulation:
         for watchdog in self.watchdogs:
             watchdog.step(self.now)
 
-    def work(self, seconds):
-        """The job's requests and bytes per second, at 4 collectives per second on every group."""
+    def work(self, seconds, is_ever_new=False):
+        """The job's requests and bytes per second, at 4 collectives per second on every group.
+
+        With `is_ever_new`, no call repeats, and every rank has a check point twice a second.
+        """
         self.store.traffic.clear()
         for _ in range(round(seconds / TICK)):
-            for ledger in (self.ledgers + self._others) * 2:
-                ledger.record(GRADIENTS, None, [0])
+            for _ in range(2):
+                self._shapes += 1
+                call = GRADIENTS._replace(numel=self._shapes) if is_ever_new else GRADIENTS
+                for ledger in self.ledgers + self._others:
+                    ledger.record(call, None, [0])
+            for ledger, watchdog in zip(self.ledgers, self.watchdogs, strict=False):
+                if is_ever_new:
+                    watchdog.check_barrier(ledger, is_new=False)
             self.tick()
         return [self.store.traffic[unit] / seconds for unit in ("requests", "bytes")]
+
+    @staticmethod
+    def record_as_familiar(ledger, call):
+        """Only the watchdogs compare it, which is the slowest way for a mismatch to be found."""
+        ledger._is_new = lambda *_: False
+        ledger.record(call, None, [0])
 
     def mismatch(self, call_of_rank, enough=all):
         """The simulated seconds until every rank has the error, or with `any` until one has."""
         for rank, ledger in enumerate(self.ledgers):
-            ledger.record(call_of_rank(rank), None, [0])
+            self.record_as_familiar(ledger, call_of_rank(rank))
         start = self.now
         while not enough(ledger.error for ledger in self.ledgers):
             assert self.now - start < 60, "some rank never learned"
@@ -120,12 +140,23 @@ if __name__ == "__main__":
     logging.getLogger("safecoll").setLevel(logging.CRITICAL)
     cost = seconds_per_request(200)
     print(f"A request takes {cost * 1e6:.1f} µs of the server's time.\n")
-    heading("Ranks", "Requests/s", "Bytes each", "Store busy", "Mismatch named after", "Report")
+    heading(
+        "Ranks",
+        "Requests/s",
+        "Bytes each",
+        "Store busy",
+        "With every call new",
+        "Mismatch named after",
+        "Report",
+    )
     for ranks in map(int, sys.argv[1:] or (64, 1024, 16384)):
         simulation = Simulation(ranks, sizes=(8, 8, ranks // 8))
         simulation.work(1)
         period = simulation.watchdogs[0].pace.window_seconds
         requests, volume = simulation.work(max(TICK * round(period / TICK), 8))
+        simulation.work(period, is_ever_new=True)  # This spends what ranks had saved up.
+        simulation.work(8, is_ever_new=True)
+        most, _ = simulation.work(max(TICK * round(period / TICK), 8), is_ever_new=True)
         # The worst case: the odd rank has only just published its calls.
         key, store = simulation.ledgers[0].key, simulation.store
         before = dict(store.values)
@@ -142,6 +173,7 @@ if __name__ == "__main__":
             f"{requests:.0f}",
             f"{volume / requests:.0f}",
             busy,
+            f"{most * cost:.1%}",
             f"{delay} s",
             f"{lines} lines",
         )

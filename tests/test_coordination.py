@@ -158,3 +158,11 @@ def test_a_deleted_shared_folder_is_not_a_death(rank, join, tmp_path):
     (tmp_path / "shm").mkdir(exist_ok=True)
     join(shm_dir=tmp_path / "shm")
     assert dist.run_on_main(work) == "done"
+
+
+@pytest.mark.parametrize(("local_ranks", "mains"), [("0000", [0] * 4), ("0101", [0, 0, 2, 2])])
+@on_ranks(4)
+def test_local_rank_parts_a_host_only_if_it_counts_ranks(rank, join, local_ranks, mains):
+    os.environ["LOCAL_RANK"] = local_ranks[rank]
+    join()
+    assert dist.run_on_main(lambda: rank, per_node=True) == mains[rank]

@@ -74,3 +74,16 @@ def test_a_functional_call_can_itself_be_compiled_whole(join):
     torch._dynamo.reset()
     compiled = torch.compile(functional.all_reduce, fullgraph=True, backend="aot_eager")
     assert compiled(torch.ones(2)).tolist() == [2, 2]
+
+
+@on_ranks(2, timeout=120)
+def test_a_collective_can_itself_be_compiled_whole(rank, join):
+    def compiled(call):
+        return torch.compile(call, fullgraph=True, backend="aot_eager")
+
+    join()
+    torch._dynamo.reset()
+    matrix = torch.full((2, 2), rank + 1.0)
+    compiled(dist.all_reduce)(matrix[:, 0])
+    compiled(dist.broadcast)(matrix[:, 1], 1)
+    assert matrix.tolist() == [[3, 2], [3, 2]]

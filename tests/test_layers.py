@@ -10,7 +10,7 @@ from tests.programs import ROOT, python
 
 # A module imports only from its own row and the rows above it.
 ROWS = [
-    ["_torch", "_config", "_errors"],
+    ["_torch", "_config", "_errors", "_exit"],
     ["_buffers"],
     ["_checks.record"],
     ["_checks.detectors"],

@@ -180,3 +180,30 @@ def test_run_leaves_signals_and_foreign_pythons_alone(tmp_path):
     script = f'cd {tmp_path}; "$0" -c "{foreign}; import torch; print(42)"; kill -PIPE $$'
     assert run([*RUN, "sh", "-c", script, sys.executable], status=-signal.SIGPIPE).endswith("42\n")
     assert "cannot run no-such-command" in run([*RUN, "no-such-command"], status=127)
+
+
+@on_ranks(1)
+def test_torchs_deprecation_warnings_are_still_given(join):
+    def warned():
+        calls = {
+            "all_reduce": [ones(2)],
+            "all_reduce_coalesced": [[ones(2)]],
+            "all_gather_coalesced": [[[ones(2)]], [ones(2)]],
+            "all_gather_into_tensor": [ones(2), ones(2)],
+            "reduce_scatter_tensor": [ones(2), ones(2)],
+        }
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            for name, arguments in calls.items():
+                getattr(torch_dist, name)(*arguments)
+        return [(each.category, str(each.message)) for each in caught]
+
+    join()
+    plain = warned()
+    with safecoll.patch():
+        assert warned() == plain != []
+        deprecated = torch_dist.all_reduce_coalesced
+        assert pickle.loads(pickle.dumps(deprecated)) is deprecated
+        with warnings.catch_warnings(), pytest.raises(FutureWarning):
+            warnings.simplefilter("error")
+            deprecated([ones(2)])

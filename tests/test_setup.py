@@ -1,7 +1,10 @@
 """`setup()` under each launcher, and under none."""
 
 import os
+import shutil
 import socket
+import subprocess
+import sys
 from datetime import timedelta
 
 import pytest
@@ -10,11 +13,17 @@ import torch
 import safecoll as dist
 from safecoll._checks.monitor import session
 from safecoll._coordination import launchers
-from tests.programs import torchrun
+from tests.programs import run, torchrun
 from tests.ranks import eventually, on_ranks
 
 TORCHRUN = {"RANK": "1", "WORLD_SIZE": "2", "MASTER_ADDR": "node1", "MASTER_PORT": "29500"}
 SLURM = {"SLURM_PROCID": "5", "SLURM_NTASKS": "8", "SLURM_LOCALID": "1", "SLURM_JOB_ID": "77"}
+FIRST_TASK = SLURM | {"SLURM_PROCID": "0", "SLURM_STEP_ID": "3", "SLURM_JOB_NODELIST": "node1"}
+OPEN_MPI = {
+    f"OMPI_COMM_WORLD_{name}": value
+    for name, value in {"RANK": "3", "SIZE": "4", "LOCAL_RANK": "1", "LOCAL_SIZE": "2"}.items()
+}
+HYDRA = {"PMI_RANK": "3", "PMI_SIZE": "4", "MPI_LOCALRANKID": "1", "MPI_LOCALNRANKS": "2"}
 
 
 @pytest.fixture
@@ -32,6 +41,10 @@ def environment(monkeypatch):
         {"MASTER_ADDR": "node1"},
         SLURM | {"ENVIRONMENT": "BATCH"},
         SLURM | {"SLURM_STEP_ID": "4294967290"},
+        SLURM | {"SLURM_STEP_ID": "-6"},
+        FIRST_TASK | {"SLURM_PTY_PORT": "40123"},
+        FIRST_TASK
+        | {"ENVIRONMENT": "BATCH", "SLURM_GTIDS": "0", "SLURM_STEP_TASKS_PER_NODE": "4(x2)"},
     ],
 )
 def test_a_plain_process_starts_nothing(environment, variables):
@@ -52,6 +65,10 @@ def test_a_plain_process_starts_nothing(environment, variables):
         (TORCHRUN | {"MASTER_PORT": "http"}, "MASTER_PORT is 'http'"),
         (SLURM, "not SLURM_JOB_NODELIST or MASTER_ADDR"),
         ({"SLURM_PROCID": "0"}, "SLURM_NTASKS is not"),
+        (OPEN_MPI, "not MASTER_ADDR.*-x MASTER_ADDR=HOST"),
+        (HYDRA, "not MASTER_ADDR.*-genv MASTER_ADDR HOST"),
+        ({"PMI_RANK": "0"}, "PMI_SIZE is not"),
+        ({"PMIX_RANK": "1"}, "PMIX_RANK is set, but nothing gives the job's size"),
     ],
 )
 def test_a_half_set_environment_names_what_is_missing(environment, variables, words):
@@ -99,3 +116,45 @@ def test_under_torchrun_the_group_is_destroyed_at_exit():
         assert total == 2
     """)
     assert output.count("at exit: False") == 2 and "safecoll" not in output
+
+
+@pytest.mark.parametrize("launcher", [OPEN_MPI, HYDRA])
+@pytest.mark.parametrize("around", [{}, SLURM | {"SLURM_STEP_ID": "0"}, {"LOCAL_RANK": "0"}])
+def test_an_mpi_launcher_comes_before_what_is_around_it(environment, launcher, around):
+    environment(around | launcher | {"MASTER_ADDR": "node1", "MASTER_PORT": "1234"})
+    places = {"RANK": "3", "WORLD_SIZE": "4", "LOCAL_RANK": "1", "LOCAL_WORLD_SIZE": "2"}
+    assert launchers.variables() == places | {"MASTER_ADDR": "node1", "MASTER_PORT": "1234"}
+
+
+def test_the_mpi_variables_that_srun_sets_leave_it_to_slurm(environment):
+    environment(FIRST_TASK | {"PMI_RANK": "0", "PMI_SIZE": "8", "PMIX_RANK": "0"})
+    assert launchers.variables()["MASTER_ADDR"] == "node1"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Slurm runs only on Linux")
+@pytest.mark.parametrize(
+    ("command", "is_a_rank"),
+    [(["sh"], False), (["sh", "slurm_script"], False), (["sh", "train.sh"], True)],
+)
+def test_the_command_of_slurms_task_tells_a_shell_from_a_rank(
+    environment, tmp_path, command, is_a_rank
+):
+    for name in ("slurm_script", "train.sh"):
+        (tmp_path / name).write_text("read line")
+    with subprocess.Popen(command, cwd=tmp_path, stdin=subprocess.PIPE) as task:
+        inherited = {"SLURM_PTY_PORT": "40123", "ENVIRONMENT": "BATCH"}
+        environment(FIRST_TASK | inherited | {"SLURM_TASK_PID": str(task.pid)})
+        eventually(lambda: bool(launchers.variables()) == is_a_rank, 2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("launcher", ["mpirun.openmpi --oversubscribe", "mpiexec.mpich"])
+def test_under_a_real_mpi_launcher(launcher):
+    if not shutil.which(launcher.split()[0]):
+        pytest.skip("it is not installed")
+    program = (
+        "import safecoll as d; d.setup(); print(f'{d.is_main()} of {d.functional.all_reduce(1)}')"
+    )
+    as_root = dict.fromkeys(["OMPI_ALLOW_RUN_AS_ROOT", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM"], "1")
+    output = run([*launcher.split(), "-n", "2", sys.executable, "-c", program], env=as_root)
+    assert "True of 2" in output and "False of 2" in output

@@ -16,6 +16,7 @@ import threading
 import time
 import typing
 import unittest
+import warnings
 from pathlib import Path
 
 import pytest
@@ -79,7 +80,7 @@ def test_classes_that_no_rank_could_import():
 
 
 @pytest.mark.parametrize("factor", [1, 3])
-@on_ranks([1, 2], timeout=30)
+@on_ranks([1, 2], timeout=30, patch=True)
 def test_the_body_runs_patched_and_checked_with_its_fixtures(tmp_path, capsys, factor):
     matrix, size = torch.full((2, 2), factor), torch_dist.get_world_size()
     torch_dist.all_reduce(matrix[:, 0])
@@ -300,3 +301,46 @@ def test_in_another_project_under_xdist(tmp_path, mode):
     output = programs.run(command, status=1, cwd=tmp_path)
     assert "1 failed, 1 passed, 1 skipped" in output and "test_size[1ranks]" in output
     assert "assert 1 == 2" in output and "[rank 0] said on a rank" in output
+
+
+def test_ranks_are_patched_only_if_the_test_is_or_asks():
+    assert run(safecoll.is_patched) == [False, False]
+    with safecoll.patch():
+        assert run(safecoll.is_patched, 1) == [True]
+        assert run(safecoll.is_patched, 1, patch=False) == [False]
+    with pytest.raises(ValueError, match="patch is 'yes'"):
+        on_ranks(patch="yes")
+
+
+def test_the_checks_run_on_ranks_that_are_not_patched():
+    with pytest.raises(safecoll.MismatchError):
+        run(lambda: torch_dist.all_reduce(torch.ones(1 + torch_dist.get_rank())))
+
+
+def test_warning_filters_reach_the_ranks():
+    class Stale(FutureWarning):
+        pass
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", FutureWarning)
+        warnings.filterwarnings("ignore", "known", Stale)
+        run(lambda: warnings.warn("known to be old", Stale, stacklevel=1), 1)
+        run(lambda: warnings.warn("another kind", UserWarning, stacklevel=1), 1)
+        with pytest.raises(Stale, match="old"):
+            run(lambda: warnings.warn("old", Stale, stacklevel=1), 1)
+
+
+def test_a_failed_comparison_shows_pytests_diff():
+    def differ():
+        assert {"loss": 1, "steps": 8 + torch_dist.get_rank()} == {"loss": 1, "steps": 7}
+
+    def fail_later():
+        with pytest.raises(AssertionError):
+            differ()
+        raise KeyError("label")
+
+    with pytest.raises(AssertionError, match=r"(?s)Differing items.*7.* != .*8"):
+        run(differ, 1)
+    with pytest.raises(KeyError) as caught:
+        run(fail_later, 1)
+    assert "Differing" not in str(caught.value)

@@ -59,6 +59,10 @@ def forget_all_groups() -> None:
     _collectives.clear()
 
 
+def has_transfers() -> bool:
+    return bool(_transfers)
+
+
 def may_wait_for_a_peer(meeting: int | None) -> bool:
     """Whether a call is unfinished that a peer need not make before it comes to the group `meeting`."""
     if _transfers:

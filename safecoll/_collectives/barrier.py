@@ -119,6 +119,7 @@ class _Waits(Stage):
     ) -> None:
         """It finishes the devices in `own` first, and the current stream of `at` afterwards."""
         self._accelerator, self._own, self._backend, self._at = accelerator, own, backend, at
+        self._unfinished: Indices = ()
         self.results = []
 
     @override
@@ -127,7 +128,10 @@ class _Waits(Stage):
         if self._accelerator and self._own:
             own, self._own = self._own, ()  # Once sent, the barrier is itself such work.
             meeting = self._backend.group_id if self._backend.accelerator else None
-            own_device.finish_device_work(self._accelerator, own, meeting, self._at is not None)
+            if not own_device.finish_device_work(
+                self._accelerator, own, meeting, self._at is not None
+            ):
+                self._unfinished = own
         if self._backend.pending_copies:
             finish_copies(self._backend.pending_copies)
 
@@ -135,6 +139,8 @@ class _Waits(Stage):
     def copy_back(self) -> None:
         if self._accelerator and self._at is not None:  # NCCL blocks only a stream.
             self._accelerator.finish_stream(self._at)
+        if self._accelerator and self._unfinished:
+            own_device.finish_device_work_after_meeting(self._accelerator, self._unfinished)
 
 
 def _accelerator_in_use() -> Accelerator | None:

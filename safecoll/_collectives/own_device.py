@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,6 +14,8 @@ from safecoll._buffers import pending
 from safecoll._communicator import finish_all_copies
 from safecoll._torch import c10d, groups
 from safecoll._torch.devices import Accelerator
+
+_ENDING_SECONDS = 0.1
 
 
 def bound_index(accelerator: Accelerator, group: Any) -> int | None:
@@ -54,8 +57,8 @@ def finish_device_work(
     indices: Sequence[int],
     meeting: int | None = None,
     awaits_stream: bool = False,
-) -> None:
-    """Wait for whole devices, unless that could deadlock.
+) -> bool:
+    """Wait for whole devices, unless that could deadlock. Returns False in that case.
 
     A transfer, or a collective of another group, may need what a peer does only after meeting this
     rank. `meeting` is the id of the group, if they meet on the device. `awaits_stream` says that the
@@ -64,12 +67,22 @@ def finish_device_work(
     # A device without a context has no work, and waiting for it would create one.
     indices = list(filter(accelerator.has_context, indices))
     if not indices or accelerator.is_capturing():
-        return
+        return True
     if pending.may_wait_for_a_peer(meeting):
         if awaits_stream:
             accelerator.finish_stream(indices[0])
         if pending.may_wait_for_a_peer(meeting):
-            return
+            return False
     finish_all_copies()
     for index in indices:
         accelerator.synchronize(index)
+    return True
+
+
+def finish_device_work_after_meeting(accelerator: Accelerator, indices: Sequence[int]) -> None:
+    """Collectives that were unfinished only because a peer was late end about now."""
+    deadline = time.monotonic() + _ENDING_SECONDS
+    while not finish_device_work(accelerator, indices):
+        if pending.has_transfers() or time.monotonic() > deadline:
+            return
+        time.sleep(0.0002)

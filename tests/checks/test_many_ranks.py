@@ -66,7 +66,7 @@ def test_another_rank_concludes_if_the_opener_dies(join):
     logging.getLogger("safecoll").setLevel(logging.CRITICAL)
     simulation = Simulation(8)
     for rank, ledger in enumerate(simulation.ledgers):
-        ledger.record(Fingerprint("barrier") if rank == 0 else GRADIENTS, None, [0])
+        simulation.record_as_familiar(ledger, Fingerprint("barrier") if rank == 0 else GRADIENTS)
     while not (busy := [each for each in simulation.watchdogs if each.inquiries.current]):
         simulation.tick()
     opener = busy[0].inquiries.current.opener

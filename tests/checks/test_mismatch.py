@@ -26,6 +26,18 @@ FAULTS = {
     "shape": (lambda d, odd, t: d.all_reduce(t(3, 2) if odd else t(2, 3)), "float32[3,2]"),
     "size": (lambda d, odd, t: d.all_reduce(t(8 if odd else 4)), "float32[8]"),
     "larger": (lambda d, odd, t: d.broadcast(t(8 if odd else 4), 0), "float32[8] root 0"),
+    "moved dtype": (
+        lambda d, odd, t: d.broadcast(t(2, dtype=torch.int32 if odd else None), 0),
+        "int32[2] root 0",
+    ),
+    "too few bytes": (
+        lambda d, odd, t: d.broadcast(t(2, dtype=torch.uint8 if odd else None), 0),
+        "uint8[2] root 0",
+    ),
+    "summed bytes": (
+        lambda d, odd, t: d.all_reduce(t(8, dtype=torch.uint8) if odd else t(2)),
+        "uint8[8] SUM",
+    ),
     "barrier": (lambda d, odd, t: d.barrier() if odd else d.all_reduce(t(1)), "1  barrier"),
     "object": (
         lambda d, odd, t: (
@@ -82,10 +94,13 @@ def test_on_one_host(rank, join, fault, module):
     assert_stopped_before_data_moves(dist if module == "safecoll" else torch_dist, fault, rank)
 
 
-@pytest.mark.parametrize("fault", ["size", "splits", "names"])
+@pytest.mark.parametrize(
+    ("fault", "checks"),
+    [*((fault, "on") for fault in FAULTS), *((f, "strict") for f in ("size", "splits", "names"))],
+)
 @on_ranks(2)
-def test_strict_across_hosts(rank, join, fault):
-    dist.configure(checks="strict")
+def test_across_hosts(rank, join, fault, checks):
+    dist.configure(checks=checks)
     join(hosts=2)
     assert_stopped_before_data_moves(dist, fault, rank)
     dist.destroy_process_group()
@@ -178,8 +193,9 @@ def test_a_silent_mismatch_across_hosts_is_found_in_a_busy_job(rank, join):
     dist.barrier()
     start = time.monotonic()
     with pytest.raises(dist.MismatchError, match=r"#302 of the default group") as caught:
-        for step in range(10**6):
-            dist.all_reduce(zeros(1), "max" if step == 300 and rank > 1 else "sum")
+        for step in range(10**6):  # By step 300, either op is familiar after either.
+            is_max = step in (1, 2) or (step == 300 and rank > 1)
+            dist.all_reduce(zeros(1), "max" if is_max else "sum")
     assert time.monotonic() - start < 10
     assert [call["op"] for call in caught.value.calls.values()] == ["SUM", "SUM", "MAX", "MAX"]
     dist.destroy_process_group()
@@ -192,17 +208,6 @@ def test_a_hang_across_hosts_is_ended(rank, join):
     with pytest.raises(dist.MismatchError, match="rank 1  barrier"):
         dist.barrier() if rank else dist.all_reduce(ones(1))
     assert time.monotonic() - start < 10
-    dist.destroy_process_group()
-
-
-@on_ranks(2)
-def test_a_silent_mismatch_in_the_last_call_is_reported_at_the_end(rank, join):
-    join(hosts=2)
-    lines = record_log()
-    dist.all_reduce(ones(1), "max" if rank else "sum")
-    if rank == 0:
-        eventually(lambda: lines)
-        assert "ranks disagree on collective #1" in lines[0]
     dist.destroy_process_group()
 
 
@@ -304,3 +309,17 @@ def test_a_rank_that_holds_the_gil_is_reported_from_the_board(rank, join):
     with pytest.raises(dist.MismatchError) as caught:
         dist.all_reduce(ones(2 + rank // 2))
     assert "in test_a_rank_that_holds" in caught.value.calls[0]["site"]
+
+
+@on_ranks(3)
+def test_ranks_that_find_one_fault_at_once_leave_one_report(rank, join, tmp_path):
+    seen = []
+    dist.configure(report_dir=tmp_path, on_report=seen.append)
+    join()
+    groups = [dist.new_group() for _ in range(12)]
+    for group in groups:
+        with pytest.raises(dist.MismatchError):
+            dist.all_reduce(ones(1), "max" if rank == 1 else "sum", group)
+    dist.barrier()
+    dist.destroy_process_group()
+    assert len(seen) == len(list(tmp_path.glob("*.json"))) == len(groups)

@@ -104,6 +104,29 @@ def legally_uneven_calls(rank, size):
     dist.all_reduce(torch.eye(4)[: rank + 1].sum(0).to_sparse())
 
 
+def moves_in_other_shapes_and_as_bytes(rank, size):
+    def formed(tensor):
+        """Each rank has its own view of the same memory."""
+        return [tensor.view(-1, 3), tensor.view(-1, 2), tensor.view(torch.uint8)][rank]
+
+    def own():
+        return torch.full((6,), rank + 1.0)
+
+    everyones = torch.arange(1.0, size + 1).repeat_interleave(6)
+    for d in (dist, torch_dist):
+        d.broadcast(formed(received := own()), 0)
+        assert received.eq(1).all()
+        d.all_gather([*map(formed, (whole := zeros(6 * size)).split(6))], formed(own()))
+        assert whole.equal(everyones)
+        parts = None if rank else [*map(formed, (whole := zeros(6 * size)).split(6))]
+        d.gather(formed(own()), parts)
+        assert whole.equal(everyones)
+        d.scatter(formed(received := zeros(6)), parts)
+        assert received.equal(own())
+        d.all_to_all_single(formed(whole := zeros(6 * size)), formed(own().repeat(size)))
+        assert whole.equal(everyones)
+
+
 def a_rank_far_ahead(rank, size):
     side = dist.new_group()
     if rank:
@@ -191,6 +214,7 @@ def groups_that_come_and_go(rank, size):
 PROGRAMS = [
     *(ddp_with_join, ddp_with_unused_parameters_or_a_static_graph, ddp_with_powersgd),
     *(different_entry_points, sends_between_collectives, legally_uneven_calls, a_rank_far_ahead),
+    moves_in_other_shapes_and_as_bytes,
     *(
         threads,
         forked_data_loader_workers,
@@ -209,7 +233,7 @@ def end_quietly(lines):
 
 
 @pytest.mark.parametrize("program", PROGRAMS, ids=lambda program: program.__name__)
-@pytest.mark.parametrize(("checks", "hosts"), [("on", 1), ("strict", 3)])
+@pytest.mark.parametrize(("checks", "hosts"), [("on", 1), ("on", 3), ("strict", 3)])
 @on_ranks(3)
 def test_a_correct_program(rank, size, join, program, checks, hosts):
     lines = record_log()

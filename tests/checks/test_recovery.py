@@ -153,9 +153,10 @@ def test_a_call_that_is_taken_back_after_a_peer_has_seen_it(rank, join):
     dist.barrier()
     if rank == 0:  # As when a backend rejects a call for a reason that nobody could foresee.
         ledger = session.ledger_of(dist.group.WORLD, "cpu")
-        ledger.record(Fingerprint("gather"), None, receipt := [0])
-        eventually(lambda: ledger.is_disputed)
-        ledger.retract(receipt)
+        with mock.patch.object(session.current.watchdog, "step"):  # It answers only afterwards.
+            ledger.record(Fingerprint("gather"), None, receipt := [0])
+            eventually(lambda: ledger.call_on_the_board(1, 2))
+            ledger.retract(receipt)
     else:
         time.sleep(0.2)
     dist.all_reduce(total := ones(1))

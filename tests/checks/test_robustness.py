@@ -167,6 +167,8 @@ def test_a_rank_in_a_round_left_over_from_before_a_restart_raises_nothing(rank, 
     [
         ({"checks": "yes"}, "on, strict, off, debug"),
         ({"stall_after": 0}, "above 0"),
+        ({"stall_after": 10**400}, "out of range"),
+        ({"fail_after": -(10**5000)}, "out of range"),
         ({"shm_dir": 3}, "path"),
     ],
 )

@@ -169,6 +169,52 @@ def test_it_does_not_wait_for_a_receive_whose_send_follows_it(rank, join, receiv
     assert side.query()
 
 
+# Each starts a sum over the group, and returns its handles.
+COLLECTIVES = {
+    "safe": lambda t, g: [dist.all_reduce(t, group=g, async_op=True)],
+    "dropped": lambda t, g: [dist.all_reduce(t, group=g, async_op=True)][:0],
+    "strided": lambda t, g: [dist.all_reduce(t.repeat(2)[::2], group=g, async_op=True, out=t)],
+    "waited on a side stream": lambda t, g: (
+        on_a_side_stream(dist.all_reduce(t, group=g, async_op=True).wait) or []
+    ),
+    "torch's": lambda t, g: [torch_dist.all_reduce(t, group=g, async_op=True)],
+}
+
+
+@pytest.mark.parametrize("collective", COLLECTIVES)
+@on_gpus(2)
+def test_it_does_not_wait_for_a_collective_that_a_peer_joins_after_it(rank, join, collective):
+    join()
+    group, on_gloo, value = dist.new_group(), dist.new_group(backend="gloo"), ones(2)
+    dist.barrier(group)
+    dist.barrier()
+    handles = [] if rank else COLLECTIVES[collective](value, group)
+    dist.barrier()
+    dist.barrier(on_gloo)
+    assert dist.run_on_main(int) == 0
+    if rank:
+        dist.all_reduce(value, group=group)
+    assert all(handle.wait() for handle in handles)
+    torch.cuda.synchronize()
+    assert value.tolist() == [2, 2]
+
+    side = busy_side_stream()  # With the call over, it waits for the whole device again.
+    dist.barrier()
+    assert side.query()
+
+
+@pytest.mark.parametrize("group", ["its own", "another"])
+@on_gpus(2)
+def test_a_collective_that_all_ranks_have_made_does_not_keep_it_from_finishing(rank, join, group):
+    join()
+    dist.barrier(other := dist.new_group())
+    value, side = ones(2), busy_side_stream()
+    time.sleep(0.1 * rank)
+    dist.all_reduce(value, group=other if group == "another" else None, async_op=True)
+    dist.barrier()
+    assert side.query() and value.tolist() == [2, 2]
+
+
 @on_gpus(2)
 def test_a_transfer_on_the_current_stream_does_not_keep_it_from_finishing_others(rank, join):
     join()

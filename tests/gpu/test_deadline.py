@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import math
 import os
 import re
 import signal
@@ -14,10 +15,10 @@ import torch
 import torch.distributed as torch_dist
 
 import safecoll as dist
-from safecoll._backends import deadline
+from safecoll._backends import deadline, standby
 from safecoll._checks.monitor import policy
 from safecoll._checks.record import marks
-from safecoll._torch import groups
+from safecoll._torch import groups, nccl
 from tests import job
 from tests.gpu import gpus
 from tests.gpu.gpus import (
@@ -94,17 +95,19 @@ def rank_1_fails(rank, join, fault, then):
         print("went on")
     with torch.cuda.stream(side if then == "side stream" else None):
         reduce_directly(value)
-        if then == "hold the GIL":
+        if then.startswith("hold the GIL"):
+            time.sleep(0.7 * TIMEOUT * then.endswith("later"))
             hold_the_gil(60)  # As torch.save of the tensor does, in some versions.
         print("went on with", value.tolist())
 
 
-def output_of_a_stopped_rank(seconds, *arguments):
+def output_of_a_stopped_rank(seconds, *arguments, least=0):
     statuses, [output, _] = job.run(
-        rank_1_fails, *arguments, join=gpus.join, env=gpus.VISIBLE, seconds=90
+        rank_1_fails, *arguments, join=gpus.join, env=gpus.VISIBLE, seconds=120
     )
     assert statuses[0] not in (0, "hung") and "went on" not in output, output
-    assert time.monotonic() - float(re.search(r"called at (\S+)", output)[1]) < seconds, output
+    taken = time.monotonic() - float(re.search(r"called at (\S+)", output)[1])
+    assert least < taken < seconds, output
     return output
 
 
@@ -125,19 +128,24 @@ def test_an_absent_peer_ends_a_barrier():
 
 @pytest.mark.parametrize("then", ["read", "barrier"])
 def test_a_dead_peer_ends_the_job_long_before_the_timeout(then):
-    assert re.search(r"rank 1\b.*died", output_of_a_stopped_rank(15, "dead", then))
+    """A barrier raises. A host that is blocked on its GPU is ended when torch would end it."""
+    left = nccl.seconds_left_after_an_error("nccl" if torch.__version__ < "2.15" else "nccl2")
+    least = left if then == "read" else 0
+    output = output_of_a_stopped_rank(least + 15, "dead", then, least=least)
+    assert re.search(r"rank 1\b.*died", output)
 
 
-def test_a_rank_that_holds_the_gil_is_ended_by_the_kernel():
-    output = output_of_a_stopped_rank(TIMEOUT + 15, "absent", "hold the GIL")
-    assert "a direct NCCL call on the default group was unfinished" in output
+@pytest.mark.parametrize("then", ["hold the GIL", "hold the GIL later"])
+def test_a_stuck_rank_that_holds_the_gil_is_ended_from_outside(then):
+    output = output_of_a_stopped_rank(TIMEOUT + 15, "absent", then, least=TIMEOUT)
+    assert "a direct NCCL call on the default group is unfinished" in output
 
 
 @pytest.mark.parametrize("mode", ["0", "2"])
 @on_gpus(2)
 def test_a_process_that_must_not_be_killed_gets_the_error_in_its_next_call(rank, join, mode):
     os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = mode
-    policy.GRACE_SECONDS, deadline.FUSE_MARGIN_SECONDS, lines = 1.2, 0, record_log()
+    policy.GRACE_SECONDS, lines = 1.2, record_log()
     start(join, "direct", seconds=1)
     if rank == 0:
         reduce_directly(value := ones(1))
@@ -170,7 +178,7 @@ def test_the_timeout_that_a_group_was_made_with(rank, join):
 @contextlib.contextmanager
 def healthy(join, **options):
     """Any wrong stop comes soon, and ends the process."""
-    policy.GRACE_SECONDS, deadline.FUSE_MARGIN_SECONDS, lines = 1.1, 0, record_log()
+    policy.GRACE_SECONDS, lines = 1.1, record_log()
     start(join, **options)
     yield
     dist.all_reduce(total := ones(1))
@@ -189,6 +197,36 @@ def test_late_peers_idling_and_holding_the_gil(rank, join):
         assert value.item() == 4
         time.sleep(1)
         hold_the_gil(5)  # With no call unfinished, there is no limit.
+
+
+@pytest.mark.parametrize("block", ["the GIL is held", "the job is suspended"])
+@on_gpus(2)
+def test_python_may_be_blocked_for_any_time_just_after_a_call(rank, join, block):
+    seconds = math.ceil(TIMEOUT + standby.MARGIN_SECONDS + 2)
+    with healthy(join):
+        pids = " ".join(map(str, dist.functional.all_gather_object(os.getpid())))
+        value = ones(1)
+        if rank:  # Rank 0's call is unfinished when it is blocked, and ends soon afterwards.
+            time.sleep(0.5)
+        if rank and block == "the job is suspended":
+            os.system(f"kill -STOP {pids}; sleep {seconds}; kill -CONT {pids}")
+        reduce_directly(value)
+        if block == "the GIL is held":
+            hold_the_gil(seconds)
+        assert value.item() == 2
+
+
+@on_gpus(2)
+def test_a_timeout_that_was_extended_before_the_first_safecoll_call(rank, join):
+    policy.GRACE_SECONDS, lines = 1.1, record_log()
+    join()
+    torch_dist.all_reduce(value := ones(1))
+    torch.cuda.synchronize()
+    set_timeout(1)
+    torch_dist.distributed_c10d._add_ephemeral_timeout_for_all_pgs(timedelta(seconds=30))
+    time.sleep(4 * rank)
+    dist.all_reduce(value)
+    assert (value.item(), lines) == (4, [])
 
 
 @on_gpus(2)

@@ -53,9 +53,10 @@ def test_on_one_host(rank, join, fault, path):
 
 
 @on_both_paths
+@pytest.mark.parametrize("checks", ["on", "strict"])
 @on_gpus(2)
-def test_strict_across_hosts(rank, join, path):
-    dist.configure(checks="strict")
+def test_across_hosts(rank, join, path, checks):
+    dist.configure(checks=checks)
     join(hosts=2)
     take(path)
     assert_told(lambda: dist.all_reduce(ones(4 + rank)), "float32[5]")
@@ -125,6 +126,24 @@ def test_a_barrier_whose_device_wait_is_aborted_raises_the_mismatch(rank, join):
         with torch.cuda.stream(torch.cuda.Stream()):
             dist.all_reduce(ones(1 + rank))
         dist.barrier()
+
+
+@pytest.mark.parametrize("module", ["safecoll", "torch"])
+@pytest.mark.parametrize("call", ["all_gather", "reduce_scatter"])
+@on_gpus(2)
+def test_a_list_against_a_flat_tensor_where_they_are_sent_differently(rank, join, call, module):
+    join()
+    take("torch")
+    d, own, whole = dist if module == "safecoll" else torch_dist, ones(2), ones(4)
+    parts = list(whole.split(2))
+    if call == "all_gather":
+        make = lambda: d.all_gather(parts, own) if rank else d.all_gather_into_tensor(whole, own)  # noqa: E731
+    else:
+        make = lambda: d.reduce_scatter(own, parts) if rank else d.reduce_scatter_tensor(own, whole)  # noqa: E731
+    if torch.__version__ >= "2.15":
+        return assert_told(make, f"{call} float32[2] (list)")
+    make()
+    assert own.tolist() == [1 if call == "all_gather" else 2] * 2
 
 
 # Correct programs that look like these

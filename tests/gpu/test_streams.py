@@ -1,6 +1,7 @@
 """Order between streams, barriers and graph capture."""
 
 import gc
+import os
 import time
 import weakref
 
@@ -114,7 +115,7 @@ def test_a_barrier_in_a_capture_does_not_wait_for_the_device(join, path):
 
 
 @on_gpus(2)
-def test_copy_back_follows_the_wait_and_happens_once(rank):
+def test_copy_back_follows_the_call_and_happens_once(rank):
     take("torch")
     matrix = ones(2, 2)
     if rank:
@@ -130,16 +131,18 @@ def test_copy_back_follows_the_wait_and_happens_once(rank):
     assert not matrix.any()
 
 
-@pytest.mark.parametrize("finish", ["drop", "later handle", "later call", "barrier"])
+@pytest.mark.parametrize("finish", ["drop", "later handle", "later call", "barrier", "device"])
 @on_both_paths
 @on_gpus(2)
-def test_a_handle_that_nobody_waits_on_is_still_copied_back(finish, path):
+def test_a_handle_that_nobody_waits_on_is_still_copied_back(rank, finish, path):
     take(path)
     matrix = ones(2, 2)
+    time.sleep(0.2 * rank)
     handles = [dist.all_reduce(matrix[:, 0], async_op=True)]
-    assert matrix.sum() == 4
     if finish == "drop":
         handles.clear()
+    if finish in ("drop", "device"):
+        torch.cuda.synchronize()
     elif finish == "barrier":
         dist.barrier()
     elif later := dist.all_reduce(ones(1), async_op=finish == "later handle"):
@@ -147,8 +150,41 @@ def test_a_handle_that_nobody_waits_on_is_still_copied_back(finish, path):
     assert matrix.tolist() == [[2, 1], [2, 1]]
 
 
+@pytest.mark.parametrize("blocking_wait", ["0", "1"])
 @on_gpus(2)
-def test_memory_is_recorded_only_for_a_stream_that_did_not_allocate_it(join):
+def test_a_call_that_has_to_copy_holds_up_neither_the_host_nor_its_stream(
+    rank, join, blocking_wait
+):
+    os.environ["TORCH_NCCL_BLOCKING_WAIT"] = blocking_wait
+    join()
+    side, matrix, counts = dist.new_group(), ones(2, 2), ones(2, dtype=torch.int16)
+    dist.barrier(side)
+    dist.barrier()
+    for is_first in (True, False):
+        if is_first == (rank == 0):
+            dist.all_reduce(matrix[:, 0], group=side, async_op=True)
+            dist.all_reduce(counts, group=side, async_op=True)
+        if is_first:
+            dist.all_reduce(total := ones(1))
+            assert total.item() == 2
+    torch.cuda.synchronize()
+    assert (matrix.tolist(), counts.tolist()) == ([[2, 1], [2, 1]], [2, 2])
+
+
+@on_gpus(2)
+def test_a_call_sees_what_an_earlier_one_of_its_group_has_yet_to_copy_back(rank):
+    take("torch")
+    matrix = ones(2, 2)
+    time.sleep(0.2 * rank)
+    handles = [
+        dist.all_reduce(part, async_op=True) for part in (matrix[:, 0], matrix[:, 0], matrix)
+    ]
+    handles[-1].wait()
+    assert matrix.tolist() == [[8, 2], [8, 2]]
+
+
+@on_gpus(2)
+def test_memory_is_recorded_for_the_stream_that_copies_back(join):
     join()
     recorded, record = [], torch.Tensor.record_stream
     torch.Tensor.record_stream = lambda t, stream: (
@@ -156,11 +192,20 @@ def test_memory_is_recorded_only_for_a_stream_that_did_not_allocate_it(join):
         record(t, stream),
     )
     matrix = ones(2, 2)
-    dist.all_reduce(matrix[:, 0], async_op=True).wait()
+    dist.all_reduce(matrix, async_op=True).wait()
     assert not recorded
     [result] = dist.all_reduce(matrix[:, 0], async_op=True).get_future().wait()
     assert result.tolist() == [4, 4]
     assert len(set(recorded)) == 2 and matrix.data_ptr() in recorded
+
+
+@on_gpus(2)
+def test_a_collective_that_was_waited_for_keeps_no_tensor_alive():
+    take("torch")
+    kept = weakref.ref(tensor := ones(2))
+    dist.all_reduce(tensor, async_op=True).wait()
+    del tensor
+    eventually(lambda: gc.collect() >= 0 and kept() is None)
 
 
 @on_gpus(2)

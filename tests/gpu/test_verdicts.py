@@ -104,6 +104,7 @@ def one_rank_goes(rank, join, path, how):
     if rank:
         raise KeyError("label")
     dist.all_reduce(value)
+    dist.barrier()
     print("went on with", value.tolist())
 
 
@@ -121,9 +122,9 @@ def test_tags_that_differ_get_a_warning_and_sizes_an_error(rank, join):
     lines = record_log()
     join()
     connect(rank)
-    for tag in (1, 1, 2)[:: 1 - 2 * rank]:
+    for step in range(4):
         time.sleep(0.2 * rank)
-        (dist.recv if rank else dist.send)(ones(2), 1 - rank, tag=tag)
+        (dist.recv if rank else dist.send)(ones(2), 1 - rank, tag=step + rank)
         torch.cuda.synchronize()
     assert len(lines) == rank and all("NCCL ignores tags" in line for line in lines)
     with pytest.raises(dist.MismatchError, match=r"recv from rank 0 float32\[4\]"):
@@ -131,6 +132,20 @@ def test_tags_that_differ_get_a_warning_and_sizes_an_error(rank, join):
         (dist.recv if rank else dist.send)(ones(2 + 2 * rank), 1 - rank)
         time.sleep(2)
         dist.barrier()
+
+
+@pytest.mark.parametrize(("received", "hosts"), [((2, 1, 3), 1), ((2, 3, 1), 1), ((1, 3, 2), 2)])
+@on_gpus(2)
+def test_receives_in_another_order_than_their_tags(rank, join, received, hosts):
+    join(hosts=hosts)
+    connect(rank)
+    values = [ones(2) for _ in received]
+    with pytest.raises(dist.MismatchError, match="NCCL ignores tags") as caught:
+        for tag, value in zip(received if rank else (1, 2, 3), values, strict=True):
+            (dist.recv if rank else dist.send)(value, 1 - rank, tag=tag)
+        dist.barrier()
+    assert caught.value.report["suspects"] == [0, 1]
+    dist.destroy_process_group()
 
 
 @on_gpus(2)

@@ -74,12 +74,13 @@ def test_a_wrapper_that_is_bypassed(join, hosts):
 
 @on_ranks(3)
 def test_a_drift_in_the_last_step_is_reported_at_the_end(rank, join):
-    reports, lines = start(join), record_log()
+    reports = start(join)
     model = models.ddp()
     optimizer = torch.optim.SGD(model.parameters(), 0.1 + 0.1 * (rank == 1))
     models.step(model, optimizer)
-    dist.destroy_process_group()
-    assert [report["suspects"] for report in reports] == [[1]] and "DivergenceError" in lines[0]
+    with pytest.raises(dist.DivergenceError):
+        dist.destroy_process_group()
+    assert [report["suspects"] for report in reports] == [[1]] and not dist.is_initialized()
 
 
 def ignored_parameters(rank):

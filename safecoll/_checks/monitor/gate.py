@@ -61,7 +61,7 @@ class Gate:
 
     def __init__(self, channel: Channel, pace: Pace, has_left: Callable[[int], bool]) -> None:
         self._channel, self._pace, self._has_left = channel, pace, has_left
-        self._patience = Patience(pace)
+        self.patience = Patience(pace)
         self._for_check_points = Requests("check points", pace, _CHECK_POINT_BURST, False)
         self._groups: dict[str, _Group] = {}
         self._joined: set[int] = set()
@@ -83,7 +83,7 @@ class Gate:
             partners = self._partners(group, sums, budget)
             questions = [_Question(group, partner, ledger.count) for partner in partners]
         self._post(group, budget)
-        return self._ask(questions, budget, self._patience.seconds * may_wait, None)
+        return self._ask(questions, budget, self.patience.seconds * may_wait, None)
 
     def check_barrier(self, own: Comparison, groups: Iterable[Comparison]) -> Finding | None:
         """`groups` are all of this rank's. It checks those whose ranks all come to the barrier."""
@@ -100,7 +100,7 @@ class Gate:
         # The barrier's own group comes last, so that its post shows the others to be there too.
         due = [*(each for each in due if each is not own), own]
         questions = self._check_point(due, budget, is_final=False)
-        return self._ask(questions, budget, self._patience.seconds, own)
+        return self._ask(questions, budget, self.patience.seconds, own)
 
     def check_last_calls(self, groups: Iterable[Comparison]) -> Finding | None:
         """These groups are ending. That happens once, so it has a budget of its own."""
@@ -231,7 +231,7 @@ class Gate:
                 return None
             if waited >= seconds:
                 is_blocking = barrier or not questions[0].group.ledger.device
-                self._patience.spend(seconds * (_COST_OF_A_LATE_PARTNER if is_blocking else 1))
+                self.patience.spend(seconds * (_COST_OF_A_LATE_PARTNER if is_blocking else 1))
                 return None
             time.sleep(max(min(waited / 3, _LONGEST_PAUSE_SECONDS), shortest_pause))
 
@@ -260,7 +260,7 @@ class Gate:
                 if window and (conflict := group.conflict_in(partner, window, is_posted=is_posted)):
                     return conflict
             if question.is_answered() and is_slow and not has_a_gap:  # By its watchdog.
-                self._patience.spend(min(waited, self._pace.window_seconds))
+                self.patience.spend(min(waited, self._pace.window_seconds))
         is_hopeless = has_said_all or (is_slow and not self._may_answer(question, budget))
         question.is_open = not (question.is_answered() or is_hopeless or group.ledger.is_disputed)
         return None

@@ -53,7 +53,7 @@ class Watchdog:
         self.waits, self.verdicts, self._stalls = Waits(), Verdicts(self.rank), Stalls()
         self.losses = Losses(self.rank, channel.size, self.pace, self.verdicts)
         self.testimony = Testimony(self.rank, channel.size, self.waits, lambda: self.ledgers)
-        self._gate = Gate(channel, self.pace, self._has_left)
+        self.gate = Gate(channel, self.pace, self._has_left)
         self.last: Ledger | None = None
         self.wake = threading.Event()
         self.has_stopped = self.is_leaving = False
@@ -100,7 +100,7 @@ class Watchdog:
         """The channel now leads to other peers."""
         self.departures = Departures(self.channel)
         self.inquiries = Inquiries(self.channel, self.pace, self.departures, self.examiners, 0)
-        self._gate = Gate(self.channel, self.pace, self._has_left)
+        self.gate = Gate(self.channel, self.pace, self._has_left)
         for ledger in self.ledgers:
             self._groups[ledger.key] = Comparison(ledger, self.channel)
             ledger.is_disputed = ledger in self._conflicts
@@ -120,7 +120,7 @@ class Watchdog:
 
     def check_new_call(self, ledger: Ledger, transfer: Issued | None, may_wait: bool) -> None:
         if ledger.is_compared and (group := self._groups.get(ledger.key)):
-            self._hold(ledger, lambda: self._gate.check_new_call(group, transfer, may_wait))
+            self._hold(ledger, lambda: self.gate.check_new_call(group, transfer, may_wait))
 
     def check_barrier(self, ledger: Ledger, is_new: bool) -> None:
         groups = self._live_groups()
@@ -130,7 +130,7 @@ class Watchdog:
         if is_new:
             self.check_new_call(ledger, None, may_wait=True)
         if own := self._groups.get(ledger.key):
-            self._hold(ledger, lambda: self._gate.check_barrier(own, groups))
+            self._hold(ledger, lambda: self.gate.check_barrier(own, groups))
 
     def check_last_calls(self, ledgers: Sequence[Ledger]) -> None:
         """What it finds is left for `raise_untold`."""
@@ -138,7 +138,7 @@ class Watchdog:
         for ledger in ledgers:
             for conflict in ledger.conflicts_of_wildcards():
                 self.dispute(ledger, conflict, is_asking=False)
-        if finding := self._finding_of(lambda: self._gate.check_last_calls(groups)):
+        if finding := self._finding_of(lambda: self.gate.check_last_calls(groups)):
             self.dispute(*finding, is_asking=False)
 
     def wait_for_all_to_check(self) -> None:
@@ -293,7 +293,7 @@ class Watchdog:
             if now - since >= 2 * self.pace.window_seconds + 1 and not self.is_busy:
                 self.testimony.remember(self._groups[key].ledger)
                 self._groups.pop(key).erase()
-                self._gate.forget(key)
+                self.gate.forget(key)
                 del self._retired[key]
 
         # A store that has gone matters only if calls go on: its rank may simply have finished.

@@ -170,6 +170,8 @@ def _kernel(name: str, operator: dispatcher.Operator, ledger_of: LedgerOf) -> Ca
             pass
         elif is_transfer:
             found, is_sound = _inspect_transfer(name, args, tensors[0], ledger)
+            if is_wildcard and announced:  # Its buffer may be a stand-in for an empty one.
+                found = announced.fingerprint
         elif announced:
             found = announced.fingerprint
         elif has_splits:

@@ -42,6 +42,7 @@ bench: $(VENV)/$(if $(filter gloo,$(BACKEND)),trainers,installed)
 	$(BIN)/python -m benchmarks.replicas --backend $(BACKEND)
 ifeq ($(BACKEND),gloo)
 	$(BIN)/python -m benchmarks.faults
+	$(BIN)/python -m benchmarks.across_hosts
 	$(BIN)/python -m benchmarks.many_ranks
 	$(BIN)/python -m benchmarks.helpers
 	$(BIN)/python -m benchmarks.kit

@@ -12,6 +12,7 @@ import os
 import random
 import re
 import runpy
+import signal
 import sys
 import tempfile
 import time
@@ -168,10 +169,13 @@ def _serve_a_store(folder):
     time.sleep(600)
 
 
-def run(job, source, library="safecoll"):
-    """Until every rank has ended, or there is a report that names a suspect, or it hangs."""
+def run(job, source, library="safecoll", to_the_end=False):
+    """Until every rank has ended, or there is a report that names a suspect, or it hangs.
+
+    With `to_the_end` no setting is changed, and it runs as under a launcher: until a rank fails.
+    """
     context, is_faulty = multiprocessing.get_context("fork"), source is job.source
-    stall_after = 3 if is_faulty else 60
+    stall_after = 3 if is_faulty and not to_the_end else None
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "train.py").write_text(source)
         (server := context.Process(target=_serve_a_store, args=[folder])).start()
@@ -184,11 +188,13 @@ def run(job, source, library="safecoll"):
             process.start()
         start, reports = time.monotonic(), []
         limit = HANG_SECONDS if is_faulty and library != "safecoll" else 40
+        limit += 30 * to_the_end  # A deadlock raises after a minute.
         while any(p.is_alive() for p in processes) and time.monotonic() - start < limit:
             time.sleep(0.02)
             paths = sorted(Path(folder, "reports").glob("*.json"), key=os.path.getmtime)
             reports = [json.loads(path.read_text()) for path in paths]
-            if is_faulty and any(r["suspects"] for r in reports):
+            has_failed = any(process.exitcode for process in processes)
+            if has_failed if to_the_end else is_faulty and any(r["suspects"] for r in reports):
                 break
         seconds, statuses = time.monotonic() - start, [process.exitcode for process in processes]
         for process in (*processes, server):
@@ -245,11 +251,32 @@ def survey(seeds, library="safecoll"):
     return totals
 
 
+def endings_across_hosts(seeds):
+    """How the faulty jobs end on several hosts. One whose rank only sleeps goes on, with a warning."""
+    totals = collections.Counter()
+    for seed in seeds:
+        job = plan(seed)
+        job = job._replace(hosts=job.size if job.hosts == 1 else job.hosts)
+        outcome = run(job, job.source, to_the_end=True)
+        if any(outcome.statuses):
+            ending = "a rank is aborted" if -signal.SIGABRT in outcome.statuses else "fails"
+        elif None not in outcome.statuses:
+            ending = "exits 0"
+        else:
+            ending = "is warned of" if outcome.reports else "hangs"
+        totals[ending] += 1
+        if ending != ("is warned of" if job.kind == "sleep" else "fails"):
+            print(seed, job[:4], ending, *outcome.outputs, sep="\n", flush=True)
+    return totals
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     parser.add_argument("--jobs", type=int, default=100)
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--library", choices=["safecoll", "torch", "DETAIL"], default="safecoll")
+    parser.add_argument("--endings", action="store_true", help="across hosts, with no setting")
     options = parser.parse_args()
     torch.set_num_threads(1)
-    print(dict(survey(range(options.first, options.first + options.jobs), options.library)))
+    seeds = range(options.first, options.first + options.jobs)
+    print(dict(endings_across_hosts(seeds) if options.endings else survey(seeds, options.library)))

@@ -131,3 +131,58 @@ def test_a_call_is_finished_exactly_if_it_is_counted_at_every_place(rank, join):
     interruptions.assert_each_is_finished_exactly_if_counted(rank, "cpu")
     gc.collect()
     eventually(lambda: not _background._open)
+
+
+class FailsOnce(torch_dist.Work):
+    has_failed = False
+
+    def wait(self, *_):
+        if not self.has_failed:
+            self.has_failed = True
+            raise RuntimeError("the link is down")
+        return True
+
+
+class WrittenInPython(torch_dist.ProcessGroup):
+    def allreduce(self, tensors, options):
+        return FailsOnce()
+
+    def getBackendName(self):
+        return "python"
+
+
+@on_ranks(2)
+def test_the_error_of_a_group_written_in_python_is_no_signal(join):
+    make = lambda store, rank, size, timeout: WrittenInPython(rank, size)  # noqa: E731
+    torch_dist.Backend.register_backend("python", make, devices=["cpu"])
+    join("python")
+    tensor = ones(2)
+    with pytest.raises(RuntimeError, match="the link is down"):
+        dist.all_reduce(tensor, "avg")
+    assert tensor.tolist() == [1, 1]
+
+
+def forgets_its_arguments(number, frame):
+    del number, frame
+    raise TimeoutError
+
+
+def takes_itself_out(*arguments):
+    signal.signal(arguments[0], signal.SIG_IGN)
+    raise TimeoutError
+
+
+@pytest.mark.parametrize("handler", [forgets_its_arguments, takes_itself_out])
+@on_ranks(2)
+def test_a_handler_is_known_for_one_however_it_is_written(rank, join, handler):
+    join()
+    dist.barrier()
+    matrix = ones(2, 2)
+    if rank:
+        time.sleep(0.5)
+        return dist.all_reduce(matrix[:, 0])
+    signal.signal(signal.SIGALRM, handler)
+    signal.setitimer(signal.ITIMER_REAL, 0.1)
+    with pytest.raises(TimeoutError):
+        dist.all_reduce(matrix[:, 0])
+    assert matrix.tolist() == [[2, 1], [2, 1]]

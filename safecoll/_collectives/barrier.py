@@ -16,6 +16,7 @@ from safecoll._buffers.forms import NO_BYTES
 from safecoll._buffers.queued import finish_copies
 from safecoll._buffers.staging import Stage
 from safecoll._buffers.work import Handle
+from safecoll._checks.monitor import session
 from safecoll._checks.record.fingerprint import Fingerprint, shortened
 from safecoll._collectives import own_device
 from safecoll._collectives.arguments import check_keywords, resolve_group
@@ -99,7 +100,7 @@ def barrier(
 
         in_flight.land_all()
     finished = own if sync_device and settings.sync_device else ()
-    waits = _Waits(accelerator, finished, backend, None if async_op else index)
+    waits = _Waits(accelerator, finished, communicator, None if async_op else index, not async_op)
     # Only torch's backend can see to a timeout, or choose a device.
     is_plain = not (kwargs or (index is not None and not named) or is_intercepted())
     staged = Staged([step], waits, None if is_plain else ThroughKernel(group, found))
@@ -115,10 +116,17 @@ class _Waits(Stage):
     """A barrier has no tensors to stage, only the device to wait for."""
 
     def __init__(
-        self, accelerator: Accelerator | None, own: Indices, backend: Backend, at: int | None
+        self,
+        accelerator: Accelerator | None,
+        own: Indices,
+        communicator: Communicator,
+        at: int | None,
+        may_wait: bool,
     ) -> None:
         """It finishes the devices in `own` first, and the current stream of `at` afterwards."""
-        self._accelerator, self._own, self._backend, self._at = accelerator, own, backend, at
+        self._accelerator, self._own, self._at = accelerator, own, at
+        self._backend, self._ledger = communicator.backend, communicator.ledger
+        self._may_wait = may_wait
         self._unfinished: Indices = ()
         self.results = []
 
@@ -128,9 +136,10 @@ class _Waits(Stage):
         if self._accelerator and self._own:
             own, self._own = self._own, ()  # Once sent, the barrier is itself such work.
             meeting = self._backend.group_id if self._backend.accelerator else None
-            if not own_device.finish_device_work(
-                self._accelerator, own, meeting, self._at is not None
-            ):
+            awaits_stream = self._at is not None
+            if session.is_ahead_of_a_peer(
+                self._ledger, self._may_wait
+            ) or not own_device.finish_device_work(self._accelerator, own, meeting, awaits_stream):
                 self._unfinished = own
         if self._backend.pending_copies:
             finish_copies(self._backend.pending_copies)
@@ -139,7 +148,11 @@ class _Waits(Stage):
     def copy_back(self) -> None:
         if self._accelerator and self._at is not None:  # NCCL blocks only a stream.
             self._accelerator.finish_stream(self._at)
-        if self._accelerator and self._unfinished:
+        if (
+            self._accelerator
+            and self._unfinished
+            and not session.is_ahead_of_a_peer(self._ledger, False)
+        ):
             own_device.finish_device_work_after_meeting(self._accelerator, self._unfinished)
 
 

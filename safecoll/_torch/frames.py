@@ -68,7 +68,7 @@ def is_in_an_async_collective() -> bool:
 
     DDP and the functional collectives keep theirs, and wait for it themselves.
     """
-    caller: FrameType | None = sys._getframe(2)
+    caller = sys._getframe(1).f_back  # Autograd's threads have none.
     while caller and caller.f_code.co_name == "asking":  # The kernel's wrapper on older torch.
         caller = caller.f_back
     if not caller or caller.f_globals is not c10d_names:

@@ -117,3 +117,9 @@ def test_a_hundred_planted_faults():
     assert totals["culprit among the suspects"] >= 95
     assert totals["cause wrong"] <= 2 and totals["cause stated"] >= 40
     assert not totals["false alarm"]
+
+
+@pytest.mark.slow
+def test_planted_faults_fail_their_jobs_across_hosts_with_no_setting():
+    quick = [seed for seed in range(30) if planted.plan(seed).kind not in ("sleep", "order")]
+    assert planted.endings_across_hosts(quick) == {"fails": len(quick)}

@@ -84,7 +84,7 @@ def test_a_backward_pass_in_a_cycle(rank, join):
     )
 
 
-@pytest.mark.parametrize("thread", ["is not a daemon", "has communicated"])
+@pytest.mark.parametrize("thread", ["is not a daemon", "has communicated", "is a daemon"])
 @on_ranks(2)
 def test_a_thread_that_may_break_the_cycle_keeps_it_a_warning(rank, join, thread):
     def send_late():
@@ -99,7 +99,7 @@ def test_a_thread_that_may_break_the_cycle_keeps_it_a_warning(rank, join, thread
     join()
     side = dist.new_group()
     if rank == 0:
-        threading.Thread(target=send_late, daemon=thread == "has communicated").start()
+        threading.Thread(target=send_late, daemon=thread != "is not a daemon").start()
         dist.recv(ones(1), 1)
     else:
         if thread == "has communicated":
@@ -132,8 +132,38 @@ def waits_with_a_timeout(rank):
     handle.wait()
 
 
+def a_callback_breaks_the_cycle(rank, of_a_transfer=False):
+    """Ranks 0 and 1 wait for each other, until rank 2 ends the call that has the callback."""
+    pair = dist.new_group([0, 2])
+    if rank == 2:
+        time.sleep(2.5)
+        dist.send(ones(1), 0) if of_a_transfer else dist.all_reduce(ones(1), group=pair)
+    elif rank == 1:
+        dist.recv(ones(1), 0)
+        dist.send(ones(1), 0)
+    else:
+        if of_a_transfer:
+            handle = dist.irecv(ones(1), 2)
+        else:
+            handle = torch_dist.all_reduce(ones(1), group=pair, async_op=True)
+        sent = handle.get_future().then(lambda _: dist.send(ones(1), 1))
+        dist.recv(ones(1), 1)
+        sent.wait()
+
+
+def a_transfers_callback_breaks_the_cycle(rank):
+    a_callback_breaks_the_cycle(rank, of_a_transfer=True)
+
+
 @pytest.mark.parametrize(
-    "program", [a_chain_behind_a_slow_rank, async_calls_in_another_order, waits_with_a_timeout]
+    "program",
+    [
+        a_chain_behind_a_slow_rank,
+        async_calls_in_another_order,
+        waits_with_a_timeout,
+        a_callback_breaks_the_cycle,
+        a_transfers_callback_breaks_the_cycle,
+    ],
 )
 @on_ranks(3)
 def test_a_correct_program_that_looks_like_one(rank, join, program):

@@ -13,8 +13,9 @@ import torch.distributed as torch_dist
 from torch import ones
 
 import safecoll as dist
-from tests import job, ranks
-from tests.ranks import eventually, in_a_child, on_ranks, record_log, tcp_store
+from tests import job
+from tests.programs import torchrun
+from tests.ranks import eventually, in_a_child, on_ranks, record_log
 
 
 def fail():
@@ -187,21 +188,42 @@ def test_every_rank_of_a_pipeline_prints_the_first_cause_once():
         assert len(re.findall("rank 0 raised ValueError: no data at test_lost.py", output)) == 1
 
 
-def say_goodbye_at_exit(rank, join, folder):
-    import atexit
+GOODBYE = """
+    import atexit, multiprocessing, os, threading, time, torch
 
-    from safecoll._checks.monitor import session
+    def meet():
+        time.sleep({seconds} * rank)
+        dist.all_reduce(total := torch.ones(1))
+        print(f"met {{total.item()}}", flush=True)
 
-    join(store=tcp_store(rank, folder))
-    assert ranks.servers or rank
-    if rank:
-        dist.broadcast(ones(1), 0)
-    else:  # As a handler that was registered before safecoll was imported.
-        atexit.register(lambda: (time.sleep(2), torch_dist.broadcast(ones(1), 0)))
-        atexit.register(session._stop_at_exit)
+    def work():
+        os.makedirs(shm := "{folder}/" + str(rank % {hosts}), exist_ok=True)
+        dist.configure(shm_dir=shm)
+        dist.init_process_group("gloo")
+        dist.barrier()
+        dist.barrier()
+        if rank == 0:
+            meet()
+        elif "{how}" != "handler":
+            threading.Thread(target=meet).start()
+
+    rank = int(os.environ["RANK"])
+    if rank and "{how}" == "handler":
+        atexit.register(meet)  # Before safecoll is imported, so that it runs after all of ours.
+    import safecoll as dist
+
+    if "{how}" == "thread of a child":
+        (child := multiprocessing.get_context("fork").Process(target=work)).start()
+        child.join()
+        raise SystemExit(child.exitcode)
+    work()
+"""
 
 
 @pytest.mark.slow
-def test_a_rank_that_makes_its_last_call_while_it_exits_is_not_lost(tmp_path):
-    statuses, outputs = job.run(say_goodbye_at_exit, str(tmp_path))
-    assert statuses == [0, 0] and "safecoll" not in "".join(outputs)
+@pytest.mark.parametrize(
+    ("how", "hosts"), [("handler", 1), ("handler", 2), ("thread of a child", 2)]
+)
+def test_a_rank_that_still_communicates_while_it_exits_is_not_lost(tmp_path, how, hosts):
+    output = torchrun(GOODBYE.format(seconds=12, folder=tmp_path, how=how, hosts=hosts))
+    assert output.count("met 2.0") == 2 and "safecoll" not in output

@@ -131,6 +131,31 @@ def test_checks_that_cannot_start(join, checks, fault):
     assert session.current
 
 
+@pytest.mark.parametrize("failing", [[0], [0, 1]])
+@on_ranks(2)
+def test_checks_that_fail_late_in_their_start_leave_nothing_running(rank, join, failing):
+    def refuse(library, name, *arguments, **options):
+        if name == "barrier":  # As torch 2.4 does if another library has a kernel there.
+            raise RuntimeError("there's already a kernel registered")
+        register(library, name, *arguments, **options)
+
+    lines, register = record_log(), torch.library.Library.impl
+    dist.configure(fail_after=1)
+    with mock.patch.object(torch.library.Library, "impl", refuse if rank in failing else register):
+        join()
+    for _ in range(12):
+        time.sleep(0.2 * rank)
+        dist.all_reduce(ones(1))
+    time.sleep(2)
+    dist.barrier()
+    assert len(lines) == (rank in failing) and all("could not start" in line for line in lines)
+    if rank in failing:
+        assert not [each for each in threading.enumerate() if "safecoll" in each.name]
+        assert not torch._C._dispatch_has_kernel_for_dispatch_key(
+            "c10d::allreduce_", "BackendSelect"
+        )
+
+
 @on_ranks(2)
 def test_after_the_shared_folder_is_deleted(rank, join, tmp_path):
     lines = record_log()

@@ -69,6 +69,70 @@ def test_across_hosts_it_is_found_afterwards(rank, join):
     dist.destroy_process_group()
 
 
+FROM_ANY = {
+    "blocking": lambda tensor: dist.recv(tensor),
+    "async": lambda tensor: dist.irecv(tensor).wait(),
+    "torch": lambda tensor: torch_dist.recv(tensor),
+}
+
+
+@pytest.mark.parametrize(
+    ("way", "receive", "late", "hosts"),
+    [
+        *((way, "int32", late, 1) for late, way in zip((0, 1, 1), FROM_ANY, strict=True)),
+        *(("blocking", receive, late, 1) for receive in ("smaller", "larger") for late in (0, 1)),
+        *((way, "larger", 0, 3) for way in FROM_ANY),
+    ],
+)
+@on_ranks(3)
+def test_a_receive_from_any_rank(rank, join, way, receive, late, hosts):
+    join(hosts=hosts)
+    for sender in (1, 2):
+        FROM_ANY[way](ones(3)) if rank == 0 else rank == sender and dist.send(ones(3), 0)
+        dist.barrier()
+    time.sleep(0.2 * (rank == late))
+    with pytest.raises(RuntimeError):
+        FROM_ANY[way](RECEIVES[receive]()) if rank == 0 else rank == 1 and dist.send(ones(4), 0)
+        dist.barrier()
+    with pytest.raises(dist.MismatchError, match=r"rank 0 +recv from any rank") as caught:
+        dist.barrier()
+    assert caught.value.report["suspects"] == [0, 1]
+    dist.destroy_process_group()
+
+
+@pytest.mark.parametrize("hosts", [1, 3])
+@pytest.mark.parametrize("way", FROM_ANY)
+@on_ranks(3)
+def test_correct_receives_from_any_rank(rank, join, way, hosts):
+    """A server takes a header from any rank, and then as much as that says from its sender."""
+    lines = record_log()
+    join(hosts=hosts)
+    for step in range(30):
+        if rank:
+            dist.send(torch.tensor([rank, length := 1 + (step + rank) % 4]), 0)
+            dist.send(ones(length), 0, tag=1)
+        for _ in range(2 * (rank == 0)):
+            FROM_ANY[way](header := zeros(2, dtype=torch.int64))
+            dist.recv(zeros(int(header[1])), int(header[0]), tag=1)
+    dist.barrier()
+    for sender in (1, 2, 1):  # Sizes differ under one tag, in an order that barriers make certain.
+        FROM_ANY[way](ones(sender)) if rank == 0 else rank == sender and dist.send(ones(sender), 0)
+        dist.barrier()
+    if rank:  # Several are open at once, and a named one of another size follows them.
+        for length in (5, 6):
+            dist.send(ones(length), 0)
+            dist.barrier()
+    else:
+        assert all([each.wait() for each in [dist.irecv(ones(5)), dist.irecv(ones(5))]])  # noqa: C419
+        handles = [dist.irecv(ones(6), 2), dist.irecv(ones(6))]
+        dist.barrier()
+        assert all(handle.wait() for handle in handles)
+        dist.barrier()
+    dist.barrier()
+    dist.destroy_process_group()
+    assert not lines
+
+
 def other_shapes_and_bytes(rank):
     WAYS["blocking"](ones(2, 3) if rank else ones(3, 2), rank)
     WAYS["blocking"](ones(4).view(torch.uint8) if rank else ones(4), rank)

@@ -203,6 +203,31 @@ def test_it_does_not_wait_for_a_collective_that_a_peer_joins_after_it(rank, join
     assert side.query()
 
 
+@pytest.mark.parametrize("hosts", [1, 2])
+@on_gpus(2)
+def test_it_does_not_wait_for_a_call_without_a_handle_that_a_peer_joins_after_it(rank, join, hosts):
+    join(hosts=hosts)
+    group, on_gloo, value = dist.new_group(), dist.new_group(backend="gloo"), ones(2)
+    dist.barrier(group)
+    dist.barrier()
+    reduce = lambda: dist.all_reduce(value, group=group)  # noqa: E731
+    for steps in (
+        [reduce, lambda: dist.barrier(on_gloo)],
+        [lambda: on_a_side_stream(reduce), dist.barrier],
+    ):
+        for step in steps[:: 1 - 2 * rank]:
+            step()
+        torch.cuda.synchronize()
+    assert value.tolist() == [4, 4]
+
+    time.sleep(0.2 * rank)  # A peer that is only late does not keep it from finishing the device.
+    reduce()
+    side = busy_side_stream()
+    dist.barrier(on_gloo)
+    assert side.query()
+    dist.destroy_process_group()
+
+
 @pytest.mark.parametrize("group", ["its own", "another"])
 @on_gpus(2)
 def test_a_collective_that_all_ranks_have_made_does_not_keep_it_from_finishing(rank, join, group):

@@ -22,8 +22,9 @@ from safecoll._checks.monitor.pairing import WINDOW, Pairing
 from safecoll._checks.monitor.splits import SplitSums
 from safecoll._checks.monitor.strict import Strict
 from safecoll._checks.record import fingerprint
-from safecoll._checks.record.events import Conflict, indexed
+from safecoll._checks.record.events import Conflict, Event, indexed
 from safecoll._checks.record.ledger import Ledger
+from safecoll._checks.record.transfers import LONGEST_SWAP
 
 # A window reaches this many publications back, so that a slow reader misses nothing.
 _OVERLAP = 5
@@ -98,7 +99,8 @@ class Comparison:
         """What the watchdog has yet to publish, and at least the latest call."""
         count, _, transfers = self._state()
         after = min(self._published[-1], count - 1)
-        return self._window(after, max(transfers - self._published_state[2], 1))
+        at_least = LONGEST_SWAP if self.ledger.device else 1  # A swap shows only in a run of them.
+        return self._window(after, max(transfers - self._published_state[2], at_least))
 
     def _state(self) -> tuple[int, int, int]:
         ledger = self.ledger
@@ -106,7 +108,7 @@ class Comparison:
 
     def _window(self, after: int, transfers: int) -> Window:
         last, events = self.ledger.recent(after)
-        own = self.pairing.remote(transfers)
+        own, known = self.pairing.remote(transfers), self.ledger.transfers
         distinct, order = indexed([*events, *(each.event for each in own)])
         sites, site_of = indexed([event.origin.text for event in distinct])
         halves = [
@@ -123,6 +125,7 @@ class Comparison:
             sites=sites,
             rests={},
             is_final=False,
+            has_unseen_receives=bool(known and (known.has_had_wildcards or known.is_partial)),
         )
 
     # Its peers'
@@ -190,16 +193,17 @@ class Comparison:
     def _conflict_of_collectives(self, index: int, window: Window) -> Conflict | None:
         ledger, peer = self.ledger, self.ledger.members[index]
         count, events = ledger.recent(max(window.start, self.compared[index]))
-        start, agreed = count - len(events), set()
+        start = count - len(events)
+        agreed: list[Event | None] = [None] * len(window.calls)
         pairs = zip(events, window.order[start - window.start :], strict=False)
         for number, (event, position) in enumerate(pairs, start + 1):
-            if (event, position) not in agreed:
+            if agreed[position] is not event:
                 if event.balance is not None or window.calls[position].encode() != event.brief:
                     theirs = window.call(position)
                     if fingerprint.difference(event.fingerprint, ledger.index, theirs[0], index):
                         self.compared[index] = number - 1
                         return Conflict(number, peer, *theirs, peer in self._channel.board.peers)
-                agreed.add((event, position))
+                agreed[position] = event
             if event.balance is None:
                 continue
             if self._sums.is_uneven_with(number, event.balance, window.balances[position]):

@@ -74,7 +74,7 @@ class Gate:
         self, group: Comparison, transfer: Issued | None, may_wait: bool
     ) -> Finding | None:
         ledger, budget = group.ledger, self._state_of(group).for_new_calls
-        if self._is_resting(group, budget):
+        if not ledger.is_compared or self._is_resting(group, budget):
             return None
         if transfer:
             questions = [_Question(group, transfer.peer or 0, transfers=[transfer])]
@@ -85,18 +85,18 @@ class Gate:
         self._post(group, budget)
         return self._ask(questions, budget, self.patience.seconds * may_wait, None)
 
-    def check_barrier(self, own: Comparison, groups: Iterable[Comparison]) -> Finding | None:
+    def check_barrier(
+        self, own: Comparison, groups: Iterable[Comparison], is_new: bool
+    ) -> Finding | None:
         """`groups` are all of this rank's. It checks those whose ranks all come to the barrier."""
         due = [
             each
             for each in groups
             if self._has_news(each, but_the_latest=each is own) and self._is_within(each, own)
         ]
-        if not due:
-            return None
         budget = self._for_check_points
-        if self._is_resting(own, budget):
-            return None
+        if not due or self._is_resting(own, budget):
+            return self.check_new_call(own, None, may_wait=True) if is_new else None
         # The barrier's own group comes last, so that its post shows the others to be there too.
         due = [*(each for each in due if each is not own), own]
         questions = self._check_point(due, budget, is_final=False)
@@ -145,7 +145,7 @@ class Gate:
         questions = []
         for group in groups:
             ledger, state = group.ledger, self._state_of(group)
-            if ledger.count > state.checked:
+            if ledger.count > state.checked and ledger.is_compared:
                 partners = self._partners(group, ledger.latest_with_splits > state.checked, budget)
                 questions += [_Question(group, partner, ledger.count) for partner in partners]
             remote = group.pairing.remote()
@@ -244,13 +244,14 @@ class Gate:
             return None
         is_slow = waited >= _POSTING_SECONDS
         # A partner that has come to the barrier has said all that it will before it.
-        has_said_all = bool(waited and barrier) and self._has_come(question, barrier, budget)
+        has_come = has_said_all = False
+        if waited and barrier and (question.group is not barrier or question.transfers):
+            has_come, has_said_all = self._progress_at(barrier, question, budget)
         posted = self._posted_by(group, partner, budget)
         if posted and (conflict := group.conflict_in(partner, posted, is_posted=True)):
             return conflict
         if posted:
-            is_resting = posted.rests.get(budget.name, 0) + _CLOCK_SLACK_SECONDS > time.time()
-            has_said_all = has_said_all or posted.is_final or is_resting
+            has_said_all = has_said_all or posted.is_final or _rests(posted, budget)
         has_a_gap = posted is not None and (
             posted.start > group.compared[partner] or bool(question.transfers and posted.halves)
         )
@@ -261,6 +262,8 @@ class Gate:
                     return conflict
             if question.is_answered() and is_slow and not has_a_gap:  # By its watchdog.
                 self.patience.spend(min(waited, self._pace.window_seconds))
+        if has_come and group.compared[partner] < question.number and group.is_trusted(partner):
+            group.ledger.unmet = question.number
         is_hopeless = has_said_all or (is_slow and not self._may_answer(question, budget))
         question.is_open = not (question.is_answered() or is_hopeless or group.ledger.is_disputed)
         return None
@@ -273,16 +276,18 @@ class Gate:
         board.refresh()
         return ledger.members[question.partner] in board.peers
 
-    def _has_come(self, question: _Question, barrier: Comparison | None, budget: Requests) -> bool:
-        assert barrier
-        if question.group is barrier and not question.transfers:
-            return False  # Its post there is the answer itself.
+    def _progress_at(
+        self, barrier: Comparison, question: _Question, budget: Requests
+    ) -> tuple[bool, bool]:
+        """Whether the partner has come to the barrier's check point, and whether it will say no more."""
         rank = question.group.ledger.members[question.partner]
         posted = self._posted_by(barrier, barrier.ledger.members.index(rank), budget)
         if posted is None:
-            return False
-        is_resting = posted.rests.get(budget.name, 0) + _CLOCK_SLACK_SECONDS > time.time()
-        return is_resting or posted.last >= barrier.ledger.count
+            return False, False
+        if _rests(posted, budget):
+            return False, True
+        has_come = posted.last >= barrier.ledger.count
+        return has_come, has_come
 
     def _may_answer(self, question: _Question, budget: Requests) -> bool:
         group, ledger = question.group, question.group.ledger
@@ -297,6 +302,10 @@ class Gate:
             return True
         self._first_wait = self._first_wait or time.monotonic()
         return time.monotonic() - self._first_wait < _JOINING_SECONDS
+
+
+def _rests(posted: Window, budget: Requests) -> bool:
+    return posted.rests.get(budget.name, 0) + _CLOCK_SLACK_SECONDS > time.time()
 
 
 class _Group:

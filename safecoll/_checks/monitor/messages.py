@@ -34,6 +34,8 @@ class Window(NamedTuple):
     rests: dict[str, float]
     # Whether its rank has made its last call.
     is_final: bool
+    # Whether it has receives that it publishes only once they have ended, or never.
+    has_unseen_receives: bool
 
     @property
     def start(self) -> int:

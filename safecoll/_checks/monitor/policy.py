@@ -72,7 +72,7 @@ class Stop:
         if self._told.is_set() or self._is_awaited or not self._is_on_device:
             for aborter in filter(threading.Thread.is_alive, self._aborters):
                 aborter.join(GRACE_SECONDS)
-                if aborter.is_alive() and is_exiting and self._is_on_device:
+                if aborter.is_alive() and is_exiting and self._may_end():
                     end_process(self._report)  # Torch's own clean-up would wait for the abort.
 
     def _abort(self, alarm: Alarm) -> None:
@@ -97,13 +97,16 @@ class Stop:
             if now - start >= GRACE_SECONDS and self._must_end(now - since >= GRACE_SECONDS):
                 end_process(self._report)
 
+    def _may_end(self) -> bool:
+        return self._is_on_device and nccl.may_end_the_process()
+
     def _must_end(self, is_blocked: bool) -> bool:
         report = self._report
         if report.kind == "stall":  # The user asked for it with `fail_after`.
             return True
         if EVERY_GROUP in report.keys and threads.is_making_a_group():  # Nothing frees it.
             return True
-        if not (self._is_on_device and self._took_part and nccl.may_end_the_process()):
+        if not (self._took_part and self._may_end()):
             return False
         has_wrong_data = report.kind == "mismatch" and not report.is_held_back
         return has_wrong_data or (is_blocked and report.kind in ("mismatch", "deadlock"))

@@ -27,6 +27,11 @@ def ledger_of(group: Any, device_type: str) -> Ledger | None:
     return session.ledger_of(group, device_type) if session else None
 
 
+def is_ahead_of_a_peer(barrier: Ledger | None, may_wait: bool) -> bool:
+    session = current
+    return bool(session and barrier and session.watchdog.is_ahead_of_a_peer(barrier, may_wait))
+
+
 def note_refusal(error: BaseException) -> None:
     if session := current:
         session.watchdog.testimony.note_refusal(error)

@@ -125,6 +125,9 @@ class Testimony:
 
     def _counts(self, ledgers: Sequence[Ledger], is_all: bool = True) -> Counts:
         counts = _joined(self._retired if is_all else Counts({}, {}), ledgers)
+        if is_all:  # Open wildcards have yet to be counted. They leave no doubt about a pair.
+            unsure = [f"{e.key}/" for e in ledgers if e.transfers and e.transfers.wildcards]
+            counts = counts._replace(doubtful=(*counts.doubtful, *unsure))
         counts.made.update(dict.fromkeys(threads.latest_turn, 1))
         for call in (call for position in self._waits.positions for call in position.unreached):
             counter = counter_of(call.key, call.route) if call.route else call.key

@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from safecoll._checks.detectors.evidence import Answer, Departure, Dispute, Statement, Wait
 from safecoll._checks.detectors.report import Report, as_users_see_it
-from safecoll._checks.monitor import delivery
+from safecoll._checks.monitor import delivery, leads
 from safecoll._checks.monitor.channel import Channel
 from safecoll._checks.monitor.comparison import Comparison, dispute_of
 from safecoll._checks.monitor.departures import Departures
@@ -119,18 +119,24 @@ class Watchdog:
             group.strict.pair(transfer)
 
     def check_new_call(self, ledger: Ledger, transfer: Issued | None, may_wait: bool) -> None:
-        if ledger.is_compared and (group := self._groups.get(ledger.key)):
+        if group := self._groups.get(ledger.key):
             self._hold(ledger, lambda: self.gate.check_new_call(group, transfer, may_wait))
+
+    def announce_wildcards(self, ledger: Ledger) -> None:
+        if self.channel.spans_hosts and (group := self._groups.get(ledger.key)):
+            self.gate.announce(group)
 
     def check_barrier(self, ledger: Ledger, is_new: bool) -> None:
         groups = self._live_groups()
         for group in groups:
             if group.ledger.transfers:
                 group.ledger.pair_wildcards()
-        if is_new:
-            self.check_new_call(ledger, None, may_wait=True)
         if own := self._groups.get(ledger.key):
-            self._hold(ledger, lambda: self.gate.check_barrier(own, groups))
+            self._hold(ledger, lambda: self.gate.check_barrier(own, groups, is_new))
+
+    def is_ahead_of_a_peer(self, barrier: Ledger, may_wait: bool) -> bool:
+        ledgers = [group.ledger for group in self._live_groups()]
+        return leads.is_ahead_of_a_peer(barrier, ledgers, self.channel.board, may_wait)
 
     def check_last_calls(self, ledgers: Sequence[Ledger]) -> None:
         """What it finds is left for `raise_untold`."""

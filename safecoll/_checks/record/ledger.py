@@ -29,7 +29,7 @@ from safecoll._checks.record.board import (
     Board,
     Lane,
 )
-from safecoll._checks.record.events import Conflict, Event, Issued, Ranges, to_ranges
+from safecoll._checks.record.events import ANY_RANK, Conflict, Event, Issued, Ranges, to_ranges
 from safecoll._checks.record.fingerprint import Fingerprint
 from safecoll._checks.record.history import RING, History
 from safecoll._checks.record.progress import Progress
@@ -67,6 +67,9 @@ class Referee(Protocol):
 
     def check_new_call(self, ledger: Ledger, transfer: Issued | None, may_wait: bool) -> None:
         """Compare the ledger's latest collective, or the transfer, before it is sent."""
+
+    def announce_wildcards(self, ledger: Ledger) -> None:
+        """Other hosts' senders must not wait to see a receive that names its sender only later."""
 
     def check_barrier(self, ledger: Ledger, is_new: bool) -> None:
         """Compare the calls before the ledger's latest, which is a barrier."""
@@ -112,6 +115,8 @@ class Ledger(Alarm):
         self.unread = 0
         # On a device, each gives some of the collectives that are unfinished there. They are slow.
         self.unfinished_calls: list[Callable[[], set[int]]] = []
+        # That of the latest call which a rank of another host had not made when it came to a barrier.
+        self.unmet = 0
         # That of the latest all_to_all.
         self.latest_with_splits = 0
         self._board, self._referee = board, referee
@@ -289,6 +294,8 @@ class Ledger(Alarm):
 
     def _pair_off_the_board(self, fields: tuple[Any, ...], async_op: bool) -> None:
         _, event, number, route, *_ = fields
+        if route[1] == ANY_RANK and self._is_new(ANY_RANK, 0):
+            self._referee.announce_wildcards(self)
         if not number or self.members[route[1]] in self._board.peers:
             return
         if self.is_strict:
@@ -374,6 +381,7 @@ class Ledger(Alarm):
     def explain(self, failure: BaseException | None = None, peer: int | None = None) -> None:
         """A wait failed, perhaps for the group rank `peer`. Raise the fault behind that, if any."""
         if not self.error and failure and groups.is_connection_loss(failure):
+            raise_untold()  # The peer may have left because of that.
             peers = self.ranges if peer is None else to_ranges([self.members[peer]])
             self._referee.ask_who_is_lost(self, peers)
         elif not self.error:
@@ -455,6 +463,18 @@ class Ledger(Alarm):
     def call_on_the_board(self, rank: int, number: int) -> tuple[Fingerprint, str] | None:
         lane = self._board.lane_of(rank, self.lane_key)
         return lane.call_at(self.lane_key + number & TAG_MASK) if lane else None
+
+    def ranks_behind(self) -> list[int]:
+        """Those of this host that have used the group, and made fewer calls than this rank."""
+        if self._board.header[NEWS] != self._news:
+            self._find_neighbours()
+        tag = self._first_tag + self.count & TAG_MASK
+        words = {self.members[index]: lane.words[tag % WORDS] for index, lane in self._neighbours}
+        return [
+            rank
+            for rank, word in words.items()
+            if not word or (word >> TAG_SHIFT) - tag & TAG_MASK > TAG_MASK // 2
+        ]
 
     def peers_at(self, number: int) -> dict[int, str]:
         """What the board shows of this host's other ranks."""

@@ -74,18 +74,15 @@ class Transfers:
         self._tracks: dict[Route, _Track] = {}
         # By event and tag: the track, and the second word.
         self._known: dict[tuple[Event, int], tuple[_Track, int]] = {}
-        self._has_left_some_out = self._is_closed = False
+        # Whether a route that `counts` leaves out may have had a transfer, open wildcards aside.
+        self.is_partial = False
+        self.has_had_wildcards = self._is_closed = False
         # The fields of an `Issued` each, which cost a fifth as much in a plain tuple.
         self._recent: collections.deque[Any] = collections.deque(maxlen=_REMEMBERED)
         self.wildcards = Wildcards()
         self._unpaired_tags: set[int] = set()
         self._looks_at_wildcards = True
         self.write_to(Lane())
-
-    @property
-    def is_partial(self) -> bool:
-        """Whether there may have been a transfer that `counts` leaves out."""
-        return self._has_left_some_out or bool(self.wildcards)
 
     def write_to(self, lane: Lane) -> None:
         self._lane = lane
@@ -170,7 +167,7 @@ class Transfers:
 
     def stop_pairing(self) -> None:
         """For good: a peer may have counted what this rank has not."""
-        self._has_left_some_out = self._is_closed = True
+        self.is_partial = self._is_closed = True
         while self._tracks:
             self._tracks.popitem()[1].is_paired = False
 
@@ -221,7 +218,7 @@ class Transfers:
         if len(self._tracks) + len(self._unpaired_tags) >= _MAX_ROUTES:
             self._is_closed = True
         is_unknown = self._is_closed or (not is_send and tag in self._unpaired_tags)
-        self._has_left_some_out |= is_unknown
+        self.is_partial |= is_unknown
         if is_unknown or peer in (self._index, ANY_RANK):
             return _Track(route, is_paired=False)
         return self._tracks.setdefault(route, self._new_track(route))
@@ -248,6 +245,7 @@ class Transfers:
 
     def _post_wildcard(self, event: Event, terms: int, receipt: list[Any]) -> Half | None:
         *_, tag, after = receipt[0]
+        self.has_had_wildcards = True
         if self._is_closed or len(self.wildcards) >= _MAX_WILDCARDS:
             self._unpair(tag)
         if self._is_closed or tag in self._unpaired_tags:
@@ -305,7 +303,7 @@ class Transfers:
 
     def _unpair(self, tag: int) -> None:
         """Stop pairing the receives with this tag, for good."""
-        self._has_left_some_out = True
+        self.is_partial = True
         self._unpaired_tags.update(() if self._is_closed else [tag])
         self.wildcards.drop(tag)
         self._lane.words[_WILDCARD] = 0

@@ -34,8 +34,7 @@ def checked(library, call, repeats):
     def measure():
         library.configure(checks="on")
         library.watch()
-        for _ in range(10):
-            library.all_reduce(torch.zeros(4))
+        timed(call if repeats == CALLS else lambda: library.all_reduce(torch.zeros(4)), 20)()
         seconds = timed(call, repeats)()
         library.configure(checks="off")
         return seconds

@@ -53,4 +53,5 @@ def test_any_number_of_shapes_adds_at_most_15_megabytes(rank, join, hosts):
     for number in range(30_000):
         call(number)
     assert megabytes() - before < 15
+    dist.barrier()
     dist.destroy_process_group()

@@ -339,7 +339,7 @@ def test_a_failed_comparison_shows_pytests_diff():
             differ()
         raise KeyError("label")
 
-    with pytest.raises(AssertionError, match=r"(?s)Differing items.*7.* != .*8"):
+    with pytest.raises(AssertionError, match=r"(?s)Differing items.*8.* != .*7"):
         run(differ, 1)
     with pytest.raises(KeyError) as caught:
         run(fail_later, 1)

@@ -55,6 +55,8 @@ class Backend:
     averages_in_place = False
     # Whether `wait()` on one of its works blocks the host, although its calls are queued on a device.
     waits_block_the_host = False
+    # Whether it is known to have receives from any rank.
+    receives_from_any = False
     lowest_tag = -MAX_TAG
 
     def __init__(self, group: Any, device_type: str) -> None:

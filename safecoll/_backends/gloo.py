@@ -32,7 +32,7 @@ class Gloo(Backend):
     Issuing the same all_reduce calls from here sends the same bytes and has none of those faults.
     """
 
-    is_well_known = mixes_devices = averages_in_place = True
+    is_well_known = mixes_devices = averages_in_place = receives_from_any = True
     lowest_tag = 0
 
     def __init__(self, group: Any, device_type: str) -> None:

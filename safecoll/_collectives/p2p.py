@@ -92,6 +92,8 @@ def recv(
     if answer := overridden("recv", locals()):
         return answer.value  # type: ignore[no-any-return]
     sender = _staged(Call("recv", group, False, kwargs), tensor, src, group_src, tag)
+    if sender is None and src is None and group_src is None:  # The group has one other rank.
+        group_src = 1 - c10d.get_rank(group)
     return _global_rank(group, src, group_src) if sender is None else sender
 
 
@@ -197,7 +199,8 @@ def _check(
     if not is_send and rank is None and group_rank is None:
         if call.size == 1:
             call.refuse("the group has no other rank to receive from.")
-        return None
+        # A receive that names its peer can be compared beforehand, and ends if the peer does.
+        return 1 - call.rank if call.size == 2 and call.backend.receives_from_any else None
     name = "dst" if is_send else "src"
     peer = call.peer(name, rank, group_rank)
     if peer == call.rank and not call.backend.sends_to_itself(batched):

@@ -266,4 +266,4 @@ def test_a_peer_that_cannot_answer_is_not_waited_for_again(rank, join, peer):
     for length in range(2, 60):
         dist.all_reduce(ones(length))
         dist.barrier()
-    assert len(requests) < 200 and not lines
+    assert len(requests) < 4 * 2 * 60 and not lines

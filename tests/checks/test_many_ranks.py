@@ -27,6 +27,7 @@ def test_a_large_job_asks_the_store_no_more_often_than_it_can_bear(size):
 def test_the_report_is_short_at_1024_ranks(join):
     logging.getLogger("safecoll").setLevel(logging.CRITICAL)
     simulation = Simulation(1024, sizes=(8, 8, 128))
+    simulation.work(1)  # First calls are new, and so are compared as they are made.
     assert 0 < simulation.work(4)[0] < 8850
 
     # The worst case for the report: every other rank disagrees, in twenty different ways.

@@ -11,6 +11,7 @@ from torch import ones, zeros
 
 import safecoll as dist
 from safecoll._checks.monitor import policy
+from tests import job
 from tests.ranks import eventually, on_ranks, record_log
 
 
@@ -80,7 +81,8 @@ FROM_ANY = {
     ("way", "receive", "late", "hosts"),
     [
         *((way, "int32", late, 1) for late, way in zip((0, 1, 1), FROM_ANY, strict=True)),
-        *(("blocking", receive, late, 1) for receive in ("smaller", "larger") for late in (0, 1)),
+        *(("blocking", "larger", late, 1) for late in (0, 1)),
+        ("blocking", "smaller", 0, 1),
         *((way, "larger", 0, 3) for way in FROM_ANY),
     ],
 )
@@ -131,6 +133,33 @@ def test_correct_receives_from_any_rank(rank, join, way, hosts):
     dist.barrier()
     dist.destroy_process_group()
     assert not lines
+
+
+def is_sent_too_much(rank, join):
+    join()
+    dist.barrier()
+    time.sleep(0.3 * rank)
+    dist.recv(zeros(2)) if rank == 0 else rank == 1 and dist.send(ones(4), 0)
+    dist.barrier()
+
+
+@pytest.mark.slow
+def test_a_rank_that_waits_in_too_small_a_receive_from_any_rank_ends_with_the_report():
+    statuses, outputs = job.run(is_sent_too_much, ranks=3)
+    assert statuses == [1, 1, 1] and all(
+        "recv from any rank float32[2]" in each for each in outputs
+    )
+
+
+@pytest.mark.parametrize("hosts", [1, 2])
+@on_ranks(2)
+def test_of_two_ranks_a_receive_from_any_is_from_the_other(rank, join, hosts):
+    join(hosts=hosts)
+    assert dist.recv(zeros(4)) == 0 if rank else dist.send(ones(4), 1) is None
+    time.sleep(0.2 * (rank == 0))
+    with pytest.raises(dist.MismatchError):
+        dist.recv(zeros(2)) if rank else dist.send(ones(4), 1)
+    dist.destroy_process_group()
 
 
 def other_shapes_and_bytes(rank):

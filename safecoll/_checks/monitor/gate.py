@@ -19,11 +19,11 @@ from safecoll._checks.monitor.comparison import Comparison
 from safecoll._checks.monitor.messages import Window
 from safecoll._checks.monitor.pace import Pace
 from safecoll._checks.record.alarm import untold
-from safecoll._checks.record.board import WORDS
+from safecoll._checks.record.board import ENTRIES, WORDS
 from safecoll._checks.record.events import Conflict, Issued
 from safecoll._checks.record.ledger import Ledger
 
-_NEW_CALL_BURST, _CHECK_POINT_BURST = 512, 2048
+_NEW_CALL_BURST, _CHECK_POINT_BURST = 256, 2048
 # A partner that has yet to post for so long may have a familiar call, or no checks.
 _POSTING_SECONDS = 0.05
 # After its first call, a rank waits so long for partners to start their checks.
@@ -65,6 +65,8 @@ class Gate:
         self._for_check_points = Requests("check points", pace, _CHECK_POINT_BURST, False)
         self._groups: dict[str, _Group] = {}
         self._joined: set[int] = set()
+        # Ranks that do not run the checks, or no longer do. Nobody waits for them.
+        self._absent: set[int] = set()
         self._first_wait: float | None = None
 
     def forget(self, key: str) -> None:
@@ -85,6 +87,9 @@ class Gate:
         self._post(group, budget)
         return self._ask(questions, budget, self.patience.seconds * may_wait, None)
 
+    def announce(self, group: Comparison) -> None:
+        self._post(group, self._state_of(group).for_new_calls)
+
     def check_barrier(
         self, own: Comparison, groups: Iterable[Comparison], is_new: bool
     ) -> Finding | None:
@@ -92,7 +97,7 @@ class Gate:
         due = [
             each
             for each in groups
-            if self._has_news(each, but_the_latest=each is own) and self._is_within(each, own)
+            if self._has_news(each, each is own, WORDS) and self._is_within(each, own)
         ]
         budget = self._for_check_points
         if not due or self._is_resting(own, budget):
@@ -105,7 +110,7 @@ class Gate:
     def check_last_calls(self, groups: Iterable[Comparison]) -> Finding | None:
         """These groups are ending. That happens once, so it has a budget of its own."""
         budget = Requests("last calls", self._pace, _CHECK_POINT_BURST, False)
-        due = [each for each in groups if self._has_news(each, but_the_latest=False)]
+        due = [each for each in groups if self._has_news(each, False, ENTRIES)]
         questions = self._check_point(due, budget, is_final=True)
         return self._ask(questions, budget, self._pace.answer_seconds, None)
 
@@ -117,17 +122,18 @@ class Gate:
             self._groups[key] = _Group(Requests("new calls", self._pace, _NEW_CALL_BURST, True))
         return self._groups[key]
 
-    def _has_news(self, group: Comparison, but_the_latest: bool) -> bool:
-        """Whether it has calls since its last check point that the board may not have compared."""
+    def _has_news(self, group: Comparison, but_the_latest: bool, safe_lead: int) -> bool:
+        """Whether it has calls since its last check point that the board may not have compared.
+
+        The board can miss a call of a rank that is more than `safe_lead` ahead of a peer.
+        """
         ledger, state = group.ledger, self._state_of(group)
         if ledger.has_optional_calls or not ledger.is_compared or len(ledger.members) == 1:
             return False
         count = ledger.count - but_the_latest
         if ledger.is_on_one_host:
             is_unread = max(ledger.unread, ledger.latest_with_splits) > state.checked
-            return (
-                is_unread or count - state.checked > WORDS
-            )  # A peer may have been that far ahead.
+            return is_unread or count - state.checked > safe_lead
         if count == state.checked:
             state.checked = ledger.count
         is_remote = any(rank not in self._channel.board.peers for rank in self._others(ledger))
@@ -250,12 +256,19 @@ class Gate:
         posted = self._posted_by(group, partner, budget)
         if posted and (conflict := group.conflict_in(partner, posted, is_posted=True)):
             return conflict
+        rank = group.ledger.members[partner]
         if posted:
             has_said_all = has_said_all or posted.is_final or _rests(posted, budget)
+            if question.transfers and not barrier and posted.has_unseen_receives:
+                has_said_all = True
+            if rank not in self._joined:  # It has started its checks since.
+                self._joined.add(rank)
+                self._absent.discard(rank)
+        has_said_all = has_said_all or rank in self._absent
         has_a_gap = posted is not None and (
             posted.start > group.compared[partner] or bool(question.transfers and posted.halves)
         )
-        if not question.is_answered() and (is_slow or has_a_gap or has_said_all or not waited):
+        if not question.is_answered() and (is_slow or has_a_gap or has_said_all):
             budget.spend(1)
             for window, is_posted in ((group.read(partner), False), (posted, True)):
                 if window and (conflict := group.conflict_in(partner, window, is_posted=is_posted)):
@@ -296,12 +309,16 @@ class Gate:
             return False
         budget.spend(1)
         if self._has_left(rank):
+            self._joined.add(rank)
+            self._absent.add(rank)
             return False
         if rank in self._joined or self._channel.store.get(f"joined/{rank}"):
             self._joined.add(rank)
             return True
         self._first_wait = self._first_wait or time.monotonic()
-        return time.monotonic() - self._first_wait < _JOINING_SECONDS
+        if time.monotonic() - self._first_wait > _JOINING_SECONDS:
+            self._absent.add(rank)
+        return rank not in self._absent
 
 
 def _rests(posted: Window, budget: Requests) -> bool:

@@ -50,6 +50,7 @@ class Stop:
         self._is_awaited = is_asked or any(alarm.is_attended for alarm in alarms)
         self._is_on_device = any(alarm.device for alarm in alarms)
         self._took_part = took_part
+        self._has_a_wildcard = any(alarm.outlasts_an_abort() for alarm in alarms)
         if took_part:
             untold.append(alarms[0])
             settlers.append(self.settle)
@@ -86,7 +87,7 @@ class Stop:
         if self._told.wait(1):
             return
         delivery.run_aside(delivery.announce, self._report)  # A log handler may be stuck.
-        if not (self._is_on_device or EVERY_GROUP in self._report.keys):
+        if not (self._is_on_device or self._has_a_wildcard or EVERY_GROUP in self._report.keys):
             return
         places = threads.places_of_callers()
         while not self._told.wait(_TICK_SECONDS):
@@ -106,6 +107,10 @@ class Stop:
             return True
         if EVERY_GROUP in report.keys and threads.is_making_a_group():  # Nothing frees it.
             return True
+        if (
+            self._has_a_wildcard and self._took_part
+        ):  # Nor that. Gloo would have aborted the process.
+            return is_blocked and report.kind == "mismatch" and report.is_held_back
         if not (self._took_part and self._may_end()):
             return False
         has_wrong_data = report.kind == "mismatch" and not report.is_held_back

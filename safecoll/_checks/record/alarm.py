@@ -25,6 +25,10 @@ class Alarm:
         self.is_attended = False
         self.was_aborted = False
 
+    def outlasts_an_abort(self) -> bool:
+        """Whether it has a call open that an abort does not end."""
+        return False
+
     def note_abort(self) -> None:
         """A program that aborts the group itself knows that its calls have failed."""
         self.was_aborted = True

@@ -64,6 +64,10 @@ class Fingerprint(NamedTuple):
         """That of its dtype as it is sent."""
         return int(getattr(torch, (self.dtype or "uint8").rpartition(">")[2]).itemsize)
 
+    @property
+    def nbytes(self) -> int:
+        return (self.numel or 0) * self.itemsize
+
     def __str__(self) -> str:
         words = [self.call]
         if self.is_transfer:
@@ -109,7 +113,7 @@ def difference(ours: Fingerprint, rank: int, theirs: Fingerprint, peer: int) -> 
 
 def _transfer_difference(ours: Fingerprint, theirs: Fingerprint) -> str | None:
     """Only elements travel, so shapes may differ. One side may be the same bytes as uint8."""
-    sizes = [(each.numel or 0) * each.itemsize for each in (ours, theirs)]
+    sizes = [each.nbytes for each in (ours, theirs)]
     if ours.dtype != theirs.dtype and "uint8" not in (ours.dtype, theirs.dtype) and any(sizes):
         return "dtype"
     return None if sizes[0] == sizes[1] else "numel"
@@ -172,7 +176,7 @@ def _are_known_to_differ(ours: object, theirs: object) -> bool:
 
 
 def _bytes_in(call: Fingerprint) -> int | None:
-    return None if call.numel is None else call.numel * call.itemsize
+    return None if call.numel is None else call.nbytes
 
 
 def splits_pair_up(ours: Fingerprint, rank: int, theirs: Fingerprint, peer: int) -> bool:

@@ -12,6 +12,7 @@ from threading import get_ident
 from typing import Any, Protocol
 
 from torch import Tensor
+from typing_extensions import override
 
 from safecoll._buffers.forms import Form
 from safecoll._checks.record import fingerprint
@@ -303,6 +304,10 @@ class Ledger(Alarm):
         elif self._is_new(route, event.size_code):
             # A route's first transfer is new at both of its ends, so the later one will see it.
             self._referee.check_new_call(self, Issued(*fields), not async_op and number > 1)
+
+    @override
+    def outlasts_an_abort(self) -> bool:
+        return bool(self.transfers and self.transfers.wildcards)
 
     def note_wildcard(self, work: Any) -> None:
         """The work of the receive from any rank that this thread has just recorded."""

@@ -126,7 +126,7 @@ class Transfers:
             return None
         if lane.words[at] >> 32 == check:
             return None if lane.words[at + 1] == terms else self._read(lane, at, check)
-        return self._wildcard_that_differs(track, lane, event) if lane.words[_WILDCARD] else None
+        return self._wildcard_too_small(track, lane, event) if lane.words[_WILDCARD] else None
 
     def post_as_named(self, ended: Ended, after: int, receipt: list[Any]) -> Half | None:
         """Count a wildcard as a receive from the rank that sent to it."""
@@ -199,9 +199,7 @@ class Transfers:
         return map(Issued._make, reversed(self._recent.copy()))  # Another thread may be posting.
 
     def _route(self, is_send: bool, peer: int | None, tag: int) -> Route:
-        if peer is None:
-            peer = 1 - self._index if len(self._members) == 2 else ANY_RANK
-        return is_send, peer, tag if self._pairs_by_tag else 0
+        return is_send, ANY_RANK if peer is None else peer, tag if self._pairs_by_tag else 0
 
     def _learn(self, event: Event, tag: int) -> tuple[_Track, int]:
         call = event.fingerprint
@@ -284,15 +282,18 @@ class Transfers:
                 return {}
         return numbers
 
-    def _wildcard_that_differs(self, track: _Track, lane: Lane, event: Event) -> Half | None:
-        """The peer's, if this send is next in line for it. Only the peer knows of other senders."""
+    def _wildcard_too_small(self, track: _Track, lane: Lane, event: Event) -> Half | None:
+        """The peer's, if this send is next in line for it. Only the peer knows of other senders.
+
+        A send that fits is let through, because nothing else frees a rank from a wildcard.
+        """
         is_send, _, tag = track.route
         at, check = track.place_of(track.count - 1)
         is_next = track.count == 1 or lane.words[at] >> 32 == check
         if not (is_send and is_next and self._looks_at_wildcards):
             return None
         theirs = self._read(lane, _WILDCARD, 1)
-        if not (theirs and theirs[0].tag == tag and difference(event.fingerprint, 0, theirs[0], 0)):
+        if not (theirs and theirs[0].tag == tag and theirs[0].nbytes < event.fingerprint.nbytes):
             return None
         self._looks_at_wildcards = False  # A correct program is held up for an answer only once.
         return theirs

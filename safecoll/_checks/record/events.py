@@ -61,6 +61,10 @@ class Event:
     balance: int | None
     # Whether the board is not enough for it even on one host: a barrier, or a call that is abridged.
     needs_more: bool
+    # Equal for calls that are alike, from whichever line.
+    kind: int
+    # The kind of a collective after which it is known to be familiar, and to need nothing more.
+    familiar_after: int | None = None
 
     @property
     def fingerprint(self) -> Fingerprint:

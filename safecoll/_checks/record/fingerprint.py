@@ -192,10 +192,16 @@ def splits_pair_up(ours: Fingerprint, rank: int, theirs: Fingerprint, peer: int)
 
 
 def of_tensor(
-    call: str, tensor: Tensor | Form, op: str | None = None, root: int | None = None
+    call: str, tensor: Tensor, op: str | None = None, root: int | None = None
 ) -> Fingerprint:
     """For a call in which each rank gives or gets one such tensor."""
     return _of_shapes(call, tensor.dtype, (tensor.shape,), op, root)
+
+
+def of_safe(call: str, form: Form, op: str | None, root: int | None) -> Fingerprint:
+    """The same for a tensor and an op that the backend takes as they are."""
+    name, numel = _dtype_name(form.dtype), form.shape.numel()
+    return Fingerprint(call, name, root, numel=numel, shape=tuple(form.shape), op=op, sent_op=op)
 
 
 def of_tensors(call: str, tensors: Sequence[Tensor], op: str | None = None) -> Fingerprint:

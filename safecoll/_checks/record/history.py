@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import collections
 import itertools
+import sys
 import zlib
+from types import FrameType
 from typing import Any
 
 from safecoll._checks.record import fingerprint, site
@@ -18,7 +20,7 @@ RING, _REMEMBERED = 65536, 32768
 # That bounds the memory of a job whose shapes never repeat.
 _GENERATION_BYTES, _GENERATIONS = 2**18, 6
 _EVENT_BYTES = 180
-_MAX_ORIGINS = 512
+_MAX_ORIGINS = 256
 
 
 class History:
@@ -29,7 +31,8 @@ class History:
         # An event; or for a call from a library, the events of the stacks that lead to it.
         self.events: dict[tuple[Any, ...], Any] = {}
         self._group_rank = group_rank
-        self._origins: dict[tuple[object, ...], Origin] = {}
+        # By the ids and offsets of a whole stack. The value keeps its code, and so the ids, alive.
+        self._origins: dict[tuple[int, ...], tuple[Origin, object]] = {}
         self._slots = itertools.cycle(range(ENTRIES))
         self._generation_bytes = 0
         self._generation_starts: collections.deque[int] = collections.deque()
@@ -39,11 +42,11 @@ class History:
         """That of a call which the caller's line makes, after `count` others."""
         if self._generation_bytes >= _GENERATION_BYTES:
             self._start_generation(count)
-        where, encoded = site.of_caller(), fingerprint.encode(call)
-        key = encoded, where.identity()
+        origin, encoded = self._origin_of_caller(), fingerprint.encode(call)
+        key = encoded, origin.site.identity()
         event: Event | None = self.events.get(key)
         if event is None:
-            event = self.events[key] = self._new_event(call, encoded, where)
+            event = self.events[key] = self._new_event(call, encoded, origin)
             self._generation_bytes += _EVENT_BYTES + len(encoded)
         return event
 
@@ -59,31 +62,41 @@ class History:
     def _oldest(self, count: int) -> int:
         return max(count - _REMEMBERED, self._forgotten)
 
-    def _new_event(self, call: Fingerprint, encoded: bytes, where: site.Site) -> Event:
+    def _new_event(self, call: Fingerprint, encoded: bytes, origin: Origin) -> Event:
         brief, slot = fingerprint.abridged(encoded), next(self._slots)
-        size_code = 0
+        digest, size_code = digest_of(brief), 0
+        balance = fingerprint.balance_of(call, self._group_rank) if call.sends else None
         if call.is_transfer:
             size_code = zlib.crc32(f"{call.dtype}{call.numel}".encode()) | 1
         return Event(
             encoded=encoded,
             brief=brief,
-            origin=self._origin_of(where),
-            code=digest_of(brief) << SLOT_BITS | slot,
+            origin=origin,
+            code=digest << SLOT_BITS | slot,
             slot=slot,
             least_difference=0 if call.sends else ENTRIES,  # Equal splits still have to pair up.
             size_code=size_code,
-            balance=fingerprint.balance_of(call, self._group_rank) if call.sends else None,
+            balance=balance,
             needs_more=call.call == "barrier" or brief is not encoded,
+            kind=digest if balance is None else hash((digest, balance)),
         )
 
-    def _origin_of(self, where: site.Site) -> Origin:
-        path = site.path_of_caller()
-        key = where.identity(), *[(id(code), offset) for code, offset in path]
-        origin = self._origins.get(key)
-        if origin is None:
+    def _origin_of_caller(self) -> Origin:
+        numbers: list[int] = []
+        frame: FrameType | None = sys._getframe(1)
+        while frame is not None:
+            numbers += id(frame.f_code), frame.f_lasti
+            frame = frame.f_back
+        key = tuple(numbers)
+        if known := self._origins.get(key):
+            return known[0]
+        where = site.of_caller()
+        origin = Origin(where, str(where), site.path_of_caller())
+        own = site.capture(sys._getframe(1))
+        if own.user or own.package:  # Otherwise it may be that of another thread's backward().
             if len(self._origins) >= _MAX_ORIGINS:
                 self._origins.clear()
-            origin = self._origins[key] = Origin(where, str(where), path)
+            self._origins[key] = origin, site.stack_from(sys._getframe(1))
         return origin
 
     def _start_generation(self, count: int) -> None:

@@ -23,14 +23,21 @@ from safecoll._checks.record.board import (
     LATEST,
     NEWS,
     OF_TRANSFERS,
-    SLOT_BITS,
     TAG_MASK,
     TAG_SHIFT,
     WORDS,
     Board,
     Lane,
 )
-from safecoll._checks.record.events import ANY_RANK, Conflict, Event, Issued, Ranges, to_ranges
+from safecoll._checks.record.events import (
+    ANY_RANK,
+    Conflict,
+    Event,
+    Issued,
+    Ranges,
+    Route,
+    to_ranges,
+)
 from safecoll._checks.record.fingerprint import Fingerprint
 from safecoll._checks.record.history import RING, History
 from safecoll._checks.record.progress import Progress
@@ -124,9 +131,10 @@ class Ledger(Alarm):
         self._fence = FENCE if len(members) > 1 else []
         self._history = History(self.index)
         self._ring, self._events = self._history.ring, self._history.events
-        # Each call that has followed another, and the latest call of each route or of the group.
+        # Each call that has followed another, and the kinds of the latest calls.
         self._familiar: set[tuple[object, ...]] = set()
-        self._previous: dict[object, int] = {}
+        self._latest_kind = 0
+        self._latest_kinds: dict[Route, int] = {}
         self._nccl_is_direct: bool | None = None
         self.write_to(Lane())
 
@@ -222,11 +230,15 @@ class Ledger(Alarm):
                 self._compare_neighbours(number, event, word, async_op)
                 break
         if event.needs_more or not self.is_on_one_host:
-            self._compare_off_the_board(number, event, async_op)
+            previous, self._latest_kind = self._latest_kind, event.kind
+            if event.familiar_after != previous or self.is_strict:
+                self._compare_off_the_board(number, event, previous, async_op)
         if self.is_disputed or self.error:
             self.explain()
 
-    def _compare_off_the_board(self, number: int, event: Event, async_op: bool) -> None:
+    def _compare_off_the_board(
+        self, number: int, event: Event, previous: int, async_op: bool
+    ) -> None:
         is_abridged = event.brief is not event.encoded
         is_barrier = event.needs_more and not is_abridged
         is_unseen = is_abridged or not self.is_on_one_host
@@ -236,23 +248,22 @@ class Ledger(Alarm):
         if is_unseen and self.is_strict:
             self._referee.compare_across_hosts(self, number, event)
         elif is_unseen:
-            kind = event.code >> SLOT_BITS if event.balance is None else event.balance
-            is_new = self._is_new(None, kind)
+            is_new = self._is_new(previous, event.kind)
+            if not event.needs_more and event.balance is None:
+                event.familiar_after = previous
         if is_barrier and not async_op:
             self._referee.check_barrier(self, is_new)
         elif is_new:
             self._referee.check_new_call(self, None, not async_op)
 
-    def _is_new(self, route: object, kind: int) -> bool:
-        """Whether such a call has never followed the one before it. Ranks that agree agree on it."""
-        pair = route, self._previous.get(route), kind
-        self._previous[route] = kind
-        if pair in self._familiar:
+    def _is_new(self, *succession: object) -> bool:
+        """Whether a kind of call has never followed the one before it. Ranks tend to agree on that."""
+        if succession in self._familiar:
             return False
         if len(self._familiar) >= _MAX_FAMILIAR:
             self._familiar.clear()
-            self._previous.clear()
-        self._familiar.add(pair)
+            self._latest_kinds.clear()
+        self._familiar.add(succession)
         return True
 
     def _note_latest(self, lane_key: int) -> None:
@@ -295,13 +306,15 @@ class Ledger(Alarm):
 
     def _pair_off_the_board(self, fields: tuple[Any, ...], async_op: bool) -> None:
         _, event, number, route, *_ = fields
-        if route[1] == ANY_RANK and self._is_new(ANY_RANK, 0):
+        if route[1] == ANY_RANK and self._is_new(ANY_RANK):
             self._referee.announce_wildcards(self)
         if not number or self.members[route[1]] in self._board.peers:
             return
         if self.is_strict:
             self._referee.pair_across_hosts(self, Issued(*fields))
-        elif self._is_new(route, event.size_code):
+            return
+        previous, self._latest_kinds[route] = self._latest_kinds.get(route), event.kind
+        if self._is_new(route, previous, event.kind):
             # A route's first transfer is new at both of its ends, so the later one will see it.
             self._referee.check_new_call(self, Issued(*fields), not async_op and number > 1)
 
@@ -429,12 +442,11 @@ class Ledger(Alarm):
             call = subject
         else:
             assert step
-            call = fingerprint.of_tensor(step[0].kind, subject, step[2], step[3])
-            call = fingerprint.as_sent(call, step[2], None) if step[2] else call
+            call = fingerprint.of_safe(step[0].kind, subject, step[2], step[3])
         is_list = None
         if self.tells_lists_apart and call.call in fingerprint.WITH_A_LIST_FORM:
             is_list = bool(call.is_list or (step and step[0] in WITH_LISTS))
-        if (call.nccl_is_direct, call.is_list) == (self._nccl_is_direct, is_list):
+        if call.nccl_is_direct is self._nccl_is_direct and call.is_list is is_list:
             return call
         return call._replace(nccl_is_direct=self._nccl_is_direct, is_list=is_list)
 

@@ -142,7 +142,7 @@ class Stacks(Generic[_T]):
             return
         own = capture(caller)
         is_autograds = not (own.user or own.package)
-        stack = _stack_from(caller)
+        stack = stack_from(caller)
         stack = stack[: stack.index(own.user) + 1] if own.user else stack
         # The first frame that is not plumbing tells a compiled call from an eager one.
         first = next((place for place in stack if not _is_plumbing(place[0].co_filename)), None)
@@ -190,13 +190,13 @@ def path_of_caller() -> tuple[Place, ...]:
     """The program's lines that led to this call, the innermost first."""
     for top in (sys._getframe(1), None):
         top = top or current_frames().get(threading.main_thread().ident or 0)
-        path = [each for each in _stack_from(top) if owner_of(each[0].co_filename) in _PROGRAM]
+        path = [each for each in stack_from(top) if owner_of(each[0].co_filename) in _PROGRAM]
         if path or frames.current_backward_pass() < 0:
             break
     return tuple(path[:_MAX_PATH])
 
 
-def _stack_from(frame: FrameType | None) -> list[Place]:
+def stack_from(frame: FrameType | None) -> list[Place]:
     """Not `traceback.walk_stack`, which works out each line's number."""
     stack = []
     while frame is not None:

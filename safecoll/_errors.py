@@ -202,7 +202,7 @@ class Warnings:
 class Postponed(BaseException):
     """A signal handler raised `error` while the checks held a call back.
 
-    In torch the call would have been sent by then, so it is sent and finished before that is raised.
+    In torch the call would have been sent by then, so it is finished before that is raised.
     """
 
     def __init__(self, error: BaseException) -> None:

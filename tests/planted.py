@@ -252,7 +252,7 @@ def survey(seeds, library="safecoll"):
 
 
 def endings_across_hosts(seeds):
-    """How the faulty jobs end on several hosts. One whose rank only sleeps goes on, with a warning."""
+    """How the faulty jobs end on several hosts. One whose rank only sleeps gets a warning."""
     totals = collections.Counter()
     for seed in seeds:
         job = plan(seed)

@@ -53,7 +53,7 @@ class Backend:
     has_one_device = False
     # Whether AVG ends in a division that autograd refuses on a tracked tensor.
     averages_in_place = False
-    # Whether `wait()` on one of its works blocks the host, although its calls are queued on a device.
+    # Whether `wait()` on one of its works blocks the host, although its calls are queued.
     waits_block_the_host = False
     # Whether it is known to have receives from any rank.
     receives_from_any = False

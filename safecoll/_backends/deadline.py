@@ -78,7 +78,7 @@ class Deadline:
         )
         self._extended_at: dict[Track, int] = {}
         self._lock, self._looked_at = threading.RLock(), time.monotonic()
-        # Once a call has failed: the report, and when the process is to end if it is still unfinished.
+        # Once a call has failed: the report, and when it ends the process if it stays unfinished.
         self._failure: tuple[Report, float] | None = None
         self._asked_at: float | None = None
         self.tracks: dict[tuple[int, int], Track] = {}
@@ -94,7 +94,7 @@ class Deadline:
         return self._timeout + self._extension
 
     def add_track(self, communicator: int, stream: int) -> None:
-        """Raises OSError, saying why, if it cannot be watched. Not while a graph is being captured."""
+        """Raises OSError, saying why, if it cannot be watched. Not during a graph's capture."""
         with self._lock:
             if len(self.tracks) >= MAX_STREAMS:
                 raise OSError(f"the group is used on more than {MAX_STREAMS} streams")

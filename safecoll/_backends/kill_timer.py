@@ -1,7 +1,7 @@
 """Ends a process whose direct call is stuck while Python cannot run, as when the GIL is held.
 
-If the deadline's thread misses its turn, a kernel timer starts `standby.py` as a process of its own.
-That needs neither the GIL nor a thread of ours, and reads the GPU's marks from a page that both share.
+If the deadline's thread misses its turn, a kernel timer starts `standby.py` as a process. That
+needs neither the GIL nor a thread of ours, and reads the GPU's marks from a page that both share.
 """
 
 from __future__ import annotations

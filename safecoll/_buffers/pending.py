@@ -17,7 +17,7 @@ EXIT_GRACE_SECONDS = 10.0
 
 
 class Unfinished:
-    """A call on a device that may wait for a peer. `is_done` may be swapped for one that holds less."""
+    """A call on a device that may wait for a peer. `is_done` may be swapped, to hold less."""
 
     __slots__ = ("is_done",)
 
@@ -64,7 +64,7 @@ def has_transfers() -> bool:
 
 
 def may_wait_for_a_peer(meeting: int | None) -> bool:
-    """Whether a call is unfinished that a peer need not make before it comes to the group `meeting`."""
+    """Whether a call is unfinished that a peer may make only after a barrier of `meeting`."""
     if _transfers:
         _drop_finished(len(_transfers))
     for group_id, collective in _collectives.copy().items():

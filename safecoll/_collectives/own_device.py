@@ -61,8 +61,8 @@ def finish_device_work(
     """Wait for whole devices, unless that could deadlock. Returns False in that case.
 
     A transfer, or a collective of another group, may need what a peer does only after meeting this
-    rank. `meeting` is the id of the group, if they meet on the device. `awaits_stream` says that the
-    caller will wait for the current stream in any case.
+    rank. `meeting` is the id of the group, if they meet on the device. `awaits_stream` says that
+    the caller will wait for the current stream in any case.
     """
     # A device without a context has no work, and waiting for it would create one.
     indices = list(filter(accelerator.has_context, indices))

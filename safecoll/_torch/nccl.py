@@ -104,7 +104,7 @@ def seconds_left_after_an_error(backend_name: str) -> float:
 
 
 def unfinished_collectives(group: Any) -> set[int]:
-    """The flight recorder's numbers of those on the group. It may list one for a second too long."""
+    """The flight recorder's numbers of those on the group. It lags by up to a second."""
     name = groups.backend_name(group, "cuda")
     try:
         if name in ONE_DEVICE_BACKENDS:

@@ -38,7 +38,7 @@ def detect(graph: Graph) -> tuple[Report, float] | None:
 
 
 def _with_a_callback_to_come(graph: Graph, knot: set[Node]) -> set[Node]:
-    """Ranks outside the knot can finish these ranks' async calls, whose callbacks may communicate."""
+    """Ranks outside the knot can end these ranks' async calls, whose callbacks may communicate."""
     awaited = {(e.node, e.need.counter, e.need.number) for e in graph.edges_of(knot) if e.need}
     return {
         edge.node

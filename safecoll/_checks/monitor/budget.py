@@ -10,7 +10,7 @@ _JOB_RATE, _RANK_RATE = 600.0, 20.0
 _JOB_BURST = 2**18
 # A rank that has run out rests until it has this part of its burst again.
 _RESUMING_PART = 1 / 8
-# The part of its time that a rank may spend waiting for watchdogs, and the waits that it can save up.
+# The part of its time that a rank may spend waiting for watchdogs, and the waits that it saves up.
 _WAITING_SHARE, _SAVED_WAITS = 0.01, 3
 
 

@@ -1,7 +1,7 @@
 """Compares a ledger's calls with those of ranks that the board cannot see.
 
-A watchdog publishes a window of its rank's recent calls and reads its neighbours', each second unless
-the job is large. The ranks form a ring, and any disagreement in a ring shows between two neighbours.
+A watchdog publishes a window of its rank's recent calls and reads its neighbours', each second
+unless the job is large. The ranks form a ring, in which any disagreement shows between two of them.
 Splits need every rank's window, so the group's first rank reads them all. The `Gate` exchanges the
 same windows from the program's threads.
 """

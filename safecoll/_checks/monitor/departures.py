@@ -13,8 +13,8 @@ from safecoll._checks.record.ledger import Ledger
 
 # A living rank can lose its file's lock, but it goes on writing notes.
 _STILL_SECONDS = 0.5
-# A rank has "exited" once its exit handlers and threads have ended. If its process cannot be seen, it
-# gets this long for the destructors that Python then runs.
+# A rank has "exited" once its exit handlers and threads have ended. If its process cannot be seen,
+# it gets this long for the destructors that Python then runs.
 _EXITING_SECONDS = 8.0
 
 

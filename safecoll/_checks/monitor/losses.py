@@ -30,7 +30,7 @@ class Losses:
     ) -> list[Ledger]:
         """Those with a call that stays unfinished on the device after a member has died.
 
-        The dead rank may have queued the call too. Within a host NCCL then spins, and sets no error.
+        The dead rank may have queued the call too. Within a host NCCL then sets no error.
         """
         dead = [rank for rank, each in gone.items() if each.is_final and each.how == "died"]
         if not dead or now < self._next_look:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _thread
 import collections
 import contextlib
 import functools
@@ -24,7 +25,7 @@ from safecoll._checks.record.board import Board
 from safecoll._checks.record.ledger import Ledger
 from safecoll._checks.record.progress import Progress
 from safecoll._config import STRICT_LEVELS, settings
-from safecoll._errors import Warnings
+from safecoll._errors import Postponed, Warnings
 from safecoll._torch import c10d, devices, groups, hooks, nccl, stores
 
 _TICK_SECONDS = 0.2
@@ -151,7 +152,10 @@ class Session:
                 self._apply_settings_to(ledger, "")
                 self._new_groups = self._adopted(ledger)
         found = fingerprint.of_new_group(ranks, groups.backend_name(world, "cpu"))
-        self._new_groups.record(found, None, [0])
+        try:
+            self._new_groups.record(found, None, [0])
+        except Postponed as interruption:
+            raise interruption.error from None
 
     def _note_abort(self, owner: object) -> None:
         if policy.is_aborting():
@@ -260,8 +264,10 @@ class Session:
             self._step()
             watchdog.wake.wait(_BUSY_TICK_SECONDS if watchdog.is_busy else _TICK_SECONDS)
             watchdog.wake.clear()
-            if self.group() is not c10d.GroupMember.WORLD:  # Destroyed by torch's function.
-                self._stop(weakref.ref(self))
+            if self.group() is not c10d.GroupMember.WORLD and self._deadline == math.inf:
+                # Torch's function has destroyed it. The last check point needs this thread.
+                with contextlib.suppress(RuntimeError):  # Python is shutting down.
+                    _thread.start_new_thread(self._stop, (weakref.ref(self),))
 
         with contextlib.suppress(Exception):  # The job is over, and has no use for a warning.
             farewell.take_leave(watchdog, *self._ending, self._deadline)

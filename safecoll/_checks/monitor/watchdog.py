@@ -13,11 +13,12 @@ from collections.abc import Callable, Mapping, Sequence
 from safecoll._checks.detectors.evidence import Answer, Departure, Dispute, Statement, Wait
 from safecoll._checks.detectors.report import Report, as_users_see_it
 from safecoll._checks.monitor import delivery, leads
+from safecoll._checks.monitor.answers import Finding
 from safecoll._checks.monitor.channel import Channel
 from safecoll._checks.monitor.comparison import Comparison, dispute_of
 from safecoll._checks.monitor.departures import Departures
 from safecoll._checks.monitor.examiner import Examiner
-from safecoll._checks.monitor.gate import Finding, Gate
+from safecoll._checks.monitor.gate import Gate
 from safecoll._checks.monitor.inquiries import Inquiries
 from safecoll._checks.monitor.losses import Losses
 from safecoll._checks.monitor.messages import Inquiry, Verdict
@@ -148,11 +149,11 @@ class Watchdog:
             self.dispute(*finding, is_asking=False)
 
     def wait_for_all_to_check(self) -> None:
-        """A fault shows only between some ranks. They get a moment to find it before this one goes."""
+        """A fault shows only between some ranks. They get a moment to find it before this goes."""
         store, deadline = self.channel.store, time.monotonic() + self.pace.answer_seconds
         if not (self.channel.spans_hosts and self.last):
             return
-        pause = 0.001 * self.pace.news_seconds**3
+        pause = max(0.001, self.channel.size * 0.00002)  # The store must serve all who poll.
         checked = store.request("add", f"{store.prefix}checked", 1)
         while checked and checked < self.channel.size and not untold:
             if time.monotonic() + pause > deadline:

@@ -59,7 +59,7 @@ class Event:
     size_code: int
     # That of an all_to_all's splits.
     balance: int | None
-    # Whether the board is not enough for it even on one host: a barrier, or a call that is abridged.
+    # Whether the board is not enough for it even on one host: a barrier, or an abridged call.
     needs_more: bool
     # Equal for calls that are alike, from whichever line.
     kind: int
@@ -106,7 +106,7 @@ class Issued(NamedTuple):
 
 
 class Conflict(NamedTuple):
-    """A peer's call that cannot meet this rank's. If splits do not add up, the peer is this rank."""
+    """A peer's call that cannot meet this rank's. For a sum of splits, the peer is this rank."""
 
     number: int
     peer: int

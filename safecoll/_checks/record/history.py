@@ -16,7 +16,7 @@ from safecoll._checks.record.fingerprint import Fingerprint
 
 # The rest of the ring is room for calls that are made while another thread reads it.
 RING, _REMEMBERED = 65536, 32768
-# New events are made in generations of about 1,000, and calls older than the last few are forgotten.
+# New events come in generations of about 1,000, and calls before the last few are forgotten.
 # That bounds the memory of a job whose shapes never repeat.
 _GENERATION_BYTES, _GENERATIONS = 2**18, 6
 _EVENT_BYTES = 180

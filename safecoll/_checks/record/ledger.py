@@ -123,7 +123,7 @@ class Ledger(Alarm):
         self.unread = 0
         # On a device, each gives some of the collectives that are unfinished there. They are slow.
         self.unfinished_calls: list[Callable[[], set[int]]] = []
-        # That of the latest call which a rank of another host had not made when it came to a barrier.
+        # That of the latest call which another host's rank had not made when it came to a barrier.
         self.unmet = 0
         # That of the latest all_to_all.
         self.latest_with_splits = 0
@@ -257,7 +257,7 @@ class Ledger(Alarm):
             self._referee.check_new_call(self, None, not async_op)
 
     def _is_new(self, *succession: object) -> bool:
-        """Whether a kind of call has never followed the one before it. Ranks tend to agree on that."""
+        """Whether a kind of call has never followed the one before it."""
         if succession in self._familiar:
             return False
         if len(self._familiar) >= _MAX_FAMILIAR:

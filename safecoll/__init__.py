@@ -10,7 +10,7 @@ from safecoll._errors import LostRankError as LostRankError
 from safecoll._errors import MismatchError as MismatchError
 from safecoll._errors import StallError as StallError
 
-__version__ = "0.3.2"
+__version__ = "0.3.3"
 
 if _typing.TYPE_CHECKING:
     # mypy keeps a name's first definition and pyright its last, so ours go on both sides.

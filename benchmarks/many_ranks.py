@@ -55,7 +55,7 @@ class Simulation:
         boards = [Board(rank) for rank in range(size)]
         self.watchdogs = [Watchdog(Channel(size, b, self.store, Warnings())) for b in boards]
         for watchdog in self.watchdogs:  # One loop runs all ranks, so none can wait for another.
-            watchdog.gate.patience = _NO_PATIENCE
+            watchdog.gatekeeper.gate.patience = _NO_PATIENCE
         self.ledgers, self._others = self._group("the default group", range(size)), []
         for number, part in enumerate(sizes):
             for first in range(size // part):
@@ -89,7 +89,7 @@ class Simulation:
                     ledger.record(call, None, [0])
             for ledger, watchdog in zip(self.ledgers, self.watchdogs, strict=False):
                 if is_ever_new:
-                    watchdog.check_barrier(ledger, is_new=False)
+                    watchdog.gatekeeper.check_barrier(ledger, is_new=False)
             self.tick()
         return [self.store.traffic[unit] / seconds for unit in ("requests", "bytes")]
 

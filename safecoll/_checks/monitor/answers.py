@@ -27,6 +27,10 @@ _CLOCK_SLACK_SECONDS = 1.0
 _COST_OF_A_LATE_PARTNER = 0.1
 
 
+def shortest_pause(ranks: int) -> float:
+    return max(_SHORTEST_PAUSE, ranks * _PAUSE_PER_RANK)
+
+
 class Finding(NamedTuple):
     ledger: Ledger
     conflict: Conflict
@@ -92,7 +96,6 @@ class Hearing:
     def ask(self, questions: list[Question], seconds: float) -> Finding | None:
         """Look once at least, and then again until all are answered or the time is up."""
         start, waited = time.monotonic(), 0.0
-        shortest_pause = max(_SHORTEST_PAUSE, self.channel.size * _PAUSE_PER_RANK)
         questions = [each for each in questions if not each.is_answered()]
         while True:
             for question in questions:
@@ -106,7 +109,7 @@ class Hearing:
                 is_blocking = self.barrier or not questions[0].group.ledger.device
                 self.patience.spend(seconds * (_COST_OF_A_LATE_PARTNER if is_blocking else 1))
                 return None
-            time.sleep(max(min(waited / 3, _LONGEST_PAUSE), shortest_pause))
+            time.sleep(max(min(waited / 3, _LONGEST_PAUSE), shortest_pause(self.channel.size)))
 
     def _look(self, question: Question, waited: float) -> Conflict | None:
         group, partner = question.group, question.partner

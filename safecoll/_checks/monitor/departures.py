@@ -53,6 +53,13 @@ class Departures:
             if is_unknown and (found := self._channel.get(Departure, f"left/{rank}")):
                 self.note(found)
 
+    def has_left(self, rank: int) -> bool:
+        """For a program's thread, so it changes nothing."""
+        if rank in self.known:
+            return True
+        is_remote = rank not in self._channel.board.peers
+        return is_remote and self._channel.get(Departure, f"left/{rank}") is not None
+
     def note(self, departure: Departure) -> None:
         if departure.rank != self._channel.board.rank:
             self.known.setdefault(departure.rank, departure._replace(is_final=False))

@@ -31,7 +31,7 @@ class _Group:
     # How many collectives and transfers it had made at its last check point.
     checked: int = 0
     checked_transfers: int = 0
-    # Those in its latest post.
+    # When each budget's rest ends, as its latest post has it.
     rests: dict[str, float] = field(default_factory=dict)
 
 

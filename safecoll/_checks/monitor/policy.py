@@ -107,9 +107,8 @@ class Stop:
             return True
         if EVERY_GROUP in report.keys and threads.is_making_a_group():  # Nothing frees it.
             return True
-        if (
-            self._has_a_wildcard and self._took_part
-        ):  # Nor that. Gloo would have aborted the process.
+        if self._has_a_wildcard and self._took_part:
+            # Nothing frees it either, and Gloo would have aborted the process.
             return is_blocked and report.kind == "mismatch" and report.is_held_back
         if not (self._took_part and self._may_end()):
             return False

@@ -166,8 +166,8 @@ class Session:
 
     def _warn_of_shared_memory(self, error: Exception) -> None:
         message = (
-            f"shared memory in {settings.shm_dir} cannot be used, so a mismatch is found only "
-            "after its data has moved. Set SAFECOLL_SHM_DIR, or SAFECOLL_CHECKS=strict."
+            f"shared memory in {settings.shm_dir} cannot be used, so some mismatches are found "
+            "only after their data has moved. Set SAFECOLL_SHM_DIR, or SAFECOLL_CHECKS=strict."
         )
         self._warnings.once("shm", message, error)
 
@@ -204,7 +204,7 @@ class Session:
     def check_last_calls(self, group: Any) -> None:
         """Those of a group that is about to be destroyed."""
         ledgers = [each for (key, _), each in self._by_backend.copy().items() if key == id(group)]
-        self.watchdog.check_last_calls(ledgers)
+        self.watchdog.gatekeeper.check_last_calls(ledgers)
 
     def settle(self, *, is_exiting: bool) -> None:
         for stopping in self.watchdog.verdicts.stops:
@@ -216,8 +216,8 @@ class Session:
         is_watched = self._thread.is_alive() and threading.current_thread() is not self._thread
         try:
             if is_watched and how != "unchecked" and not threads.first_of(self._ending[1]):
-                self.watchdog.check_last_calls(self.watchdog.ledgers)
-                self.watchdog.wait_for_all_to_check()
+                self.watchdog.gatekeeper.check_last_calls(self.watchdog.ledgers)
+                self.watchdog.gatekeeper.wait_for_all_to_check()
         finally:
             self._shut_down(how)
 

@@ -29,7 +29,9 @@ def ledger_of(group: Any, device_type: str) -> Ledger | None:
 
 def is_ahead_of_a_peer(barrier: Ledger | None, may_wait: bool) -> bool:
     session = current
-    return bool(session and barrier and session.watchdog.is_ahead_of_a_peer(barrier, may_wait))
+    if not (session and barrier):
+        return False
+    return session.watchdog.gatekeeper.is_ahead_of_a_peer(barrier, may_wait)
 
 
 def note_refusal(error: BaseException) -> None:

@@ -7,18 +7,17 @@ A healthy rank only publishes its windows, reads its neighbours', and asks for t
 from __future__ import annotations
 
 import threading
-import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 
-from safecoll._checks.detectors.evidence import Answer, Departure, Dispute, Statement, Wait
+from safecoll._checks.detectors.evidence import Answer, Dispute, Statement, Wait
 from safecoll._checks.detectors.report import Report, as_users_see_it
-from safecoll._checks.monitor import delivery, leads
-from safecoll._checks.monitor.answers import Finding
+from safecoll._checks.monitor import delivery
 from safecoll._checks.monitor.channel import Channel
 from safecoll._checks.monitor.comparison import Comparison, dispute_of
 from safecoll._checks.monitor.departures import Departures
 from safecoll._checks.monitor.examiner import Examiner
 from safecoll._checks.monitor.gate import Gate
+from safecoll._checks.monitor.gatekeeper import Gatekeeper
 from safecoll._checks.monitor.inquiries import Inquiries
 from safecoll._checks.monitor.losses import Losses
 from safecoll._checks.monitor.messages import Inquiry, Verdict
@@ -29,12 +28,10 @@ from safecoll._checks.monitor.testimony import Testimony
 from safecoll._checks.monitor.verdicts import Verdicts, end_frozen_ranks
 from safecoll._checks.monitor.waits import Waits, broken_call
 from safecoll._checks.record import snapshot
-from safecoll._checks.record.alarm import untold
-from safecoll._checks.record.events import Conflict, Event, Issued, Ranges, from_ranges
+from safecoll._checks.record.events import Conflict, Issued, Ranges, from_ranges
 from safecoll._checks.record.fingerprint import Fingerprint
 from safecoll._checks.record.ledger import Ledger
 from safecoll._config import settings
-from safecoll._errors import Postponed, is_interruption
 
 _GIVE_UP_SECONDS = 8.0
 # A wait shorter than this is ordinary, and is left out of reports.
@@ -54,7 +51,6 @@ class Watchdog:
         self.waits, self.verdicts, self._stalls = Waits(), Verdicts(self.rank), Stalls()
         self.losses = Losses(self.rank, channel.size, self.pace, self.verdicts)
         self.testimony = Testimony(self.rank, channel.size, self.waits, lambda: self.ledgers)
-        self.gate = Gate(channel, self.pace, self._has_left)
         self.last: Ledger | None = None
         self.wake = threading.Event()
         self.has_stopped = self.is_leaving = False
@@ -70,6 +66,7 @@ class Watchdog:
         self._onlookers: list[Ledger] = []
         self._steps = 0
         self._stated_waits: tuple[dict[object, Wait], dict[object, Wait]] = {}, {}
+        self.gatekeeper = self._new_gatekeeper()
 
     @property
     def is_busy(self) -> bool:
@@ -101,95 +98,24 @@ class Watchdog:
         """The channel now leads to other peers."""
         self.departures = Departures(self.channel)
         self.inquiries = Inquiries(self.channel, self.pace, self.departures, self.examiners, 0)
-        self.gate = Gate(self.channel, self.pace, self._has_left)
+        self.gatekeeper = self._new_gatekeeper()
         for ledger in self.ledgers:
             self._groups[ledger.key] = Comparison(ledger, self.channel)
             ledger.is_disputed = ledger in self._conflicts
 
+    def _new_gatekeeper(self) -> Gatekeeper:
+        return Gatekeeper(self, Gate(self.channel, self.pace, self.departures.has_left))
+
     # On a program's thread
+
+    def group_of(self, ledger: Ledger) -> Comparison | None:
+        return self._groups.get(ledger.key)
+
+    def live_groups(self) -> list[Comparison]:
+        return [group for key, group in self._groups.copy().items() if key not in self._retired]
 
     def look_for_a_restart(self) -> None:
         self._find_restart()
-
-    def compare_across_hosts(self, ledger: Ledger, number: int, event: Event) -> None:
-        if ledger.is_compared and (group := self._groups.get(ledger.key)):
-            group.strict.compare(number, event)
-
-    def pair_across_hosts(self, ledger: Ledger, transfer: Issued) -> None:
-        if group := self._groups.get(ledger.key):
-            group.strict.pair(transfer)
-
-    def check_new_call(self, ledger: Ledger, transfer: Issued | None, may_wait: bool) -> None:
-        if group := self._groups.get(ledger.key):
-            self._hold(ledger, lambda: self.gate.check_new_call(group, transfer, may_wait))
-
-    def announce_wildcards(self, ledger: Ledger) -> None:
-        if self.channel.spans_hosts and (group := self._groups.get(ledger.key)):
-            self.gate.announce(group)
-
-    def check_barrier(self, ledger: Ledger, is_new: bool) -> None:
-        groups = self._live_groups()
-        for group in groups:
-            if group.ledger.transfers:
-                group.ledger.pair_wildcards()
-        if own := self._groups.get(ledger.key):
-            self._hold(ledger, lambda: self.gate.check_barrier(own, groups, is_new))
-
-    def is_ahead_of_a_peer(self, barrier: Ledger, may_wait: bool) -> bool:
-        ledgers = [group.ledger for group in self._live_groups()]
-        return leads.is_ahead_of_a_peer(barrier, ledgers, self.channel.board, may_wait)
-
-    def check_last_calls(self, ledgers: Sequence[Ledger]) -> None:
-        """What it finds is left for `raise_untold`."""
-        groups = [group for group in self._live_groups() if group.ledger in ledgers]
-        for ledger in ledgers:
-            for conflict in ledger.conflicts_of_wildcards():
-                self.dispute(ledger, conflict, is_asking=False)
-        if finding := self._finding_of(lambda: self.gate.check_last_calls(groups)):
-            self.dispute(*finding, is_asking=False)
-
-    def wait_for_all_to_check(self) -> None:
-        """A fault shows only between some ranks. They get a moment to find it before this goes."""
-        store, deadline = self.channel.store, time.monotonic() + self.pace.answer_seconds
-        if not (self.channel.spans_hosts and self.last):
-            return
-        pause = max(0.001, self.channel.size * 0.00002)  # The store must serve all who poll.
-        checked = store.request("add", f"{store.prefix}checked", 1)
-        while checked and checked < self.channel.size and not untold:
-            if time.monotonic() + pause > deadline:
-                return
-            time.sleep(pause)
-            pause, checked = 1.5 * pause, store.request("add", f"{store.prefix}checked", 0)
-
-    def _live_groups(self) -> list[Comparison]:
-        return [group for key, group in self._groups.copy().items() if key not in self._retired]
-
-    def _has_left(self, rank: int) -> bool:
-        is_remote = rank not in self.channel.board.peers
-        return rank in self.departures.known or bool(
-            is_remote and self.channel.get(Departure, f"left/{rank}")
-        )
-
-    def _hold(self, calling: Ledger, check: Callable[[], Finding | None]) -> None:
-        try:
-            finding = self._finding_of(check)
-        except BaseException as error:
-            raise Postponed(error) from None
-        if finding:
-            ledger, conflict = finding
-            is_latest = ledger is calling and (conflict.transfer or conflict.number == ledger.count)
-            self.dispute(ledger, conflict._replace(is_held_back=bool(is_latest)))
-            ledger.raise_error()
-
-    def _finding_of(self, check: Callable[[], Finding | None]) -> Finding | None:
-        """Only a signal handler's error gets through."""
-        try:
-            return check()
-        except Exception as error:
-            if is_interruption(error):
-                raise
-            self.warn_of_junk(error)
-            return None
 
     def warn_of_junk(self, error: Exception) -> None:
         message = "the watchdog could not use what a peer published, and carries on."
@@ -300,7 +226,7 @@ class Watchdog:
             if now - since >= 2 * self.pace.window_seconds + 1 and not self.is_busy:
                 self.testimony.remember(self._groups[key].ledger)
                 self._groups.pop(key).erase()
-                self.gate.forget(key)
+                self.gatekeeper.gate.forget(key)
                 del self._retired[key]
 
         # A store that has gone matters only if calls go on: its rank may simply have finished.
@@ -338,7 +264,7 @@ class Watchdog:
             return
         verdict: Verdict | None = Verdict(self.rank, None)  # If it fails, the inquiry ends.
         try:
-            disputed = self._group_of(inquiry)
+            disputed = self._disputed_group(inquiry)
             if inquiries.wants_a_statement:
                 inquiries.state(
                     self._statement(inquiry, disputed.ledger if disputed else None, now)
@@ -373,7 +299,7 @@ class Watchdog:
             return Inquiry(self.rank, self._everyone, question=question)
         return None if may_warn is None else Inquiry(self.rank, self._everyone, may_warn=may_warn)
 
-    def _group_of(self, inquiry: Inquiry) -> Comparison | None:
+    def _disputed_group(self, inquiry: Inquiry) -> Comparison | None:
         return self._groups.get(inquiry.dispute.key) if inquiry.dispute else None
 
     def _statement(self, inquiry: Inquiry, ledger: Ledger | None, now: float) -> Statement:
@@ -404,7 +330,7 @@ class Watchdog:
             stop, is_news = (
                 self._apply(now, inquiry, report, is_author) if report else (None, False)
             )
-            if group := self._group_of(inquiry):
+            if group := self._disputed_group(inquiry):
                 self._conflicts.pop(group.ledger, None)
                 group.ledger.is_disputed = False
             if inquiry.is_into_a_loss:

@@ -52,10 +52,30 @@ _MAX_REPLAYABLE, _MAX_FAMILIAR = 2048, 4096
 _TAG_UNIT = 1 << TAG_SHIFT
 
 
+class Gatekeeper(Protocol):
+    """Compares calls with ranks that the board misses, before they are sent."""
+
+    def compare_strictly(self, ledger: Ledger, number: int, event: Event) -> None: ...
+
+    def pair_strictly(self, ledger: Ledger, transfer: Issued) -> None: ...
+
+    def check_new_call(self, ledger: Ledger, transfer: Issued | None, may_wait: bool) -> None:
+        """Compare the ledger's latest collective, or the transfer."""
+
+    def announce_wildcards(self, ledger: Ledger) -> None:
+        """Other hosts' senders must not wait to see a receive that names its sender only later."""
+
+    def check_barrier(self, ledger: Ledger, is_new: bool) -> None:
+        """Compare the calls before the ledger's latest, which is a barrier."""
+
+
 class Referee(Protocol):
     """What a ledger needs of the watchdog."""
 
     last: Ledger | None
+
+    @property
+    def gatekeeper(self) -> Gatekeeper: ...
 
     def dispute(self, ledger: Ledger, conflict: Conflict | None) -> None:
         """Wait until the ledger's dispute is settled, which sets its `error` if it was real."""
@@ -68,19 +88,6 @@ class Referee(Protocol):
     ) -> None: ...
 
     def look_for_a_restart(self) -> None: ...
-
-    def compare_across_hosts(self, ledger: Ledger, number: int, event: Event) -> None: ...
-
-    def pair_across_hosts(self, ledger: Ledger, transfer: Issued) -> None: ...
-
-    def check_new_call(self, ledger: Ledger, transfer: Issued | None, may_wait: bool) -> None:
-        """Compare the ledger's latest collective, or the transfer, before it is sent."""
-
-    def announce_wildcards(self, ledger: Ledger) -> None:
-        """Other hosts' senders must not wait to see a receive that names its sender only later."""
-
-    def check_barrier(self, ledger: Ledger, is_new: bool) -> None:
-        """Compare the calls before the ledger's latest, which is a barrier."""
 
 
 class Ledger(Alarm):
@@ -246,15 +253,15 @@ class Ledger(Alarm):
             self.latest_with_splits = number
         is_new = False
         if is_unseen and self.is_strict:
-            self._referee.compare_across_hosts(self, number, event)
+            self._referee.gatekeeper.compare_strictly(self, number, event)
         elif is_unseen:
             is_new = self._is_new(previous, event.kind)
             if not event.needs_more and event.balance is None:
                 event.familiar_after = previous
         if is_barrier and not async_op:
-            self._referee.check_barrier(self, is_new)
+            self._referee.gatekeeper.check_barrier(self, is_new)
         elif is_new:
-            self._referee.check_new_call(self, None, not async_op)
+            self._referee.gatekeeper.check_new_call(self, None, not async_op)
 
     def _is_new(self, *succession: object) -> bool:
         """Whether a kind of call has never followed the one before it."""
@@ -307,16 +314,18 @@ class Ledger(Alarm):
     def _pair_off_the_board(self, fields: tuple[Any, ...], async_op: bool) -> None:
         _, event, number, route, *_ = fields
         if route[1] == ANY_RANK and self._is_new(ANY_RANK):
-            self._referee.announce_wildcards(self)
+            self._referee.gatekeeper.announce_wildcards(self)
         if not number or self.members[route[1]] in self._board.peers:
             return
         if self.is_strict:
-            self._referee.pair_across_hosts(self, Issued(*fields))
+            self._referee.gatekeeper.pair_strictly(self, Issued(*fields))
             return
         previous, self._latest_kinds[route] = self._latest_kinds.get(route), event.kind
         if self._is_new(route, previous, event.kind):
             # A route's first transfer is new at both of its ends, so the later one will see it.
-            self._referee.check_new_call(self, Issued(*fields), not async_op and number > 1)
+            self._referee.gatekeeper.check_new_call(
+                self, Issued(*fields), not async_op and number > 1
+            )
 
     @override
     def outlasts_an_abort(self) -> bool:
@@ -415,7 +424,7 @@ class Ledger(Alarm):
             elif is_in_question:
                 self.unread = number
         if self.unread == number:
-            self._referee.check_new_call(self, None, not async_op)
+            self._referee.gatekeeper.check_new_call(self, None, not async_op)
 
     def _learn(self, key: Any, subject: Form | Fingerprint, step: Step | None) -> Event:
         event = self._history.event_of(self._described(subject, step), self.count)

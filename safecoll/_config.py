@@ -55,7 +55,7 @@ def _one_of(choices: Mapping[str, object]) -> Callable[[str, object], object]:
 
 
 def _seconds(name: str, value: Any) -> float:
-    if value is False or str(value).strip().lower() == "off":
+    if value is False or (isinstance(value, str) and value.strip().lower() == "off"):
         return math.inf
     with contextlib.suppress(TypeError, ValueError, OverflowError):
         seconds = value.total_seconds() if isinstance(value, timedelta) else float(value)

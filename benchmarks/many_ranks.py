@@ -107,6 +107,8 @@ class Simulation:
         while not enough(ledger.error for ledger in self.ledgers):
             assert self.now - start < 60, "some rank never learned"
             self.tick()
+        for ledger in self.ledgers:  # The error is the simulated ranks', and not this process's.
+            ledger.was_raised.set()
         return self.now - start
 
 

@@ -7,7 +7,6 @@ import functools
 import importlib
 import json
 import os
-import signal
 import sys
 import tempfile
 import time
@@ -17,6 +16,7 @@ from typing import NamedTuple
 import torch
 
 from tests import programs
+from tests.differential import status_of
 from tests.ranks import join as join_gloo
 
 
@@ -46,19 +46,9 @@ def _be_a_rank(names, arguments, rank, ranks, folder):
     sys.exit(0)
 
 
-def _status_of(pid, deadline):
-    while not (ended := os.waitpid(pid, os.WNOHANG))[0]:
-        if time.monotonic() > deadline:
-            os.kill(pid, signal.SIGKILL)
-            os.waitpid(pid, 0)
-            return "hung"
-        time.sleep(0.02)
-    return os.waitstatus_to_exitcode(ended[1])
-
-
 if __name__ == "__main__":
     names, arguments, ranks, seconds, folder = json.loads(sys.argv[1])
     torch.set_num_threads(1)
     pids = [os.fork() or _be_a_rank(names, arguments, r, ranks, folder) for r in range(ranks)]
     deadline = time.monotonic() + seconds
-    Path(folder, "statuses").write_text(json.dumps([_status_of(pid, deadline) for pid in pids]))
+    Path(folder, "statuses").write_text(json.dumps([status_of(pid, deadline) for pid in pids]))

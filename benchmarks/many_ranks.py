@@ -9,6 +9,7 @@ import collections
 import logging
 import multiprocessing
 import os
+import random
 import sys
 import time
 import types
@@ -93,6 +94,19 @@ class Simulation:
             self.tick()
         return [self.store.traffic[unit] / seconds for unit in ("requests", "bytes")]
 
+    def spend_savings(self):
+        """As long after start-up: each rank is somewhere in the rest that refills a budget."""
+        spread = random.Random(0)
+        for watchdog in self.watchdogs:
+            gate = watchdog.gatekeeper.gate
+            states = [gate._state_of(group) for group in watchdog.groups]
+            for budget in (gate._for_check_points, *(each.for_new_calls for each in states)):
+                budget.spend(budget.left)
+                budget.is_resting()
+                rested = spread.random() * (budget.rests_until - watchdog.pace.wall_time)
+                budget.rests_until -= rested
+                budget._filled_at -= rested
+
     @staticmethod
     def record_as_familiar(ledger, call):
         """Only the watchdogs compare it, which is the slowest way for a mismatch to be found."""
@@ -156,8 +170,8 @@ if __name__ == "__main__":
         simulation.work(1)
         period = simulation.watchdogs[0].pace.window_seconds
         requests, volume = simulation.work(max(TICK * round(period / TICK), 8))
-        simulation.work(period, is_ever_new=True)  # This spends what ranks had saved up.
-        simulation.work(8, is_ever_new=True)
+        simulation.spend_savings()
+        simulation.work(TICK, is_ever_new=True)  # Ranks say that they rest.
         most, _ = simulation.work(max(TICK * round(period / TICK), 8), is_ever_new=True)
         # The worst case: the odd rank has only just published its calls.
         key, store = simulation.ledgers[0].key, simulation.store

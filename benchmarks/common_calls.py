@@ -15,8 +15,8 @@ import safecoll
 from benchmarks import harness
 from benchmarks.checks_cost import at_level
 from benchmarks.harness import heading, report, say, timed
-from safecoll._buffers.forms import form_of
-from safecoll._communicator import communicator_of
+from safecoll._core.buffers.specs import spec_of
+from safecoll._core.communicator import communicator_of
 from safecoll._torch import dispatcher, groups
 from safecoll._torch.operations import ALL_REDUCE
 
@@ -85,8 +85,8 @@ def on_nccl(tensor):
     )
     compare("`functional.all_reduce`", *both, 0.7, ("torch, on a clone", "safecoll, direct"))
     at_level("on", both[1], 8, "auto")()
-    if detour := communicator_of(torch_dist.group.WORLD, "cuda").transport.detour:
-        raise RuntimeError(f"the calls did not go direct, because {detour}")
+    if why_not_direct := communicator_of(torch_dist.group.WORLD, "cuda").transport.why_not_direct:
+        raise RuntimeError(f"the calls did not go direct, because {why_not_direct}")
     if not IS_DOUBLE:
         column = tensor.new_zeros(4, 2)[:, 0]
         both = lambda: by_hand(column), lambda: safecoll.all_reduce(column)
@@ -186,10 +186,10 @@ def the_check_alone(join):
     """The ranks take turns to record calls that they do not send. The last sees every peer's."""
     join(safecoll)
     tensor, rank, size = torch.zeros(4), safecoll.get_rank(), safecoll.get_world_size()
-    ledger = communicator_of(safecoll.new_group(), "cpu").ledger
-    form, step, times = form_of(tensor), (ALL_REDUCE, ([tensor],), "SUM", None), []
-    # The frames of a call, which the ledger looks past because they are safecoll's.
-    frames = "def all_reduce(): send()\ndef send(): ledger.record(form, step, [0])"
+    call_log = communicator_of(safecoll.new_group(), "cpu").observer.call_log
+    spec, step, times = spec_of(tensor), (ALL_REDUCE, ([tensor],), "SUM", None), []
+    # The frames of a call, which the call log looks past because they are safecoll's.
+    frames = "def all_reduce(): send()\ndef send(): call_log.record(spec, step, [0])"
     exec(compile(frames, safecoll.__file__, "exec"), names := dict(locals()))
     measure = timed(names["all_reduce"], 500)
     for turn in list(range(size)) * 40:

@@ -13,7 +13,7 @@ import torch
 import torch.multiprocessing
 
 import safecoll
-from safecoll._communicator import communicator_of
+from safecoll._core.communicator import communicator_of
 from safecoll.testing._rank import SHARED_GPU
 
 
@@ -71,10 +71,12 @@ def paths(device):
     if device.type == "cpu":
         return {"safecoll": "torch"}
     safecoll.configure(nccl="direct")
-    detour = communicator_of(torch.distributed.group.WORLD, device.type).transport.detour
-    if detour and torch.distributed.get_rank() == 0:
-        print(f"The direct path is left out, because {detour}.", file=sys.stderr)
-    return {"safecoll": "torch"} | ({} if detour else {"safecoll, direct": "direct"})
+    why_not_direct = communicator_of(
+        torch.distributed.group.WORLD, device.type
+    ).transport.why_not_direct
+    if why_not_direct and torch.distributed.get_rank() == 0:
+        print(f"The direct path is left out, because {why_not_direct}.", file=sys.stderr)
+    return {"safecoll": "torch"} | ({} if why_not_direct else {"safecoll, direct": "direct"})
 
 
 def on_path(path, measure):

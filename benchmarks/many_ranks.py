@@ -1,6 +1,6 @@
 """The watchdog's protocol with simulated ranks: python -m benchmarks.many_ranks [RANKS...]
 
-Each rank is a real watchdog with real ledgers, on a host of its own. One loop records fingerprints
+Each rank is a real watchdog with real call logs, on a host of its own. One loop records calls
 for every rank and steps each watchdog in turn, by a simulated clock. Their store is a dict that
 counts requests, and what one costs is measured on a real TCPStore's server.
 """
@@ -15,18 +15,21 @@ import time
 import types
 
 from benchmarks.harness import heading, say, serve_store
-from safecoll._checks.monitor.channel import Channel
-from safecoll._checks.monitor.store import JobStore
+from safecoll._checks.exchange.channel import Channel
+from safecoll._checks.exchange.store import JobStore
 from safecoll._checks.monitor.watchdog import Watchdog
+from safecoll._checks.observer import GroupObserver
+from safecoll._checks.precheck import Precheck
 from safecoll._checks.record.board import Board
-from safecoll._checks.record.events import to_ranges
+from safecoll._checks.record.call_log import CallLog
+from safecoll._checks.record.events import Receipt
 from safecoll._checks.record.fingerprint import Fingerprint
-from safecoll._checks.record.ledger import Ledger
-from safecoll._errors import Warnings
+from safecoll._faults.logs import Warnings
+from safecoll._faults.ranges import to_ranges
 from safecoll._torch import stores, torch_dist
 
 TICK = 0.5
-_NO_PATIENCE = types.SimpleNamespace(seconds=0, spend=id)
+_NO_WAITING = types.SimpleNamespace(seconds=0, spend=id)
 GRADIENTS = Fingerprint("all_reduce", "float32", numel=74, shape=(74,), op="SUM")
 
 
@@ -52,24 +55,26 @@ class Simulation:
 
     def __init__(self, size, sizes=()):
         self.store, self.now = SimulatedStore(), 0.0
-        self._shapes = 0
         boards = [Board(rank) for rank in range(size)]
         self.watchdogs = [Watchdog(Channel(size, b, self.store, Warnings())) for b in boards]
-        for watchdog in self.watchdogs:  # One loop runs all ranks, so none can wait for another.
-            watchdog.gatekeeper.gate.patience = _NO_PATIENCE
-        self.ledgers, self._others = self._group("the default group", range(size)), []
+        self._prechecks = [Precheck(watchdog) for watchdog in self.watchdogs]
+        for precheck in self._prechecks:  # One loop runs all ranks, so none can wait for another.
+            precheck.gate.wait_budget = _NO_WAITING
+        self.observers = self._group("the default group", range(size))
+        self.call_logs = [observer.call_log for observer in self.observers]
+        self._others = []
         for number, part in enumerate(sizes):
             for first in range(size // part):
                 self._others += self._group(f"group {number}", range(first, size, size // part))
 
     def _group(self, title, members):
-        ledgers, ranges = [], to_ranges(members)
-        for watchdog in map(self.watchdogs.__getitem__, members):
-            board = watchdog.channel.board
-            ledgers.append(Ledger(f"{title} {members}", title, members, board, watchdog, bool))
-            ledgers[-1].ranges = ranges
-            watchdog.adopt(ledgers[-1])
-        return ledgers
+        observers, ranges = [], to_ranges(members)
+        for precheck in map(self._prechecks.__getitem__, members):
+            call_log = CallLog(f"{title} {members}", title, members, precheck.channel.board, bool)
+            call_log.ranges = ranges
+            precheck.adopt(call_log)
+            observers.append(GroupObserver(call_log, precheck))
+        return observers
 
     def tick(self):
         self.now += TICK
@@ -79,50 +84,53 @@ class Simulation:
     def work(self, seconds, is_ever_new=False):
         """The job's requests and bytes per second, at 4 collectives per second on every group.
 
-        With `is_ever_new`, no call repeats, and every rank has a check point twice a second.
+        With `is_ever_new`, each call is taken for new, and each rank has 2 check points a second.
         """
         self.store.traffic.clear()
         for _ in range(round(seconds / TICK)):
-            for _ in range(2):
-                self._shapes += 1
-                call = GRADIENTS._replace(numel=self._shapes) if is_ever_new else GRADIENTS
-                for ledger in self.ledgers + self._others:
-                    ledger.record(call, None, [0])
-            for ledger, watchdog in zip(self.ledgers, self.watchdogs, strict=False):
+            for observer in self.observers + self._others:
+                for _ in range(2):
+                    if is_ever_new:  # Calls that really differ would not fit in one process.
+                        observer._familiar.clear()
+                        observer.call_log.event_at(observer.call_log.count).familiar_after = None
+                    observer.record(GRADIENTS, Receipt())
+            for call_log, precheck in zip(self.call_logs, self._prechecks, strict=True):
                 if is_ever_new:
-                    watchdog.gatekeeper.check_barrier(ledger, is_new=False)
+                    precheck.check_barrier(call_log, is_new=False)
             self.tick()
         return [self.store.traffic[unit] / seconds for unit in ("requests", "bytes")]
 
     def spend_savings(self):
         """As long after start-up: each rank is somewhere in the rest that refills a budget."""
         spread = random.Random(0)
-        for watchdog in self.watchdogs:
-            gate = watchdog.gatekeeper.gate
-            states = [gate._state_of(group) for group in watchdog.groups]
+        for precheck in self._prechecks:
+            gate = precheck.gate
+            states = [gate._state_of(group) for group in precheck.registry.groups]
             for budget in (gate._for_check_points, *(each.for_new_calls for each in states)):
                 budget.spend(budget.left)
                 budget.is_resting()
-                rested = spread.random() * (budget.rests_until - watchdog.pace.wall_time)
+                rested = spread.random() * (budget.rests_until - precheck.monitor.pace.wall_time)
                 budget.rests_until -= rested
                 budget._filled_at -= rested
 
     @staticmethod
-    def record_as_familiar(ledger, call):
+    def record_as_familiar(observer, call):
         """Only the watchdogs compare it, which is the slowest way for a mismatch to be found."""
-        ledger._is_new = lambda *_: False
-        ledger.record(call, None, [0])
+        observer._is_new = lambda *_: False
+        observer.record(call, Receipt())
 
     def mismatch(self, call_of_rank, enough=all):
         """The simulated seconds until every rank has the error, or with `any` until one has."""
-        for rank, ledger in enumerate(self.ledgers):
-            self.record_as_familiar(ledger, call_of_rank(rank))
+        for rank, observer in enumerate(self.observers):
+            self.record_as_familiar(observer, call_of_rank(rank))
         start = self.now
-        while not enough(ledger.error for ledger in self.ledgers):
+        while not enough(call_log.error for call_log in self.call_logs):
             assert self.now - start < 60, "some rank never learned"
             self.tick()
-        for ledger in self.ledgers:  # The error is the simulated ranks', and not this process's.
-            ledger.was_raised.set()
+        for (
+            call_log
+        ) in self.call_logs:  # The error is the simulated ranks', and not this process's.
+            call_log.was_raised.set()
         return self.now - start
 
 
@@ -168,20 +176,20 @@ if __name__ == "__main__":
     for ranks in map(int, sys.argv[1:] or (64, 1024, 16384)):
         simulation = Simulation(ranks, sizes=(8, 8, ranks // 8))
         simulation.work(1)
-        period = simulation.watchdogs[0].pace.window_seconds
+        period = simulation.watchdogs[0].monitor.pace.window_seconds
         requests, volume = simulation.work(max(TICK * round(period / TICK), 8))
         simulation.spend_savings()
         simulation.work(TICK, is_ever_new=True)  # Ranks say that they rest.
         most, _ = simulation.work(max(TICK * round(period / TICK), 8), is_ever_new=True)
         # The worst case: the odd rank has only just published its calls.
-        key, store = simulation.ledgers[0].key, simulation.store
+        key, store = simulation.call_logs[0].key, simulation.store
         before = dict(store.values)
         while store.values.get(f"{key}/window/5") is before.get(f"{key}/window/5"):
             simulation.work(TICK)
         delay = simulation.mismatch(
             lambda rank: Fingerprint("barrier") if rank == 5 else GRADIENTS, any
         )
-        error = next(ledger.error for ledger in simulation.ledgers if ledger.error)
+        error = next(call_log.error for call_log in simulation.call_logs if call_log.error)
         assert error.report["suspects"] == [5]
         busy, lines = f"{requests * cost:.1%}", len(str(error).splitlines())
         say(

@@ -8,7 +8,7 @@ from torch.profiler import ProfilerActivity, profile
 import safecoll
 from benchmarks import harness
 from benchmarks.harness import heading, report, timed
-from safecoll._buffers import checksum
+from safecoll._core.buffers import checksum
 
 
 def peak_mebibytes(call):

@@ -3,24 +3,24 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
 from datetime import timedelta
-from typing import Any, Literal
+from typing import Literal
 
 import torch.distributed
 
-from safecoll import _config
+from safecoll._core.settings import Level, NcclPath, update
+from safecoll._faults.delivery import Callback
 
 
 def configure(
     *,
-    checks: Literal["on", "strict", "debug", "off"] | None = None,
-    stall_after: float | timedelta | None = None,
+    checks: Level | None = None,
+    stall_after: float | timedelta | Literal["off"] | None = None,
     shm_dir: str | os.PathLike[str] | None = None,
     sync_device: bool | None = None,
-    nccl: Literal["auto", "torch", "direct"] | None = None,
+    nccl: NcclPath | None = None,
     fail_after: float | timedelta | Literal["off"] | None = None,
-    on_report: Callable[[dict[str, Any]], object] | str | Literal[False] | None = None,
+    on_report: Callback | str | Literal[False] | None = None,
     report_dir: str | os.PathLike[str] | Literal[False] | None = None,
     replicas_every: int | Literal["off"] | None = None,
     trace_nans: bool | None = None,
@@ -30,9 +30,9 @@ def configure(
     A call that another thread has begun ends under the settings that it began with.
 
     Args:
-        checks: "strict" stops a mismatch before data moves across hosts too. "debug" also watches
-            async calls. "off" ends running checks; to start them again, call `watch()` on every
-            rank.
+        checks: "warn" only logs and delivers reports. "strict" stops a mismatch before data moves
+            across hosts too. "debug" also watches async calls. "off" ends running checks; to start
+            them again, call `watch()` on every rank.
         stall_after: the seconds that a rank may wait before a warning says for whom, or a
             deadlock raises.
         shm_dir: where one host's ranks share memory. Read when the checks start.
@@ -47,13 +47,13 @@ def configure(
         trace_nans: warn which ranks first brought a NaN or an infinity into a reduction.
 
     Raises:
-        ValueError: for a bad value, and then no setting changes.
+        ValueError: for a bad value, or `fail_after` with "warn". Then no setting changes.
 
     Example:
         >>> dist.configure(stall_after=300, fail_after=1800)
     """
-    _config.update(locals())
+    update(locals())
     if torch.distributed.is_available():
-        from safecoll._checks.monitor import session
+        from safecoll import _lifecycle
 
-        session.apply_settings()
+        _lifecycle.apply_settings()

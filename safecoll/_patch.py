@@ -9,30 +9,33 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-from safecoll._checks.monitor import session
-from safecoll._checks.record import site
-from safecoll._checks.record.origin import patched
-from safecoll._collectives import p2p
-from safecoll._collectives.public import SAFE_CALLS
-from safecoll._errors import warn_user
+from safecoll import _lifecycle
+from safecoll._core.collectives import p2p
+from safecoll._core.patched import patched
+from safecoll._faults import site
+from safecoll._faults.logs import warn_user
+from safecoll._safe_calls import SAFE_CALLS
 from safecoll._torch import c10d, compiler, groups, operations, torch_dist
+
+# Torch compares these by identity, and none of them can go direct.
+_UNWRAPPED = ("isend", "irecv", "init_process_group", "init_device_mesh", "destroy_process_group")
 
 
 def _in_torchs_place(name: str, call: Callable[..., Any]) -> Callable[..., Any]:
-    """The safe call, behind torch's warning if torch has deprecated the name."""
-    message = getattr(getattr(torch_dist, name), "__deprecated__", None)
-    if message is None:
+    """The safe call, in a frame that shows how it was reached. It keeps torch's warning."""
+    if name in _UNWRAPPED:
         return call
+    deprecation = getattr(getattr(torch_dist, name), "__deprecated__", None)
 
     @functools.wraps(call)
-    def deprecated(*args: Any, **kwargs: Any) -> Any:
-        if not compiler.is_tracing():
-            warnings.warn(message, FutureWarning, stacklevel=2)
+    def under_torchs_name(*args: Any, **kwargs: Any) -> Any:
+        if deprecation is not None and not compiler.is_tracing():
+            warnings.warn(deprecation, FutureWarning, stacklevel=2)
         return call(*args, **kwargs)
 
-    deprecated.__module__ = torch_dist.__name__  # Where pickle finds it.
-    compiler.allow_compiling_directly(deprecated)
-    return compiler.run_uncompiled_after_graph_break(deprecated)
+    under_torchs_name.__module__ = torch_dist.__name__  # Where pickle finds it.
+    compiler.allow_compiling_directly(under_torchs_name)
+    return compiler.run_uncompiled_after_graph_break(under_torchs_name)
 
 
 # Torch's P2POp stays, so that isinstance holds for all of them. It learns to accept our isend.
@@ -96,10 +99,9 @@ def patch() -> _Scope:
         _replace(vars(c10d), groups.P2P_OP_CHECK, p2p.check_op)
         _keep_originals_compilable()
         patched.update(id(call.__code__) for call in _CALLS.values())
-        patched.update(id(SAFE_CALLS[name].__code__) for name in _CALLS)
-        _were_checks_running = session.current is not None
+        _were_checks_running = _lifecycle.are_checks_running()
         if c10d.is_initialized():
-            session.watch()
+            _lifecycle.watch()
         return _Scope(undoes=True)
 
 
@@ -121,7 +123,7 @@ def unpatch() -> None:
                 else:
                     namespace[key] = before
         if not _were_checks_running:
-            session.stop()
+            _lifecycle.stop_checks("unchecked")
 
 
 def _replace(namespace: dict[Any, Any], key: Any, ours: Any) -> None:

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as torch_dist
 
 import safecoll as dist
-from safecoll._checks.monitor import session
+from safecoll._checks import session
 from tests.ranks import eventually, record_log
 
 EVENTS = ("call", "c_return", "return")
@@ -76,18 +76,22 @@ def run(call, first, interrupt=raise_interrupt):
     return reached
 
 
-def counted(ledger):
-    return ledger.count + (sum(ledger.transfers.counts().values()) if ledger.transfers else 0)
+def counted(call_log):
+    return call_log.count + (sum(call_log.transfers.counts().values()) if call_log.transfers else 0)
 
 
 def assert_each_is_finished_exactly_if_counted(rank, device):
     """Rank 0 makes a call again if it was not counted. A wrong count would hang, or mismatch."""
-    ledger, lines, lost = session.ledger_of(dist.group.WORLD, device), record_log(), set()
+    call_log, lines, lost = (
+        session.observer_of(dist.group.WORLD, device).call_log,
+        record_log(),
+        set(),
+    )
     sys.unraisablehook = lambda failure: lost.add(failure.exc_type)
 
     def attempt(name, stride, first):
         """The place to try next, or 0."""
-        tensor, before = torch.ones(2, stride, device=device)[:, 0], counted(ledger)
+        tensor, before = torch.ones(2, stride, device=device)[:, 0], counted(call_log)
         handles = []
 
         def call():
@@ -96,10 +100,10 @@ def assert_each_is_finished_exactly_if_counted(rank, device):
                 handles[0].is_completed() if name.startswith("polled") else handles[0].wait()
 
         place = run(call, math.inf if rank else first)
-        if counted(ledger) == before:
+        if counted(call_log) == before:
             call()
         assert all(each.wait() for each in handles if isinstance(each, dist.Work))
-        assert counted(ledger) == before + 1 and not lines, (name, stride, place)
+        assert counted(call_log) == before + 1 and not lines, (name, stride, place)
         assert lost <= {KeyboardInterrupt}, (name, stride, place)
         if rank == 0 or name.endswith("send"):
             eventually(lambda: tensor.tolist() == [2, 2])

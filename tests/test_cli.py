@@ -68,5 +68,5 @@ def test_settings_come_from_the_environment_and_name_their_valid_values():
 
     with pytest.raises(ValueError, match="sync_device is 'maybe'; use one of 1, true, on"):
         safecoll.configure(sync_device="maybe")
-    source = "import safecoll._config as c; assert c.settings.sync_device is False"
+    source = "import safecoll._core.settings as c; assert c.settings.sync_device is False"
     python(source, env={"SAFECOLL_SYNC_DEVICE": "Off"})

@@ -139,7 +139,7 @@ def safe_calls(rank):
 @on_ranks(2)
 def test_safe_arguments_skip_torchs_wrappers_and_staging(rank):
     with mock.patch(
-        "safecoll._collectives.call.Call.__init__", side_effect=AssertionError
+        "safecoll._core.collectives.call.Call.__init__", side_effect=AssertionError
     ) as staged:
         for name, *args in safe_calls(rank):
             with mock.patch.object(distributed_c10d, name) as wrapper:
@@ -340,7 +340,7 @@ def test_settings_and_ops_may_be_typed_in_any_case_and_with_spaces():
     python(
         """
         import torch, safecoll
-        from safecoll._config import settings
+        from safecoll._core.settings import settings
         assert (settings.checks, settings.stall_after, settings.nccl) == ("strict", 5, "auto")
         safecoll.configure(nccl=" Direct", sync_device="OFF ")
         assert (settings.nccl, settings.sync_device) == ("direct", False)

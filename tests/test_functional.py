@@ -19,7 +19,7 @@ from torch.utils._pytree import tree_map
 
 import safecoll as dist
 from safecoll import functional
-from safecoll._checks.monitor import session
+from safecoll._checks import session
 from tests.ranks import on_ranks, subgroup
 
 Pair = collections.namedtuple("Pair", "first second")
@@ -231,10 +231,10 @@ def test_the_number_of_collectives(rank):
         (3, lambda: functional.all_reduce({**scalars, "count": 3}, "mean")),
         (2, lambda: functional.all_gather_cat(ones(rank, 2))),
     ):
-        ledger = session.ledger_of(dist.group.WORLD, "cpu")
-        before = ledger.count
+        call_log = session.observer_of(dist.group.WORLD, "cpu").call_log
+        before = call_log.count
         call()
-        assert ledger.count - before == expected
+        assert call_log.count - before == expected
 
 
 @on_ranks(2)

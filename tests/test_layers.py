@@ -10,17 +10,15 @@ from tests.programs import ROOT, python
 
 # A module imports only from its own row and the rows above it.
 ROWS = [
-    ["_torch", "_config", "_errors", "_exit"],
-    ["_buffers"],
-    ["_checks.record"],
-    ["_checks.detectors"],
-    ["_checks.monitor"],
-    ["_backends"],
-    ["_communicator"],
-    ["_collectives", "_compile"],
-    ["functional", "_coordination", "_replicas", "_patch", "_configure"],
+    ["_torch"],
+    ["_faults"],
+    ["_core"],
+    ["_nccl"],
+    ["_checks"],
+    ["_lifecycle", "_safe_calls", "_configure"],
+    ["functional", "_coordination", "_replicas", "_patch"],
     ["testing"],
-    ["_additions", "_unexported", "_cli", "__main__", "_checks", ""],
+    ["_additions", "_unexported", "_cli", "__main__", ""],
 ]
 
 
@@ -74,17 +72,16 @@ def test_nothing_is_looked_up_in_a_later_row():
 
 def test_only_the_communicator_and_transports_launch():
     assert modules_that_match(r"\.launch\(") == {
-        "safecoll._communicator",
-        "safecoll._backends.transport",
-        "safecoll._backends.shortcut",
-        "safecoll._backends.direct",
+        "safecoll._core.communicator",
+        "safecoll._core.backends.transport",
+        "safecoll._nccl.direct",
     }
 
 
 def test_a_collective_asks_for_no_backend_or_transport_by_name():
     asking = modules_that_match(r"""["'](gloo|nccl)["']|\b(Gloo|Nccl|Direct)\b[.(,)]""")
-    assert "safecoll._communicator" in asking
-    assert not {module for module in asking if row_of(module) == row_of("safecoll._collectives")}
+    assert "safecoll._core.communicator" in asking
+    assert not {module for module in asking if module.startswith("safecoll._core.collectives")}
 
 
 def test_private_torch_names_and_versions_are_in_one_package():

@@ -1,6 +1,5 @@
 """What watches a group's calls in torch sees safecoll's too, on a Gloo group."""
 
-import os
 import pickle
 
 import pytest
@@ -60,15 +59,12 @@ def test_the_profiler_sees_transfers(rank, join):
 
 
 @needs_the_recorders_hook
-@pytest.mark.parametrize("is_configured", [False, True])
 @on_ranks(2)
-def test_the_flight_recorder_has_collectives_and_if_configured_transfers(rank, join, is_configured):
-    os.environ.update({"TORCH_FR_BUFFER_SIZE": "100"} if is_configured else {})
+def test_the_flight_recorder_has_collectives_and_transfers(rank, join):
     join()
     dist.all_reduce(ones(1))
     transfer_twice(rank)
-    transfers = ["gloo:send" if rank else "gloo:recv"] * 2 * is_configured
-    assert recorded() == ["gloo:all_reduce", *transfers]
+    assert recorded() == ["gloo:all_reduce", *["gloo:send" if rank else "gloo:recv"] * 2]
 
 
 @needs_the_recorders_hook

@@ -5,7 +5,7 @@ import random
 
 import torch
 
-from safecoll._buffers.overlap import overlap, overlapping_pair, overlaps_itself, region_of
+from safecoll._core.buffers.overlap import overlap, overlapping_pair, overlaps_itself, region_of
 
 MEMORY = torch.zeros(4096, dtype=torch.uint8)
 

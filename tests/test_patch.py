@@ -15,7 +15,7 @@ from torch.distributed import _functional_collectives, distributed_c10d
 from torch.overrides import TorchFunctionMode
 
 import safecoll
-from safecoll._checks.monitor import session
+from safecoll._checks import session
 from tests.programs import ROOT, TORCHRUN, run
 from tests.ranks import on_ranks
 
@@ -54,7 +54,7 @@ def test_unpatch_restores_what_is_still_ours(join):
     with safecoll.patch():
         with safecoll.patch():
             assert session.current
-        assert safecoll.is_patched() and torch_dist.all_reduce is safecoll.all_reduce
+        assert safecoll.is_patched() and torch_dist.all_reduce.__wrapped__ is safecoll.all_reduce
         assert (
             pickle.loads(pickle.dumps(torch_dist.init_process_group)) is safecoll.init_process_group
         )
@@ -164,7 +164,7 @@ def test_run_passes_everything_through(tmp_path):
     (tmp_path / "sitecustomize.py").write_text("mark = 'theirs'")
     program = (
         "import sys, sitecustomize; assert 'torch' not in sys.modules;"
-        "import safecoll._config as c, safecoll;"
+        "import safecoll._core.settings as c, safecoll;"
         "print(sys.argv[1:], sitecustomize.mark, safecoll.is_patched(), c.settings.checks);"
         "sys.exit(7)"
     )

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import safecoll as dist
-from safecoll._checks.monitor import session
+from safecoll._checks import session
 from safecoll._coordination import launchers
 from tests.programs import run, torchrun
 from tests.ranks import eventually, on_ranks

@@ -11,7 +11,7 @@ import torch.distributed as torch_dist
 from torch import ones, zeros
 
 import safecoll as dist
-from safecoll._buffers.transfer import _background
+from safecoll._core.buffers.transfer import _background
 from tests import interruptions
 from tests.interruptions import Subclass
 from tests.ranks import eventually, on_ranks, record_log
@@ -86,7 +86,7 @@ def test_a_handle_can_be_waited_on_again(rank, join):
 
 @on_ranks(1)
 def test_a_call_is_counted_exactly_if_it_was_sent_wherever_the_signal_falls(join):
-    from safecoll._checks.monitor import session
+    from safecoll._checks import session
 
     def handler(*_):
         if is_armed:
@@ -95,8 +95,8 @@ def test_a_call_is_counted_exactly_if_it_was_sent_wherever_the_signal_falls(join
     join()
     tensor, backend = zeros(2), dist.group.WORLD._get_backend(torch.device("cpu"))
     dist.all_reduce(tensor)
-    ledger, interrupted = session.ledger_of(dist.group.WORLD, "cpu"), 0
-    unsent = backend._get_sequence_number_for_group() - ledger.count
+    call_log, interrupted = session.observer_of(dist.group.WORLD, "cpu").call_log, 0
+    unsent = backend._get_sequence_number_for_group() - call_log.count
     signal.signal(signal.SIGALRM, handler)
     for step in range(4000):
         try:
@@ -107,7 +107,7 @@ def test_a_call_is_counted_exactly_if_it_was_sent_wherever_the_signal_falls(join
         except KeyboardInterrupt:
             is_armed, interrupted = False, interrupted + 1
         signal.setitimer(signal.ITIMER_REAL, 0)
-        assert backend._get_sequence_number_for_group() - ledger.count == unsent
+        assert backend._get_sequence_number_for_group() - call_log.count == unsent
     assert interrupted > 100
 
 

@@ -113,7 +113,7 @@ class TestWithUnittest(unittest.TestCase):
 def test_output_and_the_environment(capsys, monkeypatch, tmp_path):
     monkeypatch.setenv("SAFECOLL_STALL_AFTER", "7")
     monkeypatch.chdir(tmp_path)
-    run(lambda: print("é", safecoll._config.settings.stall_after, os.getcwd(), end=""))
+    run(lambda: print("é", safecoll._core.settings.settings.stall_after, os.getcwd(), end=""))
     assert capsys.readouterr().out == "".join(f"[rank {r}] é 7.0 {tmp_path}\n" for r in (0, 1))
 
 
@@ -183,7 +183,7 @@ def test_a_hang_shows_every_stack_and_leaves_nothing(tmp_path):
     def hold_the_gil():
         child = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(60)"])
         (tmp_path / "pids").write_text(
-            f"{os.getpid()} {child.pid} {safecoll._config.settings.shm_dir}"
+            f"{os.getpid()} {child.pid} {safecoll._core.settings.settings.shm_dir}"
         )
         ctypes.PyDLL(None).sleep(60)
 

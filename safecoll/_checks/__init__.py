@@ -1,1 +1,1 @@
-"""Finds ranks that disagree: record the evidence, detect a fault in it, and act on the report."""
+"""Finds ranks that disagree, stall or vanish. To the core, all of this is one observer."""

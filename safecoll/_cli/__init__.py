@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import argparse
+import dataclasses
 import sys
 from collections.abc import Sequence
+from typing import Any, cast
 
 import torch.distributed
 
 import safecoll
 from safecoll._cli.run import run
-from safecoll._config import PARSERS, SWITCH, settings
+from safecoll._core.settings import PARSERS, SWITCH, require_compatible, settings
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -42,6 +44,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         given = {name: text for name in PARSERS if (text := getattr(parsed, name)) is not None}
         try:
             chosen = {name: PARSERS[name](_flag(name), text) for name, text in given.items()}
+            require_compatible(dataclasses.replace(settings, **cast("Any", chosen)))
         except ValueError as error:
             running.error(str(error))
         return run(command, chosen)

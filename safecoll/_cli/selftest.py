@@ -11,9 +11,9 @@ from typing import Any
 import torch
 
 import safecoll
-from safecoll._checks.detectors.report import aligned, name_ranks
 from safecoll._cli.hazards import HAZARDS, Hazard
 from safecoll._cli.supervisor import DIRECT, PATIENCE, TIMEOUT_SECONDS, CannotStart, Job, Supervisor
+from safecoll._faults.text import aligned, name_ranks
 from safecoll._torch import nccl, torch_dist
 from safecoll.testing._rank import LOOPBACK, SHARED_GPU
 

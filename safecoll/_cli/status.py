@@ -9,13 +9,11 @@ import os
 import time
 from typing import Any
 
-from safecoll._checks.detectors.report import aligned
+from safecoll._checks import times
 from safecoll._checks.record import folder, snapshot
 from safecoll._checks.record.board import File
 from safecoll._checks.record.snapshot import Snapshot
-
-# A watchdog that has not written for this long cannot run.
-_FROZEN_SECONDS = 2.0
+from safecoll._faults.text import aligned
 
 
 def print_status(shm_dir: str, *, as_json: bool) -> None:
@@ -65,7 +63,7 @@ def _rank(
         n - (own.lanes[key].number if key in own.lanes else 0) for key, n in furthest.items()
     )
     if state == "alive":
-        is_frozen = time.time() - note.time > _FROZEN_SECONDS
+        is_frozen = time.time() - note.time > times.FROZEN
         state = "frozen" if is_frozen else "waiting" if note.is_waiting else "running"
     return {
         "rank": rank,

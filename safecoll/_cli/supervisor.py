@@ -18,8 +18,8 @@ import torch
 import safecoll
 from safecoll._checks.record import folder
 from safecoll._cli.hazards import HAZARDS, Rank
-from safecoll._communicator import communicator_of
-from safecoll._config import settings
+from safecoll._core.communicator import communicator_of
+from safecoll._core.settings import settings
 from safecoll._torch import groups, torch_dist
 from safecoll.testing._team import Outcome, Team
 
@@ -142,7 +142,7 @@ def _path_of_a_call(rank: int) -> str:
     for _ in range(2):  # The first may only start the self-check.
         safecoll.all_reduce(value := torch.zeros(1, device=device))
         value.item()
-    if reason := communicator_of(groups.default_group(), device.type).transport.detour:
+    if reason := communicator_of(groups.default_group(), device.type).transport.why_not_direct:
         return f"through torch, because {reason}"
     reason = (
         "nothing is lost by that" if settings.nccl == "auto" else 'the setting nccl is "direct"'

@@ -8,10 +8,10 @@ from typing import Generic, TypeVar
 
 import torch
 
-from safecoll._checks.record import site
-from safecoll._collectives.call import Group
-from safecoll._collectives.overrides import is_outsider
-from safecoll._errors import log
+from safecoll._core.collectives.call import Group
+from safecoll._core.collectives.overrides import is_non_member
+from safecoll._faults import site
+from safecoll._faults.logs import log
 from safecoll.functional._agreement import exchange
 from safecoll.functional._group_info import GroupInfo, info_of
 from safecoll.functional._primitives import run
@@ -56,7 +56,7 @@ site.name_in_sites(any_rank, all_ranks)
 
 
 def _vote(call: str, flag: object, op: str, group: Group) -> bool:
-    if is_outsider(call, group):
+    if is_non_member(call, group):
         return bool(flag)
     own = torch.tensor([bool(flag)], device="cpu")
     return bool(run("all_reduce", own, info_of(call, group), op, 0))
@@ -85,7 +85,7 @@ class _Lockstep(Generic[_T]):
         self._iterable, self._group, self._has_logged = iterable, group, False
 
     def __iter__(self) -> Iterator[_T]:
-        if is_outsider("in_lockstep", self._group):
+        if is_non_member("in_lockstep", self._group):
             yield from self._iterable
             return
         info, iterator, count = info_of("in_lockstep", self._group), None, 0
@@ -106,7 +106,7 @@ class _Lockstep(Generic[_T]):
             yield held.pop()
 
     def _end(self, states: list[int], info: GroupInfo, count: int) -> None:
-        from safecoll._checks.detectors.report import name_ranks
+        from safecoll._faults.text import name_ranks
 
         def ranks_in(wanted: int) -> str:
             return name_ranks(

@@ -6,8 +6,8 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, cast
 
-from safecoll._checks.record import site
-from safecoll._collectives.call import Group
+from safecoll._core.collectives.call import Group
+from safecoll._faults import site
 from safecoll.functional import _objects
 
 _T = TypeVar("_T")

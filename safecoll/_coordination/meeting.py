@@ -16,18 +16,19 @@ import time
 import traceback
 import zlib
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
-from safecoll._checks.monitor import session
-from safecoll._checks.record import threads
-from safecoll._checks.record.alarm import Alarm
-from safecoll._collectives.barrier import barrier
-from safecoll._collectives.call import Group
-from safecoll._collectives.overrides import is_outsider
-from safecoll._collectives.own_device import device_index, finish_device_work
-from safecoll._config import settings
-from safecoll._errors import with_message
+from safecoll._core import observer
+from safecoll._core.collectives.barrier import barrier
+from safecoll._core.collectives.call import Group
+from safecoll._core.collectives.overrides import is_non_member
+from safecoll._core.collectives.own_device import device_index, finish_device_work
+from safecoll._core.observer import Turn
+from safecoll._core.settings import settings
+from safecoll._faults.alarm import Alarm
+from safecoll._faults.errors import with_message
 from safecoll._torch import devices, stores, torch_dist
 from safecoll.functional._agreement import broadcast_bytes, exchange
 from safecoll.functional._group_info import GroupInfo, info_of
@@ -48,7 +49,7 @@ _thread = _Thread()
 
 def meet(call: str, per_node: bool, group: Group) -> Meeting | None:
     """None if there is nobody to wait for: in a world of one, or during another turn."""
-    if is_outsider(call, group):
+    if is_non_member(call, group):
         return None
     info = info_of(call, group)
     return None if _thread.is_in_a_turn or info.size == 1 else Meeting(call, per_node, info)
@@ -86,7 +87,7 @@ class Meeting:
                     yield True
                     _finish_own_device()
             except BaseException as error:
-                if not _checks_alarm().error:  # Otherwise the others have that report too.
+                if not _alarm().error:  # Otherwise the others have that report too.
                     self._tell(store, error, len(ranks))
                 raise
             finally:
@@ -94,7 +95,7 @@ class Meeting:
             store.add("done", 1)
         members = self.info.members()
         working = [members[rank] for rank in ranks]
-        with threads.waiting_for(threads.Turn(f"{self._key}/{self._turns}", self._call, working)):
+        with _waiting_for(Turn(f"{self._key}/{self._turns}", self._call, working)):
             self._wait(store, ranks)
         # Nobody ends, with the store, while another still reads it.
         barrier(self.info.group, sync_device=False)
@@ -129,7 +130,7 @@ class Meeting:
                 raise with_message(kind, f"{self._call} failed on rank {rank}:\n{text}")
             if (latest := store.add("pulse", 0)) != pulse:
                 pulse, silence = latest, 0.0
-            _checks_alarm().raise_error()
+            _alarm().raise_error()
             if silence > _SILENCE_SECONDS:
                 raise RuntimeError(f"{self._call}: a rank died while the others waited for it.")
             time.sleep(pause)
@@ -169,9 +170,15 @@ def _finish_own_device() -> None:
         finish_device_work(accelerator, [device_index(accelerator, None)])
 
 
-def _checks_alarm() -> Alarm:
-    return (
-        checks.watchdog.verdicts.outside_groups
-        if (checks := session.current)
-        else Alarm(bool, None)
-    )
+def _alarm() -> Alarm:
+    job = observer.job
+    if job:
+        return job.alarm
+    return Alarm(bool, None)
+
+
+def _waiting_for(turn: Turn) -> AbstractContextManager[None]:
+    job = observer.job
+    if job:
+        return job.waiting_for(turn)
+    return contextlib.nullcontext()

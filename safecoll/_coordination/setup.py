@@ -9,11 +9,10 @@ from typing import Any
 
 import torch
 
-from safecoll import _exit
-from safecoll._checks.monitor import session
-from safecoll._checks.record.alarm import untold
-from safecoll._collectives.call import Group
-from safecoll._collectives.lifecycle import init_process_group, take_apart
+from safecoll._core.collectives.call import Group
+from safecoll._faults import exiting
+from safecoll._faults.alarm import unraised
+from safecoll._lifecycle import destroy_group, init_process_group, stop_checks, watch
 from safecoll._torch import c10d, groups
 from safecoll.functional import get_rank
 from safecoll.functional._group_info import own_device
@@ -39,7 +38,7 @@ def setup(*, backend: str | None = None, timeout: timedelta | None = None) -> to
     if not (timeout is None or isinstance(timeout, timedelta)):
         raise TypeError(f"setup: timeout is {timeout!r}. Pass a datetime.timedelta.")
     if c10d.is_initialized():
-        session.watch()
+        watch()
         return own_device()
     from safecoll._coordination import launchers
 
@@ -75,8 +74,8 @@ def is_main(*, group: Group = None) -> bool:
 
 def _destroy(pid: int) -> None:
     if pid == os.getpid() and c10d.is_initialized():
-        session.stop("exited")
+        stop_checks("exited")
         # After an error, NCCL could wait for calls that will never end.
-        has_failed = _exit.is_failing() or any(not each.was_raised.is_set() for each in untold)
+        has_failed = exiting.is_failing() or any(not each.was_raised.is_set() for each in unraised)
         if not (has_failed and own_device().type == "cuda"):
-            take_apart(None)
+            destroy_group(None)

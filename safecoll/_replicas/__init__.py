@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from safecoll._collectives.call import Group
+from safecoll._core.collectives.call import Group
 from safecoll._torch.compiler import is_compiling, run_eagerly, run_uncompiled_after_graph_break
 
 

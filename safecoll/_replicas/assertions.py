@@ -10,12 +10,11 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from safecoll._buffers import checksum
-from safecoll._checks.detectors import divergence
-from safecoll._checks.detectors.report import Report, name_ranks, new_id
-from safecoll._checks.monitor import delivery
-from safecoll._checks.record import site
-from safecoll._collectives.overrides import is_outsider
+from safecoll._core.buffers import checksum
+from safecoll._core.collectives.overrides import is_non_member
+from safecoll._faults import delivery, site
+from safecoll._faults.report import Report, new_id
+from safecoll._faults.text import REMEDY_FOR_DIVERGENCE, differing_names, name_ranks
 from safecoll._replicas import differences, parts
 from safecoll._replicas.parts import Part
 from safecoll._torch import groups
@@ -27,7 +26,7 @@ _MAX_TWINS = 8
 
 
 def assert_same(value: object, group: Any, name: object) -> None:
-    if is_outsider("assert_same", group):
+    if is_non_member("assert_same", group):
         return
     info, found = info_of("assert_same", group), _parts_of(value, name)
     if info.size == 1:
@@ -53,7 +52,7 @@ def assert_same(value: object, group: Any, name: object) -> None:
 
 
 def assert_distinct(value: object, group: Any, name: object) -> None:
-    if is_outsider("assert_distinct", group):
+    if is_non_member("assert_distinct", group):
         return
     info, found = info_of("assert_distinct", group), _parts_of(value, name)
     if info.size == 1:
@@ -139,14 +138,21 @@ def _explain(
     named = [((prefix + path).removeprefix(".") or "the value", text) for path, text in rows]
     lines = [
         f"ranks hold different values of {name or 'what assert_same was given'}, at {said[0][1]}",
-        *divergence.listed(named, count, total),
-        divergence.REMEDY,
+        *differing_names(named, count, total),
+        REMEDY_FOR_DIVERGENCE,
     ]
     _raise(lines, suspects, said[0][0], info)
 
 
 def _raise(lines: list[str], suspects: Sequence[int], report_id: str, info: GroupInfo) -> NoReturn:
     members = [(rank, rank) for rank in info.members()]
-    report = Report("divergence", "\n".join(lines), members, tuple(sorted(suspects)), id=report_id)
+    report = Report(
+        "divergence",
+        "\n".join(lines),
+        members,
+        tuple(sorted(suspects)),
+        is_fatal=True,
+        id=report_id,
+    )
     delivery.hand_over(report)
     raise report.error()

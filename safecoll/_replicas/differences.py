@@ -11,9 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from safecoll._buffers import checksum
-from safecoll._checks.detectors.divergence import MAX_NAMES
-from safecoll._checks.detectors.report import minority_of, name_ranks
+from safecoll._core.buffers import checksum
+from safecoll._faults.text import MAX_NAMES, minority_of, name_ranks
 from safecoll._replicas.parts import Part
 from safecoll.functional._agreement import broadcast_bytes, exchange
 from safecoll.functional._group_info import GroupInfo
@@ -45,7 +44,7 @@ def find(
     members, own = info.members(), json.dumps(_described(held)).encode()
     tables = {kind: json.loads(broadcast_bytes(own, totals.index(kind), info)) for kind in kinds}
     by_rank = {r: tables[kind] for r, kind in zip(members, totals, strict=True) if kind in tables}
-    untold = [rank for rank in members if rank not in by_rank]
+    left_out = [rank for rank in members if rank not in by_rank]
     tensors, found = {part.path: part for part in held}, []
     for path in sorted({path for table in tables.values() for path in table}):
         if len({str(table.get(path)) for table in tables.values()}) == 1:
@@ -54,7 +53,7 @@ def find(
         odd, forms = minority_of(values), {rank: form for rank, (form, _) in values.items()}
         root, own_part = next((r for r in values if r not in odd), odd[0]), tensors.get(path)
         is_alike = len(set(forms.values())) == 1
-        if is_alike and untold:  # Such a rank may have another shape, or no such part.
+        if is_alike and left_out:  # Such a rank may have another shape, or no such part.
             has_it = own_part is not None and own_part.form == forms[root]
             is_alike = all(flag for [flag] in exchange([has_it], info))
         if is_alike and own_part and own_part.tensor is not None:
@@ -65,7 +64,7 @@ def find(
         else:
             text, size = _forms(forms), math.nan
         found.append(
-            Difference(path, text, math.inf if math.isnan(size) else size, [*odd, *untold])
+            Difference(path, text, math.inf if math.isnan(size) else size, [*odd, *left_out])
         )
     return found if members[info.rank] == next(r for r in members if r in listeners) else []
 

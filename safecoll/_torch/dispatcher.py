@@ -18,12 +18,14 @@ dispatch_modes: Callable[[], int] = C._len_torch_dispatch_stack
 # Under `torch.func`, a tensor of the plain type may be a wrapper with no memory of its own.
 is_transforming: Callable[[], bool] = C._are_functorch_transforms_active
 is_jit_tracing: Callable[[], bool] = getattr(C, "_is_tracing", bool)
-profiler: Any = torch.autograd.profiler
+# Without the flag it is taken to be running, which only costs time.
+is_profiling: Callable[[], bool] = functools.partial(
+    getattr, torch.autograd.profiler, "_is_profiler_enabled", True
+)
 
-KEYS_BELOW_BACKEND_SELECT = C._dispatch_keyset_full_after(C.DispatchKey.BackendSelect)
 _OP_NAMES = {int(op): name for name, op in c10d.ReduceOp.RedOpType.__members__.items()}
-# Torch 2.14 cannot box an op, so there the checks' kernel keeps one of each that passes it.
-seen_boxed_ops: dict[str | None, Any] | None = (
+# Torch 2.14 cannot box an op, so there one of each is kept as it passes a kernel.
+_seen_boxed_ops: dict[str | None, Any] | None = (
     {} if GROUPS_HAVE_HOOKS and not hasattr(ReduceOp, "boxed") else None
 )
 unbox_group: Callable[[Any], Any] = c10d.ProcessGroup.unbox
@@ -52,10 +54,10 @@ def trailing_arguments(
     """Those after the group. None if the op cannot be boxed yet."""
     values = {"sparse_indices": None, "root_rank": root, "root_tensor": 0, "async_op": async_op}
     if op is not None:
-        if seen_boxed_ops is None:
+        if _seen_boxed_ops is None:
             values["reduce_op"] = untyped_torch.distributed.ReduceOp(getattr(ReduceOp, op)).boxed()
-        elif op in seen_boxed_ops:
-            values["reduce_op"] = seen_boxed_ops[op]
+        elif op in _seen_boxed_ops:
+            values["reduce_op"] = _seen_boxed_ops[op]
         else:
             return None
     names = operator.arguments
@@ -72,15 +74,24 @@ def barrier_arguments(options: Any) -> tuple[Any, ...]:
     return tensor, options.device_ids, options.asyncOp, milliseconds
 
 
+def keys_below_backend_select() -> Any:
+    return C._dispatch_keyset_full_after(C.DispatchKey.BackendSelect)
+
+
 def device_keys(device_type: str) -> Any:
     return C.DispatchKeySet(getattr(C.DispatchKey, C._dispatch_key_for_device(device_type)))
 
 
 def boxed_op_name(op: Any) -> str | None:
     """None through torch 2.9, whose kernels cannot read the op."""
+    name = None
     if _unbox_op:
-        return _OP_NAMES.get(hash(_unbox_op(op)))  # An op hashes as its number.
-    return _OP_NAMES.get(op._get_method("op")()) if can_read_boxed_ops() else None
+        name = _OP_NAMES.get(hash(_unbox_op(op)))  # An op hashes as its number.
+    elif can_read_boxed_ops():
+        name = _OP_NAMES.get(op._get_method("op")())
+    if _seen_boxed_ops is not None:
+        _seen_boxed_ops.setdefault(name, op)
+    return name
 
 
 @functools.cache

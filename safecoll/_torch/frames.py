@@ -13,11 +13,12 @@ from typing import Any
 import torch
 
 from safecoll._torch import C, c10d
-from safecoll._torch.groups import c10d_names
 
 FOLDER = os.path.dirname(torch.__file__) + os.sep
 # Frames in these say how torch got somewhere, not what it was doing.
 PLUMBING = ("module.py", "_contextlib.py", "c10d_logger.py", "_ops.py", "eval_frame.py")
+# How the names of the functions that run a backward pass end.
+BACKWARD = ("backward",)
 WAITS_FOR_PEERS = ("distributed_c10d.py", "_functional_collectives.py", "distributed.py")
 # Its number, or -1 outside one.
 current_backward_pass: Callable[[], int] = C._current_graph_task_id
@@ -54,10 +55,10 @@ def is_making_a_group(code: CodeType) -> bool:
 def is_in_a_blocking_transfer() -> bool:
     """Torch's `send` and `recv` start a transfer as its async functions do, and wait at once."""
     frame: FrameType | None = sys._getframe(1)
-    for _ in range(8):
+    for _ in range(9):
         if frame is None:
             break
-        if frame.f_globals is c10d_names and frame.f_code.co_name in ("send", "recv"):
+        if frame.f_globals is vars(c10d) and frame.f_code.co_name in ("send", "recv"):
             return True
         frame = frame.f_back
     return False
@@ -68,9 +69,9 @@ def is_in_an_async_collective() -> bool:
 
     DDP and the functional collectives keep theirs, and wait for it themselves.
     """
-    caller = sys._getframe(1).f_back  # Autograd's threads have none.
+    caller = sys._getframe(2).f_back  # The kernel's, which autograd's threads do not have.
     while caller and caller.f_code.co_name == "asking":  # The kernel's wrapper on older torch.
         caller = caller.f_back
-    if not caller or caller.f_globals is not c10d_names:
+    if not caller or caller.f_globals is not vars(c10d):
         return False
     return bool(caller.f_locals.get("async_op"))

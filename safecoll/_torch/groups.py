@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import re
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -28,9 +29,6 @@ _CONNECTION_LOSS = re.compile(
     "Connection (closed by peer|reset by peer|was likely closed)|Broken pipe|Socket closed"
     "|remote process exited"
 )
-# Torch's threaded test harness swaps `c10d._world` for another kind, which takes the slow path.
-world: Any = c10d._world if type(c10d._world) is c10d._World else None
-c10d_names, WORLD = vars(c10d), "_world"
 
 
 def binding_to(device: torch.device) -> dict[str, Any]:
@@ -38,9 +36,14 @@ def binding_to(device: torch.device) -> dict[str, Any]:
     return {"device_id": device} if VERSION >= (2, 6) else {}
 
 
+default_group_or_none: Callable[[], Any] = functools.partial(getattr, c10d.GroupMember, "WORLD")
+
+
 def default_group() -> Any:
-    found = world._default_pg if c10d_names[WORLD] is world else None
-    return c10d._get_default_group() if found is None else found
+    """Raises torch's own error if there is none."""
+    if default_group_or_none() is None:
+        c10d.get_rank()
+    return default_group_or_none()
 
 
 def served_by(owner: object, device_type: str) -> list[Any]:

@@ -19,12 +19,12 @@ _hooks: weakref.WeakKeyDictionary[Any, set[object]] = weakref.WeakKeyDictionary(
 
 
 def of(group: Any) -> set[object]:
-    """It stays up to date while `follow()` is in force."""
+    """It stays up to date once `follow()` has been called."""
     return _hooks.setdefault(group, set())
 
 
-def follow() -> Callable[[], None]:
-    """Returns the function that ends this."""
+@functools.cache
+def follow() -> None:
     for group in c10d._world.pg_map:
         if groups.GROUPS_HAVE_HOOKS:
             of(group).add(UNKNOWN)
@@ -34,7 +34,7 @@ def follow() -> Callable[[], None]:
     for kind in ("pre", "post"):
         listeners[f"register_{kind}_hook"] = functools.partial(_change, set.add, kind)
         listeners[f"unregister_{kind}_hook"] = functools.partial(_change, set.discard, kind)
-    return listen(listeners)
+    listen(listeners)
 
 
 def note_that_groups_are_new() -> None:

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, Literal, NamedTuple, SupportsInt
 
-from safecoll._torch import VERSION, C, groups, switches, untyped_torch
+from safecoll._torch import VERSION, C, groups, hooks, switches, untyped_torch
 from safecoll._torch.listening import Listener, listen
 from safecoll._torch.switches import is_set
 
@@ -160,15 +160,22 @@ def follow_aborts(on_abort: Callable[[object], None]) -> Callable[[], None]:
 early_extensions: weakref.WeakKeyDictionary[Any, float] = weakref.WeakKeyDictionary()
 
 
+def listen_for_the_direct_path(*, are_groups_new: bool) -> None:
+    """From now on, hear what a group's first direct call will have to know."""
+    _follow_early_extensions()
+    hooks.follow()
+    if are_groups_new:
+        hooks.note_that_groups_are_new()
+
+
 @functools.cache
-def follow_early_extensions() -> None:
-    def extending(call: Callable[[], Any], owner: object, timeout: Any) -> Any:
+def _follow_early_extensions() -> None:
+    def extending(call: Callable[[], Any], owner: object, timeout: Any, *_: object) -> Any:
         for group in groups.served_by(owner, "cuda"):
             early_extensions[group] = early_extensions.get(group, 0) + seconds_in(timeout)
         return call()
 
-    if hasattr(C, "_nccl_version"):
-        listen({"_add_ephemeral_timeout": extending})
+    listen({"_add_ephemeral_timeout": extending})
 
 
 def seconds_in(timeout: timedelta | float) -> float:

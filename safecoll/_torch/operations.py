@@ -23,6 +23,8 @@ def current_name(function: str) -> str:
 
 @dataclass(frozen=True, eq=False)
 class Operation:
+    """One thing that a group can send."""
+
     kind: str  # What a report calls it.
     function: str  # Of torch.distributed.
     method: str = ""  # Of a process group and of its backends.
@@ -33,8 +35,24 @@ class Operation:
     operator: str | None = None  # Of the dispatcher, where a call may enter it directly.
 
 
-# An operation, its method's leading arguments, a reduce op, and the group rank of a root or peer.
-Step = tuple[Operation, tuple[Any, ...], Any, int | None]
+@dataclass(slots=True, eq=False)
+class Step:
+    """One launch of an operation. Most calls have one step."""
+
+    operation: Operation
+    # The leading arguments of the operation's method.
+    buffers: tuple[Any, ...]
+    op: Any = None
+    # The group rank of a root or a peer.
+    root: int | None = None
+    # What an observer knows the call by.
+    ticket: Any = None
+
+    @property
+    def tag(self) -> int:
+        """That of a send or a receive."""
+        tag: int = self.buffers[-1]
+        return tag
 
 
 def _only(tensors: list[Any], *_: int) -> tuple[Any, ...]:
@@ -67,7 +85,7 @@ REDUCE_SCATTER = Operation("reduce_scatter", "reduce_scatter", "reduce_scatter",
 REDUCE_SCATTER_FLAT = Operation("reduce_scatter", _REDUCE_SCATTER, "_reduce_scatter_base", "ReduceScatter", operator="_reduce_scatter_base_")
 ALL_TO_ALL = Operation("all_to_all", "all_to_all", "alltoall", "AllToAll")
 ALL_TO_ALL_FLAT = Operation("all_to_all", "all_to_all_single", "alltoall_base", "AllToAll")
-BARRIER = Operation("barrier", "barrier", "barrier", operator="barrier")  # Its one argument is its options.
+BARRIER = Operation("barrier", "barrier", "barrier", None, lambda options: (), operator="barrier")  # Its one argument is its options.
 # The last argument of a transfer is its tag.
 SEND = Operation("send", "send", "send", None, _only, "dst", "send")
 RECV = Operation("recv", "recv", "recv", None, _only, "src", "recv_")

@@ -17,8 +17,6 @@ OF_THE_RECORDER = (
     *("TORCH_NCCL_DEBUG_INFO_PIPE_FILE", "TORCH_NCCL_DESYNC_DEBUG", "NCCL_DESYNC_DEBUG"),
     *("TORCH_NCCL_ENABLE_TIMING", "KINETO_USE_DAEMON"),
 )
-# For what torch's own hooks on a group do.
-OF_HOOKS = (*OF_THE_RECORDER, _NAN_CHECK)
 
 
 def is_set(variable: str) -> bool:

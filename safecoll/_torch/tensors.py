@@ -2,17 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
 from safecoll._torch import C, untyped_torch
-from safecoll._torch.dispatcher import is_transforming
-
-# Torch no longer uses it itself.
-_TensorGuards = getattr(C._dynamo.guards, "TensorGuards", None)
 
 
 def owns_plain_memory(tensor: Tensor) -> bool:
@@ -23,27 +18,6 @@ def owns_plain_memory(tensor: Tensor) -> bool:
         and tensor.device.type not in ("meta", "xla", "lazy")
         and not (tensor.is_quantized or tensor.is_nested or torch._is_functional_tensor(tensor))
         and C._has_storage(tensor)
-    )
-
-
-def likeness_to(tensor: Tensor) -> Callable[[Tensor], bool] | None:
-    """For a tensor with plain memory: one call that compares all but its address and values.
-
-    It also fails under other dispatch keys of the thread, as inside `torch.autocast`. Give it only
-    tensors whose `shape` has answered: a nested one aborts the process.
-    """
-    if _TensorGuards is None:
-        return None
-    guards = _TensorGuards(tensor, dynamic_dims_sizes=None, dynamic_dims_strides=None)
-    check: Callable[[Tensor], bool] = guards.check
-    bits = tensor.is_inference(), tensor.is_neg(), is_transforming()
-    if not (
-        bits[0] or C._dispatch_tls_is_dispatch_key_excluded(C.DispatchKey.AutogradFunctionality)
-    ):
-        return check
-    # Guards are blind to keys that a thread excludes. Whatever hides these hides autograd's.
-    return lambda each: (
-        check(each) and (each.is_inference(), each.is_neg(), is_transforming()) == bits
     )
 
 

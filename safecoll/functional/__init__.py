@@ -16,15 +16,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from safecoll._buffers import reductions
-from safecoll._buffers.forms import form_of
-from safecoll._buffers.reductions import Op
-from safecoll._collectives.call import Group
-from safecoll._collectives.overrides import is_outsider
-from safecoll._communicator import for_safe
+from safecoll._core.buffers import reductions
+from safecoll._core.buffers.reductions import Op
+from safecoll._core.buffers.specs import spec_of
+from safecoll._core.collectives.call import Group
+from safecoll._core.collectives.overrides import is_non_member
+from safecoll._core.communicator import for_safe
 from safecoll._torch.compiler import is_compiling, run_eagerly, run_uncompiled_after_graph_break
 from safecoll._torch.groups import NON_MEMBER
-from safecoll._torch.operations import ALL_REDUCE_INTO
+from safecoll._torch.operations import ALL_REDUCE_INTO, Step
 from safecoll.functional import _arithmetic as arithmetic
 from safecoll.functional import _joining as joining
 from safecoll.functional import _mapping as mapping
@@ -78,10 +78,10 @@ def all_reduce(
     """
     if weight is None and dtype is None and not is_compiling():
         name = "SUM" if op is None else reductions.known_op_name(op)
-        if (fast := for_safe(group, form := form_of(data), name)) and not form.requires_grad:
+        if (fast := for_safe(group, spec := spec_of(data), name)) and not spec.requires_grad:
             result = torch.empty_like(data)
             if name != "AVG" or not result.is_inference():
-                fast.send((ALL_REDUCE_INTO, (result, data), name, None), form, False)
+                fast.send(Step(ALL_REDUCE_INTO, (result, data), name), spec, False)
                 return result
 
     name = arithmetic.op_name(
@@ -92,7 +92,7 @@ def all_reduce(
             raise ValueError(f'all_reduce: weight gives a mean, but op is {op!r}. Pass op="mean".')
         arithmetic.check_weight(weight)
     arithmetic.check_dtype("all_reduce", dtype, name)
-    if is_outsider("all_reduce", group):
+    if is_non_member("all_reduce", group):
         return None
     info = info_of("all_reduce", group)
 
@@ -126,7 +126,7 @@ def reduce_scatter(
     """
     name = arithmetic.op_name("reduce_scatter", op)
     arithmetic.check_dtype("reduce_scatter", dtype, name)
-    if is_outsider("reduce_scatter", group):
+    if is_non_member("reduce_scatter", group):
         return None
     info, call = info_of("reduce_scatter", group), f"reduce_scatter(op={name}{_shown(dtype)})"
     own_op = name if dtype is None else None  # What it means for the dtype of `data`.
@@ -169,7 +169,7 @@ def all_gather(data: Any, *, group: Group = None) -> Any:
     Example:
         >>> assert functional.all_gather(rank).tolist() == [0, 1]
     """
-    if is_outsider("all_gather", group):
+    if is_non_member("all_gather", group):
         return None
     info = info_of("all_gather", group)
     return mapping.elementwise(
@@ -290,7 +290,7 @@ def all_to_all(parts: Sequence[Tensor], *, group: Group = None) -> list[Tensor]:
         >>> parts = [torch.ones(rank + 1), torch.ones(0)]
         >>> assert [len(part) for part in functional.all_to_all(parts)] == [[1, 2], [0, 0]][rank]
     """
-    if is_outsider("all_to_all", group):
+    if is_non_member("all_to_all", group):
         return []
     if is_compiling():
         return run_eagerly(all_to_all, parts, group=group)  # type: ignore[no-any-return]
@@ -317,7 +317,7 @@ def shift(x: Any, by: int = 1, *, group: Group = None) -> Any:
     """
     if type(by) is not int:
         raise TypeError(f"shift: by is {by!r}. Pass an int.")
-    if is_outsider("shift", group):
+    if is_non_member("shift", group):
         return None
     if is_compiling():
         return run_eagerly(shift, x, by, group=group)
@@ -361,7 +361,7 @@ def get_world_size(group: Group = None) -> int:
 
 
 def _rooted(kind: str, data: Any, name: str, rank: int | None, group: Group) -> Any:
-    if is_outsider(kind, group):
+    if is_non_member(kind, group):
         return None
     info = info_of(kind, group)
     root = info.root(kind, name, rank)

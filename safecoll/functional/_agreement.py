@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from safecoll._checks.record import site
-from safecoll._errors import MismatchError
+from safecoll._faults import site
+from safecoll._faults.errors import MismatchError
 from safecoll.functional._group_info import GroupInfo, info_of
 from safecoll.functional._primitives import run
 
@@ -51,7 +51,7 @@ def agree(
     inline = [*lengths, *[0] * _INLINE_LENGTHS][:_INLINE_LENGTHS]
     rows = exchange([int.from_bytes(digest[:7], "little"), *inline], info)
     if len({row[0] for row in rows}) > 1:
-        from safecoll._checks.detectors.report import new_id
+        from safecoll._faults.report import new_id
 
         said = exchange_json([call, entries, str(site.of_caller()), new_id()], info)
         shared = _reconcile(said, info, dim)
@@ -187,8 +187,9 @@ def _listed(paths: Sequence[str]) -> str:
 
 
 def _raise(said: list[Any], info: GroupInfo, subject: str, forms: Sequence[str]) -> None:
-    from safecoll._checks.detectors.report import Report, minority_of, name_ranks, table
-    from safecoll._checks.monitor import delivery
+    from safecoll._faults import delivery
+    from safecoll._faults.report import Report
+    from safecoll._faults.text import minority_of, name_ranks, table
 
     members = info.members()
     rows = {rank: (form, each[2]) for rank, form, each in zip(members, forms, said, strict=True)}
@@ -205,7 +206,7 @@ def _raise(said: list[Any], info: GroupInfo, subject: str, forms: Sequence[str])
         for rank, each in zip(members, said, strict=True)
     }
     suspects = minority_of(dict(zip(members, forms, strict=True)))
-    report = Report("mismatch", "\n".join(lines), [], suspects, id=said[0][3])
+    report = Report("mismatch", "\n".join(lines), [], suspects, is_fatal=True, id=said[0][3])
     delivery.hand_over(report)
     error = MismatchError(report.text, calls, None, tuple(members))
     error.report = report.as_dict()

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from safecoll._buffers import reductions
+from safecoll._core.buffers import reductions
 from safecoll._torch import compiler
 from safecoll._torch.compiler import is_compiling
 from safecoll.functional._group_info import GroupInfo

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from safecoll._collectives.arguments import resolve_group
-from safecoll._collectives.own_device import device_index
+from safecoll._core.collectives.arguments import resolve_group
+from safecoll._core.collectives.own_device import device_index
 from safecoll._torch import c10d, devices, groups
 from safecoll._torch.compiler import is_compiling
 

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from safecoll._collectives.call import Group
-from safecoll._collectives.overrides import is_outsider
+from safecoll._core.collectives.call import Group
+from safecoll._core.collectives.overrides import is_non_member
 from safecoll._torch.compiler import is_compiling, run_eagerly, traced_whole_or_eager
 from safecoll.functional import _agreement as agreement
 from safecoll.functional import _packing as packing
@@ -21,7 +21,7 @@ def cat(
     kind: str, data: Any, dst: int | None, dim: int, pad: Any, with_lengths: bool, group: Group
 ) -> Any:
     name = kind + "_cat"
-    if is_outsider(name, group):
+    if is_non_member(name, group):
         return None
     info = info_of(name, group)
     root = info.root(name, "dst", dst)
@@ -41,11 +41,11 @@ def cat(
     if tensor.shape != (0,) and not -tensor.dim() <= dim < tensor.dim():
         return run_eagerly(_uneven_cat, kind, call, data, info, root, dim, with_lengths)
     if not info.is_alone():
-        from safecoll import _compile
+        from safecoll._core import compiling
 
-        given, name = {"call": call, "tensor": tensor, "dim": dim}, _compile.name_of(info.group)
-        _, token = _compile.opaque(agreement.require_even, _compile.next_token(), name, "", given)
-        _compile.finish_opaque_call(token)
+        given, name = {"call": call, "tensor": tensor, "dim": dim}, compiling.name_of(info.group)
+        _, token = compiling.opaque(agreement.require_even, compiling.next_token(), name, "", given)
+        compiling.finish_opaque_call(token)
     rows = tensor.movedim(dim, 0)
     gathered = primitive(kind, rows.reshape(-1), info, "SUM", root)
     length = gathered.shape[0] * rows.shape[0]

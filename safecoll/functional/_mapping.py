@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from safecoll._buffers import reductions
+from safecoll._core.buffers import reductions
 from safecoll._torch.compiler import (
     is_compiling,
     run_eagerly,

@@ -8,10 +8,10 @@ from typing import Any, TypeVar
 
 import torch
 
-from safecoll._checks.record import site
-from safecoll._collectives.call import Group
-from safecoll._collectives.overrides import is_outsider
-from safecoll._errors import with_message
+from safecoll._core.collectives.call import Group
+from safecoll._core.collectives.overrides import is_non_member
+from safecoll._faults import site
+from safecoll._faults.errors import with_message
 from safecoll._torch.compiler import is_compiling, run_eagerly, run_uncompiled_after_graph_break
 from safecoll.functional._agreement import exchange, exchange_json
 from safecoll.functional._group_info import GroupInfo, info_of, own_device
@@ -100,7 +100,7 @@ def _on_own_device(storage: Any, location: str) -> Any:
 def _share(kind: str, value: Any, name: str, rank: int | None, group: Group) -> list[Any]:
     if is_compiling():
         return run_eagerly(_share, kind, value, name, rank, group)  # type: ignore[no-any-return]
-    if is_outsider(call := f"{kind}_object", group):
+    if is_non_member(call := f"{kind}_object", group):
         return []
     info = info_of(call, group)
     root, data, problem = info.root(call, name, rank), b"", None
@@ -129,7 +129,7 @@ def _raise_on_all(
     call: str, verb: str, problem: Exception | None, failed: Sequence[bool], info: GroupInfo
 ) -> None:
     if any(failed):
-        from safecoll._checks.detectors.report import name_ranks
+        from safecoll._faults.text import name_ranks
 
         reason = next(filter(None, exchange_json(problem and f"{problem!r:.300}", info)))
         ranks = name_ranks(r for r, has in zip(info.members(), failed, strict=True) if has)

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from safecoll._collectives.gather import all_gather_into_tensor, gather
-from safecoll._collectives.reduce import all_reduce, reduce
-from safecoll._collectives.reduce_scatter import reduce_scatter_tensor
-from safecoll._collectives.scatter import broadcast, scatter
+from safecoll._core.collectives.gather import all_gather_into_tensor, gather
+from safecoll._core.collectives.reduce import all_reduce, reduce
+from safecoll._core.collectives.reduce_scatter import reduce_scatter_tensor
+from safecoll._core.collectives.scatter import broadcast, scatter
 from safecoll._torch.compiler import is_compiling, traced_whole_or_eager, while_tracing
 from safecoll.functional._group_info import GroupInfo, carrying_device, info_of
 
@@ -106,27 +106,27 @@ _CALLS = {
 
 
 def _traced(kind: str, tensor: Tensor, info: GroupInfo, op: str, root: int) -> Tensor:
-    from safecoll import _compile
+    from safecoll._core import compiling
 
     if info.is_alone():
         return tensor.reshape(result_like(kind, tensor, 1, True).shape).clone()
-    name, plans = _compile.name_of(info.group), []
+    name, plans = compiling.name_of(info.group), []
     is_tracked = tensor.requires_grad and torch.is_grad_enabled()
     if kind in _CALLS and (op in ("SUM", "AVG") or not is_tracked):
         kinds = [(kind, op), (_ADJOINTS[kind], op if kind == "all_reduce" else "SUM")]
         plans = [
             while_tracing(
-                _compile.plan_of, _CALLS[k], tensor, None if k == "all_gather" else o, name
+                compiling.plan_of, _CALLS[k], tensor, None if k == "all_gather" else o, name
             )
             for k, o in kinds[: 1 + is_tracked]
         ]
     call = kind, op, root, info.rank, info.size, name
     if plans and all([plan is not None for plan in plans]):  # noqa: C419
-        result: Tensor = _functionally(_compile.in_order(tensor), call, plans)
-        _compile.note_functional_call(result)
+        result: Tensor = _functionally(compiling.in_order(tensor), call, plans)
+        compiling.note_functional_call(result)
     else:
-        result, token = _opaquely(tensor, _compile.next_token(), call)
-        _compile.finish_opaque_call(token)
+        result, token = _opaquely(tensor, compiling.next_token(), call)
+        compiling.finish_opaque_call(token)
     return result
 
 
@@ -144,11 +144,11 @@ class _Functional(torch.autograd.Function):
 
 
 def _exchanged(kind: str, tensor: Tensor, plan: Any, size: int) -> Tensor:
-    from safecoll import _compile
+    from safecoll._core import compiling
 
     sent = tensor if kind == "all_reduce" else tensor.reshape(-1)
     shape = result_like(kind, tensor, size, True).shape
-    return _compile.exchange(_CALLS[kind], plan, sent).reshape(shape).clone()
+    return compiling.exchange(_CALLS[kind], plan, sent).reshape(shape).clone()
 
 
 class _Opaque(torch.autograd.Function):
@@ -176,11 +176,11 @@ class _Opaque(torch.autograd.Function):
 def _eagerly(
     tensor: Tensor, token: Tensor, kind: str, op: str, root: int, rank: int, size: int, name: str
 ) -> tuple[Tensor, Tensor]:
-    from safecoll import _compile
+    from safecoll._core import compiling
 
     result = result_like(kind, tensor, size, rank == root)
     given = {"result": result, "tensor": tensor, "kind": kind, "op": op, "root": root}
-    results, token = _compile.opaque(_run_into, token, name, "result", given)
+    results, token = compiling.opaque(_run_into, token, name, "result", given)
     return results[0], token
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from safecoll._collectives.all_to_all import all_to_all_single
+from safecoll._core.collectives.all_to_all import all_to_all_single
 from safecoll._torch import untyped_torch
 from safecoll.functional import _agreement as agreement
 from safecoll.functional._group_info import GroupInfo, carrying_device

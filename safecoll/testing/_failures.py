@@ -8,8 +8,8 @@ import sys
 import unittest
 from collections.abc import Sequence
 
-from safecoll._checks.record.site import CHECKS
-from safecoll._errors import with_message
+from safecoll._faults.errors import with_message
+from safecoll._faults.site import CHECKS
 from safecoll.testing._habits import diff_of
 from safecoll.testing._team import Outcome
 

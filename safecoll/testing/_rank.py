@@ -12,10 +12,10 @@ from typing import Any
 
 import torch
 
-from safecoll._checks.monitor import session
-from safecoll._checks.record.alarm import raise_untold
-from safecoll._collectives.lifecycle import init_process_group
 from safecoll._configure import configure
+from safecoll._core import observer
+from safecoll._faults.alarm import raise_unraised
+from safecoll._lifecycle import init_process_group, stop_checks
 from safecoll._patch import patch
 from safecoll._torch import groups, torch_dist
 from safecoll.testing import _habits
@@ -72,13 +72,13 @@ def work_and_leave(work: bytes, filters: list[_habits.Filter], rank: int) -> obj
         result = function()
     except RuntimeError as error:
         # A rank that was waiting in torch's C++ gets the backend's error, which explains nothing.
-        held = session.current.watchdog.verdicts.latest if session.current else None
-        if held and not (held.told.is_set() or "report" in vars(error)):
-            raise held.report.error() from error
+        better = observer.job and observer.job.latest_unraised()
+        if better and "report" not in vars(error):
+            raise better from error
         raise
     # Peers that still need this rank are told. Its connections stay open for those that do not.
-    session.stop("destroyed")
-    raise_untold()
+    stop_checks("destroyed")
+    raise_unraised()
     return result
 
 

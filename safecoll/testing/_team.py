@@ -23,13 +23,13 @@ from typing import Any, Literal, NamedTuple
 import torch
 from typing_extensions import Self
 
-from safecoll import _config
-from safecoll._checks.record import threads
+from safecoll._core.settings import read_environment
+from safecoll._faults import threads
 from safecoll._torch.compiler import IMPORTED_BY_TRAINING
 from safecoll.testing import _habits, _pickling
 
 _IS_POSIX = sys.platform != "win32"
-_PRELOADED = ["safecoll.testing", "safecoll._checks.monitor.running", IMPORTED_BY_TRAINING]
+_PRELOADED = ["safecoll.testing", "safecoll._checks.running", IMPORTED_BY_TRAINING]
 # After a failure the other ranks get this long to end, or longer if it may be only a consequence.
 _MOMENT_SECONDS, _CAUSE_SECONDS = 0.2, 3.0
 _lock = threading.Lock()
@@ -182,7 +182,7 @@ def _without_the_main_module() -> Iterator[None]:
 def _serve(rank: int, pipe: Any, folder: str, environment: dict[str, str]) -> None:
     os.environ.clear()
     os.environ.update(environment)
-    vars(_config.settings).update(vars(_config.from_environment()))
+    read_environment()
     torch.set_num_threads(1)
     for descriptor, name in ((1, "stdout"), (2, "stderr")):
         with open(f"{folder}/{rank}.{name}", "ab") as file:

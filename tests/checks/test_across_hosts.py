@@ -10,7 +10,7 @@ import torch.distributed as torch_dist
 from torch import ones, zeros
 
 import safecoll as dist
-from safecoll._checks.monitor import session
+from safecoll._checks import session
 from tests.ranks import eventually, on_ranks, record_log
 
 
@@ -146,7 +146,7 @@ def test_splits_between_distant_hosts(rank, size, join, is_familiar):
     join(hosts=6)
     exchange(rank, size)
     if is_familiar:  # Only the watchdogs are left to find it.
-        session.ledger_of(dist.group.WORLD, "cpu")._is_new = lambda *_: False
+        session.observer_of(dist.group.WORLD, "cpu")._is_new = lambda *_: False
     with pytest.raises(dist.MismatchError, match=r"rank 4 .*receives \[1,2,1") as caught:
         exchange(rank, size, odd=(4, 1))
         assert is_familiar or rank != 4
@@ -222,9 +222,9 @@ def test_a_new_async_call_does_not_wait_for_its_peer_and_another_waits_only_brie
     (tmp_path / "queued").touch()
     assert all(handle.wait() for handle in handles)
     if rank:  # It goes on only once rank 0 has given up waiting for it, and has sent the call.
-        ledger = session.ledger_of(dist.group.WORLD, "cpu")
+        call_log = session.observer_of(dist.group.WORLD, "cpu").call_log
         time.sleep(4)
-        assert ledger.count == 40
+        assert call_log.count == 40
     dist.all_reduce(total := ones(77))
     assert total.eq(2).all() and not lines
     dist.destroy_process_group()

@@ -28,10 +28,10 @@ def mismatch(rank):
     return caught.value
 
 
-def form_of(value):
+def spec_of(value):
     if isinstance(value, dict):
-        return {key: form_of(each) for key, each in value.items()}
-    return [form_of(value[0])] if isinstance(value, list) else type(value)
+        return {key: spec_of(each) for key, each in value.items()}
+    return [spec_of(value[0])] if isinstance(value, list) else type(value)
 
 
 @pytest.mark.parametrize("hosts", [1, 3])
@@ -45,7 +45,7 @@ def test_the_error_the_callback_and_the_one_file_hold_the_same(rank, join, tmp_p
     [path] = folder.glob("*.json")
     report = json.loads(path.read_text())
     assert eventually(lambda: seen) == [report] == [error.report]
-    assert form_of(report) == form_of(json.loads(STORED.read_text()))
+    assert spec_of(report) == spec_of(json.loads(STORED.read_text()))
     assert (report["format"], report["kind"], report["suspects"]) == (1, "mismatch", [1])
     assert report["text"] == str(error)
     own = report["ranks"][rank]
@@ -177,7 +177,8 @@ def test_status_says_when_there_is_no_job(tmp_path):
 @pytest.mark.slow
 def test_run_passes_the_settings_on(tmp_path):
     flags = ["--fail-after", " 90 ", "--checks", "Debug", "--report-dir", tmp_path]
-    show = "from safecoll._config import settings as s; print(s.fail_after, s.checks, s.report_dir)"
+    show = "from safecoll._core.settings import settings as s\n"
+    show += "print(s.fail_after, s.checks, s.report_dir)"
     command = [sys.executable, "-m", "safecoll", "run"]
     assert programs.run([*command, *flags, sys.executable, "-c", show]).endswith(
         f"90.0 debug {tmp_path}\n"

@@ -8,7 +8,7 @@ import torch.distributed as torch_dist
 from torch import ones
 
 import safecoll as dist
-from safecoll._checks.monitor import session
+from safecoll._checks import session
 from tests import interruptions
 from tests.ranks import on_ranks, record_log
 
@@ -68,7 +68,9 @@ def test_both_are_counted_and_give_no_alarm(rank, join, pair, in_a_thread):
             goes_on = all(work.wait() for work in [each(*groups, rank) for each in PAIRS[pair]])
         else:
             goes_on = interleave(*PAIRS[pair], (*groups, rank), place, in_a_thread)
-        counts = [interruptions.counted(session.ledger_of(group, "cpu")) for group in groups]
+        counts = [
+            interruptions.counted(session.observer_of(group, "cpu").call_log) for group in groups
+        ]
         assert sum(counts) == 2 and not lines, place
         goes_on = dist.functional.broadcast(goes_on, 0)
         for group in groups:

@@ -5,7 +5,8 @@ import logging
 import pytest
 
 from benchmarks.many_ranks import GRADIENTS, Simulation
-from safecoll._checks.monitor.pace import Pace
+from safecoll._checks.exchange.pace import Pace
+from safecoll._checks.record.events import Receipt
 from safecoll._checks.record.fingerprint import Fingerprint
 from tests.ranks import on_ranks, record_log
 
@@ -35,10 +36,10 @@ def test_the_report_is_short_at_1024_ranks(join):
         lambda r: GRADIENTS._replace(numel=r % 40, shape=(r % 40,)) if r % 2 else GRADIENTS
     )
     assert delay < 10
-    [report] = {str(ledger.error) for ledger in simulation.ledgers}
+    [report] = {str(call_log.error) for call_log in simulation.call_logs}
     assert len(report.splitlines()) < 25 and max(map(len, report.splitlines())) < 200
     assert "ranks 0,2,4,6,8,10,... (512 ranks)" in report
-    error = simulation.ledgers[7].error
+    error = simulation.call_logs[7].error
     assert len(error.calls) == 1024 and error.report["suspects"] == list(range(1, 1024, 2))
 
 
@@ -46,32 +47,34 @@ def test_the_report_is_short_at_1024_ranks(join):
 def test_a_stall_is_repeated_at_growing_intervals_until_it_ends(join):
     lines, simulation = record_log(), Simulation(8)
     simulation.work(2)
-    for ledger in simulation.ledgers[3:]:
-        ledger.record(Fingerprint("barrier"), None, [0])
+    for observer in simulation.observers[3:]:
+        observer.record(Fingerprint("barrier"), Receipt())
     minutes = []
     while simulation.now < 1000:
         simulation.tick()
         minutes += [round(simulation.now / 60)] * (len(lines) - len(minutes))
     assert minutes == [1, 3, 7, 15]
     assert all("ranks 3-7  barrier, #9 of the default group, for ranks 0-2" in x for x in lines)
-    for ledger in simulation.ledgers[:3]:
-        ledger.record(Fingerprint("barrier"), None, [0])
+    for observer in simulation.observers[:3]:
+        observer.record(Fingerprint("barrier"), Receipt())
     for _ in range(400):
         simulation.tick()
     assert len(lines) == 5 and "the stall has ended" in lines[-1]
-    assert not any(ledger.error for ledger in simulation.ledgers)
+    assert not any(call_log.error for call_log in simulation.call_logs)
 
 
 @on_ranks(1)
 def test_another_rank_concludes_if_the_opener_dies(join):
     logging.getLogger("safecoll").setLevel(logging.CRITICAL)
     simulation = Simulation(8)
-    for rank, ledger in enumerate(simulation.ledgers):
-        simulation.record_as_familiar(ledger, Fingerprint("barrier") if rank == 0 else GRADIENTS)
+    for rank, observer in enumerate(simulation.observers):
+        simulation.record_as_familiar(observer, Fingerprint("barrier") if rank == 0 else GRADIENTS)
     while not (busy := [each for each in simulation.watchdogs if each.inquiries.current]):
         simulation.tick()
     opener = busy[0].inquiries.current.opener
     del simulation.watchdogs[opener]
     while simulation.now < 10:
         simulation.tick()
-    assert [not ledger.error for ledger in simulation.ledgers] == [r == opener for r in range(8)]
+    assert [not call_log.error for call_log in simulation.call_logs] == [
+        r == opener for r in range(8)
+    ]

@@ -17,14 +17,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 import safecoll as dist
-from safecoll._checks.monitor import session
+from safecoll._checks import session
 from safecoll._torch import stores
 from tests.programs import torchrun
 from tests.ranks import on_ranks, record_log, tcp_store
 
 
 def counts():
-    return sorted(group.ledger.count for group in session.current.watchdog.groups)
+    return sorted(group.call_log.count for group in session.current.registry.groups)
 
 
 def ddp_with_join(rank, size):

@@ -17,7 +17,8 @@ import torch.distributed as torch_dist
 from torch import ones
 
 import safecoll as dist
-from safecoll._checks.monitor import comparison, running, session, store
+from safecoll._checks import session, times
+from safecoll._checks.record.events import Receipt
 from safecoll._checks.record.fingerprint import Fingerprint
 from safecoll._torch import stores
 from tests.ranks import eventually, on_ranks, record_log, tcp_store
@@ -87,7 +88,7 @@ def test_a_store_that_stops_and_goes_on(rank, join, tmp_path):
         tcp_store(0, tmp_path)
         time.sleep(30)
         os._exit(0)
-    lines, running.REQUEST_SECONDS, store.REQUEST_SECONDS = record_log(), 0.5, 0.5
+    lines, times.REQUEST = record_log(), 0.5
     dist.configure(checks="strict")
     join(store=tcp_store(1, tmp_path), hosts=2)
     try:
@@ -113,7 +114,7 @@ def test_a_store_that_stops_and_goes_on(rank, join, tmp_path):
 @pytest.mark.parametrize("fault", ["raises", "hangs"])
 @on_ranks(1)
 def test_checks_that_cannot_start(join, checks, fault):
-    lines, running._STARTING_SECONDS = record_log(), 0.2
+    lines, times.JOINING_THE_STORE = record_log(), 0.2
     join(init=torch_dist.init_process_group)
     dist.configure(checks=checks)
     broken = mock.Mock()
@@ -177,11 +178,11 @@ def test_a_call_that_is_taken_back_after_a_peer_has_seen_it(rank, join):
     join()
     dist.barrier()
     if rank == 0:  # As when a backend rejects a call for a reason that nobody could foresee.
-        ledger = session.ledger_of(dist.group.WORLD, "cpu")
+        observer = session.observer_of(dist.group.WORLD, "cpu")
         with mock.patch.object(session.current.watchdog, "step"):  # It answers only afterwards.
-            ledger.record(Fingerprint("gather"), None, receipt := [0])
-            eventually(lambda: ledger.call_on_the_board(1, 2))
-            ledger.retract(receipt)
+            observer.record(Fingerprint("gather"), receipt := Receipt())
+            eventually(lambda: observer.call_log.call_on_the_board(1, 2))
+            observer.call_log.retract(receipt.ticket)
     else:
         time.sleep(0.2)
     dist.all_reduce(total := ones(1))
@@ -191,15 +192,15 @@ def test_a_call_that_is_taken_back_after_a_peer_has_seen_it(rank, join):
 
 @on_ranks(2)
 def test_a_peer_that_did_not_answer_is_trusted_again(rank, join, tmp_path):
-    lines, comparison._FIRST_DISTRUST_SECONDS = record_log(), 0.5
+    lines, times.FIRST_DISTRUST = record_log(), 0.5
     dist.configure(checks="strict")
     join(hosts=2)
     dist.barrier()
     if rank:  # It publishes a call that it never makes, and is silent when asked about it.
-        ledger = session.ledger_of(dist.group.WORLD, "cpu")
+        observer = session.observer_of(dist.group.WORLD, "cpu")
         with mock.patch.object(session.current.watchdog, "step"):
-            ledger.record(Fingerprint("gather"), None, receipt := [0])
-            ledger.retract(receipt)
+            observer.record(Fingerprint("gather"), receipt := Receipt())
+            observer.call_log.retract(receipt.ticket)
             (tmp_path / "silent").touch()
             eventually((tmp_path / "doubted").exists)
     else:
@@ -222,7 +223,7 @@ def test_a_restart_after_only_one_rank_had_started_its_checks(rank, join, tmp_pa
     shared, lines = tcp_store(rank, tmp_path), record_log()
     if rank == 0:  # Rank 0's process before the restart.
         if not (earlier := os.fork()):
-            from safecoll._checks.monitor import rounds
+            from safecoll._checks.exchange import rounds
 
             rounds.join(tcp_store(1, tmp_path), 0)
             os._exit(0)

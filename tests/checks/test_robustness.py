@@ -17,7 +17,8 @@ import torch.distributed as torch_dist
 from torch import ones
 
 import safecoll as dist
-from safecoll._checks.monitor import session
+from safecoll._checks import session
+from safecoll._checks.record.events import Receipt
 from tests.programs import python
 from tests.ranks import eventually, on_ranks, record_log, tcp_store
 
@@ -44,7 +45,7 @@ def test_off_leaves_no_hook_thread_or_file(join, tmp_path):
         dist.watch()
         dist.all_reduce(ones(1))
         assert traces(tmp_path) == (True,) * 3
-        assert [group.ledger.count for group in session.current.watchdog.groups] == [1]
+        assert [group.call_log.count for group in session.current.registry.groups] == [1]
         end()
         assert traces(tmp_path) == (False,) * 3
 
@@ -119,10 +120,13 @@ def test_what_a_peer_publishes_is_only_data(rank, join, tmp_path):
     dist.configure(checks="strict")
     join(hosts=2)
     dist.barrier()
-    ledger, store = session.ledger_of(dist.group.WORLD, "cpu"), session.current.channel.store
+    call_log, store = (
+        session.observer_of(dist.group.WORLD, "cpu").call_log,
+        session.current.channel.store,
+    )
     junk = pickle.dumps(Marker(str(tmp_path / "unpickled")))
     if rank == 0:
-        store.put(f"{ledger.key}/strict/2", junk)
+        store.put(f"{call_log.key}/strict/2", junk)
         store.put("inquiry/0", zlib.compress(junk))
     assert "could not use what a peer published" in eventually(lambda: lines)[0]
     for _ in range(3):
@@ -153,8 +157,8 @@ def test_a_rank_in_a_round_left_over_from_before_a_restart_raises_nothing(rank, 
     join(hosts=2)
     dist.barrier()
     if rank:  # What it left in the store is now all that remains of rank 1 in this round.
-        ledger = session.ledger_of(dist.group.WORLD, "cpu")
-        ledger.record(ledger.event_at(1).fingerprint, None, [0])
+        observer = session.observer_of(dist.group.WORLD, "cpu")
+        observer.record(observer.call_log.event_at(1).fingerprint, Receipt())
         session.stop()
         (tmp_path / "stopped").touch()
     eventually((tmp_path / "stopped").exists)
@@ -165,7 +169,7 @@ def test_a_rank_in_a_round_left_over_from_before_a_restart_raises_nothing(rank, 
 @pytest.mark.parametrize(
     ("setting", "words"),
     [
-        ({"checks": "yes"}, "on, strict, off, debug"),
+        ({"checks": "yes"}, "on, warn, strict, debug, off"),
         ({"stall_after": 0}, "above 0"),
         ({"stall_after": 10**400}, "out of range"),
         ({"fail_after": -(10**5000)}, "out of range"),

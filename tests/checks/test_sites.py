@@ -6,7 +6,7 @@ import torch
 import torch.distributed as torch_dist
 
 import safecoll as dist
-from safecoll._communicator import communicator_of
+from safecoll._core.communicator import communicator_of
 from tests.ranks import on_ranks
 
 PACKAGE = """
@@ -24,11 +24,11 @@ def deep(depth, function, *arguments):
 @on_ranks(1)
 def test_calls_through_a_package_from_several_lines_and_depths():
     exec(compile(PACKAGE, "/site-packages/trainer.py", "exec"), package := {})
-    ledger, tensor = communicator_of(dist.group.WORLD, "cpu").ledger, torch.ones(1)
+    call_log, tensor = communicator_of(dist.group.WORLD, "cpu").observer.call_log, torch.ones(1)
 
     def assert_came_from_the_line_above(via):
         line = sys._getframe(1).f_lineno - 1
-        site = str(ledger.event_at(ledger.count).site)
+        site = str(call_log.event_at(call_log.count).site)
         assert site.startswith(f"test_sites.py:{line} in ") and f"via trainer.py:{via}" in site
 
     for _ in range(3):

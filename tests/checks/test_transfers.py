@@ -10,7 +10,7 @@ import torch.distributed as torch_dist
 from torch import ones, zeros
 
 import safecoll as dist
-from safecoll._checks.monitor import policy
+from safecoll._faults import stop
 from tests import job
 from tests.ranks import eventually, on_ranks, record_log
 
@@ -253,7 +253,7 @@ GROUPS = {
 @pytest.mark.parametrize("fault", GROUPS)
 @on_ranks(3)
 def test_new_groups_that_differ(rank, join, fault):
-    lines, policy.GRACE_SECONDS = record_log(), 60
+    lines, stop.GRACE_SECONDS = record_log(), 60
     join()
     time.sleep(0.3 * (rank == 2))
     if rank < 2:  # They may never return, and then their processes would be ended.

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as torch_dist
 
 import safecoll
-from safecoll._communicator import communicator_of
+from safecoll._core.communicator import communicator_of
 from safecoll.testing._rank import SHARED_GPU
 from tests import ranks
 
@@ -62,15 +62,15 @@ def take(path):
     safecoll.configure(nccl=path)
     warm_up()
     is_torchs = went_through_torch(safecoll.all_reduce, torch.zeros(1, device="cuda"))
-    assert is_torchs == (path == "torch"), detour()
+    assert is_torchs == (path == "torch"), why_not_direct()
 
 
 def transport(group=None):
     return communicator_of(group or torch_dist.group.WORLD, "cuda").transport
 
 
-def detour(group=None):
-    return transport(group).detour
+def why_not_direct(group=None):
+    return transport(group).why_not_direct
 
 
 def went_through_torch(call, *args, **kwargs):

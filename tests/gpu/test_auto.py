@@ -10,10 +10,9 @@ import torch.distributed as torch_dist
 
 import safecoll
 import safecoll as dist
-from safecoll._backends import libnccl as binding
+from safecoll._nccl import libnccl as binding
 from safecoll._torch import groups
 from tests.gpu.gpus import (
-    detour,
     needs_a_gpu,
     needs_the_direct_path,
     needs_the_doubles,
@@ -22,6 +21,7 @@ from tests.gpu.gpus import (
     take,
     warm_up,
     went_through_torch,
+    why_not_direct,
 )
 from tests.nccl.doubles import libnccl
 from tests.ranks import record_log
@@ -63,7 +63,7 @@ def test_what_the_user_has_asked_of_torch(join, variable, value, reason):
     join()
     warm_up()
     assert goes_direct() == (reason is None)
-    assert reason is None or reason in detour()
+    assert reason is None or reason in why_not_direct()
     take("direct")
 
 
@@ -72,7 +72,7 @@ def test_it_needs_the_checks(join):
     join()
     warm_up()
     dist.configure(checks="off")
-    assert not goes_direct() and "checks are not running" in detour()
+    assert not goes_direct() and "checks are not running" in why_not_direct()
     dist.configure(checks="on")
     dist.watch()
     warm_up()
@@ -90,7 +90,7 @@ def test_a_profiler_and_a_capture_see_the_call(join):
     assert goes_direct()
     with torch.cuda.graph(graph):
         dist.all_reduce(value)
-        assert "captured" in detour()
+        assert "captured" in why_not_direct()
     assert goes_direct()
 
 

@@ -15,9 +15,8 @@ import torch
 import torch.distributed as torch_dist
 
 import safecoll as dist
-from safecoll._backends import deadline, standby
-from safecoll._checks.monitor import policy
-from safecoll._checks.record import marks
+from safecoll._faults import stop
+from safecoll._nccl import deadline, marks, standby
 from safecoll._torch import groups, nccl
 from tests import job
 from tests.gpu import gpus
@@ -50,7 +49,7 @@ def start(join, path="auto", seconds=TIMEOUT):
 
 
 def reduce_directly(tensor):
-    assert not went_through_torch(dist.all_reduce, tensor), gpus.detour()
+    assert not went_through_torch(dist.all_reduce, tensor), gpus.why_not_direct()
 
 
 def tracks():
@@ -145,7 +144,7 @@ def test_a_stuck_rank_that_holds_the_gil_is_ended_from_outside(then):
 @on_gpus(2)
 def test_a_process_that_must_not_be_killed_gets_the_error_in_its_next_call(rank, join, mode):
     os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = mode
-    policy.GRACE_SECONDS, lines = 1.2, record_log()
+    stop.GRACE_SECONDS, lines = 1.2, record_log()
     start(join, "direct", seconds=1)
     if rank == 0:
         reduce_directly(value := ones(1))
@@ -178,7 +177,7 @@ def test_the_timeout_that_a_group_was_made_with(rank, join):
 @contextlib.contextmanager
 def healthy(join, **options):
     """Any wrong stop comes soon, and ends the process."""
-    policy.GRACE_SECONDS, lines = 1.1, record_log()
+    stop.GRACE_SECONDS, lines = 1.1, record_log()
     start(join, **options)
     yield
     dist.all_reduce(total := ones(1))
@@ -218,7 +217,7 @@ def test_python_may_be_blocked_for_any_time_just_after_a_call(rank, join, block)
 
 @on_gpus(2)
 def test_a_timeout_that_was_extended_before_the_first_safecoll_call(rank, join):
-    policy.GRACE_SECONDS, lines = 1.1, record_log()
+    stop.GRACE_SECONDS, lines = 1.1, record_log()
     join()
     torch_dist.all_reduce(value := ones(1))
     torch.cuda.synchronize()

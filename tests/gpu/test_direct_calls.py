@@ -15,10 +15,9 @@ import torch.distributed as torch_dist
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import safecoll as dist
-from safecoll._checks.monitor import session
+from safecoll._checks import session
 from safecoll._torch import groups, nccl
 from tests.gpu.gpus import (
-    detour,
     needs_a_gpu,
     needs_the_direct_path,
     needs_the_doubles,
@@ -27,6 +26,7 @@ from tests.gpu.gpus import (
     take,
     transport,
     went_through_torch,
+    why_not_direct,
 )
 from tests.nccl import wheel
 from tests.nccl.doubles import libnccl
@@ -303,11 +303,11 @@ def test_a_call_is_sent_whole_or_not_at_all_wherever_a_signal_falls(rank, join, 
         "gather": (lambda: dist.gather(outputs[0], outputs), 2),
         "uneven all_gather": (lambda: dist.all_gather(uneven, uneven[0]), 3),
     }[name]
-    ledger, interrupted = session.ledger_of(dist.group.WORLD, "cuda"), 0
+    call_log, interrupted = session.observer_of(dist.group.WORLD, "cuda").call_log, 0
     signal.signal(signal.SIGALRM, handler)
     with recording() as double:
         for step in () if rank else range(3000):
-            before = ledger.count
+            before = call_log.count
             try:
                 is_armed = True
                 signal.setitimer(signal.ITIMER_REAL, (1 + step % 150) * 1e-6)
@@ -317,7 +317,7 @@ def test_a_call_is_sent_whole_or_not_at_all_wherever_a_signal_falls(rank, join, 
                 is_armed, interrupted = False, interrupted + 1
             signal.setitimer(signal.ITIMER_REAL, 0)
             assert double.variable("depth", c_int).value == 0
-            assert len(double.records()) == parts * (ledger.count - before)
+            assert len(double.records()) == parts * (call_log.count - before)
             torch.cuda.synchronize()
             assert not any(track.oldest() for track in transport()._deadline.tracks.values())
     assert rank or interrupted > 50
@@ -349,7 +349,7 @@ def test_a_declined_call_with_out_still_reduces_its_input(join):
     for out in (ones(2), ones(2, 2)[:, 0]):
         group = dist.new_group()
         dist.all_reduce(ones(2) * 3, group=group, out=out)
-        assert out.tolist() == [3, 3] and "no communicator in use yet" in detour(group)
+        assert out.tolist() == [3, 3] and "no communicator in use yet" in why_not_direct(group)
     assert not went_through_torch(dist.all_reduce, ones(1))
     dist.configure(nccl="torch")
     assert went_through_torch(dist.all_reduce, ones(1))

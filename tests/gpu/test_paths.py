@@ -12,7 +12,6 @@ from safecoll import ReduceOp
 from tests import interruptions
 from tests.gpu.gpus import (
     VISIBLE,
-    detour,
     needs_a_gpu,
     needs_the_direct_path,
     needs_the_doubles,
@@ -21,6 +20,7 @@ from tests.gpu.gpus import (
     ones,
     take,
     went_through_torch,
+    why_not_direct,
 )
 from tests.nccl.doubles import libnccl
 from tests.programs import run
@@ -144,7 +144,7 @@ def test_detail_goes_through_torch(join):
     x = ones(1)
     dist.all_reduce(x)
     dist.all_reduce(x)
-    assert x.item() == 4 and "DETAIL" in detour()
+    assert x.item() == 4 and "DETAIL" in why_not_direct()
 
 
 @on_both_paths

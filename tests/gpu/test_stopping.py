@@ -14,7 +14,7 @@ import torch
 import torch.distributed as torch_dist
 
 import safecoll as dist
-from safecoll._checks.monitor import policy
+from safecoll._faults import stop
 from tests import job
 from tests.gpu import gpus
 from tests.gpu.gpus import needs_a_gpu, needs_the_doubles, on_both_paths, on_gpus, ones, take
@@ -47,7 +47,7 @@ def first_rank_does(rank, join, path, action):
     if action == "read":
         print("went on with", value.tolist())
     elif action == "work":
-        time.sleep(policy.GRACE_SECONDS + 3)
+        time.sleep(stop.GRACE_SECONDS + 3)
         print("has saved what the host had")
     elif action == "destroy":
         time.sleep(3)
@@ -109,7 +109,7 @@ def test_peers_finish_the_report_of_a_rank_that_holds_the_gil():
 @on_gpus(2)
 def test_a_process_that_must_not_be_killed_is_not_aborted_until_it_is_told(rank, join, setting):
     os.environ.update([f"TORCH_NCCL_{setting}".split("=")])
-    policy.GRACE_SECONDS, lines = 1.2, record_log()
+    stop.GRACE_SECONDS, lines = 1.2, record_log()
     join()
     take("torch")
     value = ones(2 + rank)
@@ -166,7 +166,7 @@ def saves_after_a_loss(rank, join, path):
     if rank:
         raise KeyError("label")
     dist.all_reduce(value)
-    hold_still(int(1e6 * (policy.GRACE_SECONDS + 4)))
+    hold_still(int(1e6 * (stop.GRACE_SECONDS + 4)))
     print("has saved", flush=True)
     dist.barrier()
 
@@ -219,7 +219,7 @@ def restarts(rank, join, folder):
                 dist.all_reduce(value)
                 time.sleep(3)
             torch_dist.distributed_c10d._abort_process_group()
-    time.sleep(policy.GRACE_SECONDS)
+    time.sleep(stop.GRACE_SECONDS)
     dist.all_reduce(value)
     assert value.tolist() == [2, 2]
 

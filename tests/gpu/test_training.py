@@ -11,8 +11,8 @@ from torch.distributed.algorithms import Join
 from torch.nn.parallel import DistributedDataParallel
 
 import safecoll as dist
-from safecoll._checks.record import site
-from safecoll._communicator import communicator_of
+from safecoll._core.communicator import communicator_of
+from safecoll._faults import site
 from tests.gpu.gpus import needs_a_gpu, on_both_paths, on_gpus, ones, take
 from tests.ranks import record_log
 
@@ -72,12 +72,15 @@ def test_join_pairs_a_python_call_with_ddps_own(rank, join, path):
 @on_gpus(1)
 def test_calls_on_autograds_thread_name_the_line_of_their_backward(join):
     def assert_came_from_the_line_above():
-        line = str(ledger.event_at(ledger.count).site)
+        line = str(call_log.event_at(call_log.count).site)
         assert line.startswith(f"test_training.py:{sys._getframe(1).f_lineno - 1} in "), line
 
     join()
     model, batch = DistributedDataParallel(torch.nn.Linear(4, 2).cuda()), torch.ones(4).cuda()
-    ledger, like_the_bucket = communicator_of(dist.group.WORLD, "cuda").ledger, ones(10)
+    call_log, like_the_bucket = (
+        communicator_of(dist.group.WORLD, "cuda").observer.call_log,
+        ones(10),
+    )
     for step in range(4):
         with mock.patch.object(site, "of_caller", wraps=site.of_caller) as walk:
             model(batch).sum().backward()

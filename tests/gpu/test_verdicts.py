@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import safecoll as dist
-from safecoll._checks.detectors.report import name_ranks
+from safecoll._faults.text import name_ranks
 from tests import job
 from tests.gpu import gpus
 from tests.gpu.gpus import keep_busy, needs_a_gpu, on_both_paths, on_gpus, ones, take

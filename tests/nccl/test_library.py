@@ -6,8 +6,8 @@ import re
 import pytest
 import torch
 
-from safecoll._backends import libnccl
-from safecoll._buffers.layout import WIRE_DTYPES
+from safecoll._core.buffers.layout import WIRE_DTYPES
+from safecoll._nccl import libnccl
 from safecoll._torch import nccl
 from tests.nccl import wheel
 from tests.nccl.wheel import DTYPE_NAMES, OP_NAMES

@@ -10,7 +10,7 @@ import torch
 from torch import nn, ones
 
 import safecoll as dist
-from safecoll._checks.monitor import session
+from safecoll._checks import session
 from tests.ranks import on_ranks, subgroup
 from tests.replicas import models
 
@@ -26,7 +26,7 @@ def report_of(value, **options):
 
 
 def calls_made():
-    return sum(e.count for e in session.current.watchdog.ledgers if not e.has_optional_calls)
+    return sum(e.count for e in session.current.registry.call_logs if not e.has_optional_calls)
 
 
 @on_ranks(3)

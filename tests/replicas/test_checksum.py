@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-from safecoll._buffers import checksum
+from safecoll._core.buffers import checksum
 
 DTYPES = [torch.bool, torch.uint8, torch.int16, torch.bfloat16, torch.float16, torch.float32]
 DTYPES += [torch.float8_e4m3fn, torch.int64, torch.float64, torch.complex64, torch.complex128]

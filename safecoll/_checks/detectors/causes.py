@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from safecoll._checks.detectors.evidence import Call, Statement, Step
-from safecoll._checks.detectors.report import name_ranks
+from safecoll._checks.detectors.evidence import PastCall, Statement
 from safecoll._checks.record.blocks import Block
+from safecoll._checks.record.events import Call
+from safecoll._faults.text import name_ranks
 
 _CONDITION = "look for a collective under a condition that differs by rank, such as `if rank == 0`."
 _LOCKSTEP = "safecoll.in_lockstep(loader), or safecoll.any_rank(should_stop)."
@@ -49,15 +50,21 @@ _OF_DATA["numel"] = _OF_DATA["uneven"] = _OF_DATA["shape"]
 
 
 class Cause(NamedTuple):
-    """`{}` in the text stands for the odd ranks. Between equal sides, more weight decides."""
+    """Why ranks disagree. Between equal sides, the one whose cause has more weight is odd."""
 
     text: str | None = None
     remedy: str | None = None
     weight: int = 0
+    # Whether the text says what the odd ranks did, and so follows their name.
+    is_about_ranks: bool = False
+
+
+def _they(did: str, remedy: str, weight: int = 0) -> Cause:
+    return Cause(did, remedy, weight, is_about_ranks=True)
 
 
 _FLOW = Cause("control flow differs by rank, since the ranks are on different lines.", _CONDITION)
-_EXTRA = Cause("{} made an extra call, which the other ranks did not.", _CONDITION)
+_EXTRA = _they("made an extra call, which the other ranks did not.", _CONDITION)
 
 
 def find(
@@ -84,23 +91,26 @@ def find(
     if len(sides[-1]) == len(sides[-2]):
         reverse = cause_of(sides[-1], odd)
         if cause.weight == reverse.weight:
-            return sorted(calls), _FLOW if "{}" in f"{cause.text}{reverse.text}" else cause
+            blames_a_side = cause.is_about_ranks or reverse.is_about_ranks
+            return sorted(calls), _FLOW if blames_a_side else cause
         if cause.weight < reverse.weight:
             odd, cause = list(sides[-1]), reverse
-    return odd, cause._replace(text=cause.text and cause.text.replace("{}", name_ranks(odd), 1))
+    if cause.is_about_ranks:
+        cause = cause._replace(text=f"{name_ranks(odd)} {cause.text}")
+    return odd, cause
 
 
 def of_data(field: str) -> Cause:
     return Cause(*_OF_DATA.get(field, ()))
 
 
-def _history_of(side: Sequence[int], statements: Mapping[int, Statement]) -> list[Step]:
+def _history_of(side: Sequence[int], statements: Mapping[int, Statement]) -> list[PastCall]:
     told = (statements[rank].history for rank in side if rank in statements)
     history = next(filter(None, told), None)
     return [history.steps[index] for index in history.order] if history else []
 
 
-def _from_histories(odd: list[Step], usual: list[Step], field: str) -> Cause:
+def _from_histories(odd: list[PastCall], usual: list[PastCall], field: str) -> Cause:
     length = min(len(odd), len(usual))
     odd, usual = odd[-length:], usual[-length:]
     ours, theirs = odd[-1], usual[-1]
@@ -123,10 +133,10 @@ def _from_histories(odd: list[Step], usual: list[Step], field: str) -> Cause:
     return _of_control_flow(odd[:at], odd[at], usual[at])
 
 
-def _of_control_flow(past: list[Step], ours: Step, theirs: Step) -> Cause:
+def _of_control_flow(past: list[PastCall], ours: PastCall, theirs: PastCall) -> Cause:
     """From the odd rank's past calls, its call where the lines part, and the others'."""
     if _are_branches(ours, theirs):
-        return Cause("{} took another branch.", _CONDITION)
+        return _they("took another branch.", _CONDITION)
     own_loops, their_loops = _loops(ours), _loops(theirs)
     earlier = _loops(past[-1]) if past else set()
     own_last, their_last = (
@@ -140,12 +150,12 @@ def _of_control_flow(past: list[Step], ours: Step, theirs: Step) -> Cause:
         if is_conditional and own_loops & their_loops:
             return _FLOW  # Or the others have begun an inner loop again.
         if _comes_before(past[-1], theirs):
-            return Cause("{} skipped this call, or left the loop before it.", _TOGETHER, 2)
+            return _they("skipped this call, or left the loop before it.", _TOGETHER, 2)
         file, _, number = min(left, key=lambda loop: loop.start.number).start
         why = "(fewer batches, or a stop decided on one rank)"
-        return Cause(f"{{}} left the loop at {file}:{number} early {why}.", _LOCKSTEP, 2)
+        return _they(f"left the loop at {file}:{number} early {why}.", _LOCKSTEP, 2)
     if (own_loops & earlier) - their_loops and own_last >= 0:
-        return Cause("{} stayed in a loop that the other ranks had left.", _LOCKSTEP)
+        return _they("stayed in a loop that the other ranks had left.", _LOCKSTEP)
     if own_last < 0 and their_last < 0 and not (own_loops & earlier) - their_loops:
         if _comes_before(ours, theirs):
             return extra
@@ -156,20 +166,20 @@ def _of_control_flow(past: list[Step], ours: Step, theirs: Step) -> Cause:
     return extra if their_loops & earlier <= own_loops else _FLOW
 
 
-def _skipped(step: Step, weight: int) -> Cause:
-    what = "a backward pass" if step.site.endswith("backward") else f"the call at {step.site}"
-    return Cause(f"{{}} skipped {what}.", _TOGETHER, weight)
+def _skipped(step: PastCall, weight: int) -> Cause:
+    what = "a backward pass" if step.site.is_in_a_backward_pass else f"the call at {step.site}"
+    return _they(f"skipped {what}.", _TOGETHER, weight)
 
 
-def _is_alike(step: Step, other: Step) -> bool:
+def _is_alike(step: PastCall, other: PastCall) -> bool:
     return (step.site, step.path) == (other.site, other.path)
 
 
-def _loops(step: Step) -> set[Block]:
+def _loops(step: PastCall) -> set[Block]:
     return {block for block in step.blocks if block.kind == "loop"}
 
 
-def _are_branches(step: Step, other: Step) -> bool:
+def _are_branches(step: PastCall, other: PastCall) -> bool:
     """Whether they are on the two sides of one `if`."""
     return any(
         block._replace(kind="else" if block.kind == "then" else "then") in other.blocks
@@ -178,7 +188,7 @@ def _are_branches(step: Step, other: Step) -> bool:
     )
 
 
-def _comes_before(step: Step, other: Step) -> bool:
+def _comes_before(step: PastCall, other: PastCall) -> bool:
     """By the outermost function in which their lines differ."""
     for line, theirs in zip(reversed(step.path), reversed(other.path), strict=False):
         if line != theirs:

@@ -2,15 +2,24 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from safecoll._checks.detectors.graph import Graph, Node, rows_of
-from safecoll._checks.detectors.report import Report, section, table
-from safecoll._checks.record.events import to_ranges
+from safecoll._faults.ranges import to_ranges
+from safecoll._faults.report import Report
+from safecoll._faults.text import section, table
 
 _MAX_CYCLE = 8
 
 
-def detect(graph: Graph) -> tuple[Report, float] | None:
-    """Also returns for how many seconds it has lasted."""
+class Deadlock(NamedTuple):
+    """Its report, and for how long it has lasted."""
+
+    report: Report
+    seconds: float
+
+
+def detect(graph: Graph) -> Deadlock | None:
 
     def is_proven(node: Node) -> bool:
         edges = graph.edges_of([node])
@@ -34,7 +43,8 @@ def detect(graph: Graph) -> tuple[Report, float] | None:
     ]
     keys = tuple(sorted({edge.need.key for edge in graph.edges_of(knot) if edge.need}))
     ranks = to_ranges(sorted({node.rank for node in knot}))
-    return Report("deadlock", "\n".join(lines), ranks, suspects, keys), seconds
+    report = Report("deadlock", "\n".join(lines), ranks, suspects, is_fatal=True, keys=keys)
+    return Deadlock(report, seconds)
 
 
 def _with_a_callback_to_come(graph: Graph, knot: set[Node]) -> set[Node]:
@@ -55,6 +65,6 @@ def cycle_in(graph: Graph, core: set[Node]) -> str:
         visited[node] = len(visited)
         node = next(n for edge in graph.edges_of([node]) for n in edge.lack.nodes if n in core)
     ranks = [*map(str, dict.fromkeys(each.rank for each in list(visited)[visited[node] :]))]
-    return "rank " + " -> ".join(
-        [*ranks[:_MAX_CYCLE], *["..."][: len(ranks) > _MAX_CYCLE], ranks[0]]
-    )
+    if len(ranks) > _MAX_CYCLE:
+        ranks[_MAX_CYCLE:] = ["..."]
+    return "rank " + " -> ".join([*ranks, ranks[0]])

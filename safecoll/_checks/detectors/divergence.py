@@ -4,50 +4,52 @@ from __future__ import annotations
 
 import collections
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
-from safecoll._checks.detectors.evidence import EVERY_GROUP, Answer
-from safecoll._checks.detectors.report import Report, minority_of, name_ranks
-from safecoll._checks.record.events import to_ranges
+from safecoll._faults.ranges import to_ranges
+from safecoll._faults.report import EVERY_GROUP, Report
+from safecoll._faults.text import REMEDY_FOR_DIVERGENCE, differing_names, minority_of, name_ranks
 
-MAX_NAMES = 10
-REMEDY = (
-    "Try: look for an update on only some ranks, or from values that are not reduced; and call "
-    "the DDP wrapper, not its module."
-)
+
+class Checksums(NamedTuple):
+    """A rank's, after the step in question."""
+
+    total: int
+    # Each parameter's. In a large group, a rank that has seen no difference leaves them out.
+    parts: tuple[int, ...] = ()
+    # The line of the step, and the last step that agreed. They are unknown for a rank that is gone.
+    site: str | None = None
+    last_agreed: int = 0
 
 
 def detect(
-    title: str, names: Sequence[str], step: int, answers: Mapping[int, Answer]
+    title: str, names: Sequence[str], step: int, answers: Mapping[int, Checksums]
 ) -> Report | None:
-    """An answer's numbers are the last step that agreed, the whole's checksum, and each part's."""
-    totals = {rank: answer.numbers[1] for rank, answer in answers.items()}
+    totals = {rank: answer.total for rank, answer in answers.items()}
     if len(set(totals.values())) < 2:
         return None
-    parts = {totals[rank]: each.numbers[2:] for rank, each in answers.items() if each.numbers[2:]}
-    told = {rank: parts[total] for rank, total in totals.items() if total in parts}
-    rows = {
-        index: name_ranks(minority_of({rank: each[index] for rank, each in told.items()}))
-        for index in range(len(names))
+    parts = {answer.total: answer.parts for answer in answers.values() if answer.parts}
+    known = {rank: parts[total] for rank, total in totals.items() if total in parts}
+    rows = [
+        (name, name_ranks(minority_of({rank: each[index] for rank, each in known.items()})))
+        for index, name in enumerate(names)
         if len({each[index] for each in parts.values()}) > 1
-    }
-    agreed = min(answer.numbers[0] for answer in answers.values() if answer.texts)
-    sites = collections.Counter(text for answer in answers.values() for text in answer.texts)
+    ]
+    present = [answer for answer in answers.values() if answer.site is not None]
+    agreed = min(answer.last_agreed for answer in present)
+    [(site, _)] = collections.Counter(answer.site for answer in present).most_common(1)
     lines = [
         f"replicas differ after optimizer step {step}, on {title} ({name_ranks(answers)})",
-        *listed([(names[index], ranks) for index, ranks in rows.items()], len(rows), len(names)),
-        f"The step: {sites.most_common(1)[0][0]}",
+        *differing_names(rows, len(rows), len(names)),
+        f"The step: {site}",
         f"Last agreed: step {agreed}" if agreed else "Last agreed: none",
-        REMEDY,
+        REMEDY_FOR_DIVERGENCE,
     ]
-    ranks = to_ranges(sorted(answers))
-    return Report("divergence", "\n".join(lines), ranks, minority_of(totals), (EVERY_GROUP,))
-
-
-def listed(rows: Sequence[tuple[str, str]], count: int, total: int) -> list[str]:
-    """Names, each with what is wrong with it. `count` of the `total` differ."""
-    shown = [
-        (name if len(name) <= 80 else f"...{name[-77:]}", text) for name, text in rows[:MAX_NAMES]
-    ]
-    width = max((len(name) for name, _ in shown), default=0)
-    more = [f"  and more: {count} of {total} differ"] * (max(count, len(rows)) > len(shown))
-    return [*(f"  {name.ljust(width)}  {text}" for name, text in shown), *more]
+    return Report(
+        kind="divergence",
+        text="\n".join(lines),
+        ranks=to_ranges(sorted(answers)),
+        suspects=minority_of(totals),
+        is_fatal=True,
+        keys=(EVERY_GROUP,),
+    )

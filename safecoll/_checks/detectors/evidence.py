@@ -6,17 +6,14 @@ from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
 from safecoll._checks.record.blocks import Block, Line
-from safecoll._checks.record.events import Ranges, Route
+from safecoll._checks.record.events import Call, Route
 from safecoll._checks.record.fingerprint import Fingerprint
+from safecoll._faults.ranges import Ranges
+from safecoll._faults.report import RankEntry, RankInfo, Report, new_id
+from safecoll._faults.site import Where
 
-# The key of a wait for other ranks' turn, as in `run_on_main`, and that of every group at once.
-TURN, EVERY_GROUP = "turn", "*"
-UNCHECKED = "does not run safecoll's checks"
-
-
-class Call(NamedTuple):
-    fingerprint: Fingerprint
-    site: str
+# The key of a wait for other ranks' turn, as in `run_on_main`.
+TURN = "turn"
 
 
 class Dispute(NamedTuple):
@@ -44,11 +41,11 @@ class Dispute(NamedTuple):
         return self.accuser == self.accused
 
 
-class Step(NamedTuple):
+class PastCall(NamedTuple):
     """A call, and the lines that led to it, the innermost first."""
 
     call: str
-    site: str
+    site: Where
     path: tuple[Line, ...]
     blocks: tuple[Block, ...]
 
@@ -56,7 +53,7 @@ class Step(NamedTuple):
 class History(NamedTuple):
     """A rank's calls up to a disputed one, as indices into the distinct ones."""
 
-    steps: list[Step]
+    steps: list[PastCall]
     order: list[int]
 
 
@@ -72,12 +69,13 @@ class Need(NamedTuple):
     counter: str
     number: int
     call: str
-    site: str
+    site: Where
     # Whether it cannot end while any of them is missing. A broadcast can.
     takes_all: bool = False
     is_on_device: bool = False
     # Of a transfer on a device: by this rank's counters, the first that is queued behind it.
     holds_back: tuple[tuple[str, int], ...] = ()
+    is_of_a_new_group: bool = False
 
     @property
     def is_collective(self) -> bool:
@@ -93,7 +91,7 @@ class Wait(NamedTuple):
 
     kind: Literal["call", "device", "unseen", "stream", "ahead"]
     needs: tuple[Need, ...]
-    where: str
+    where: Where
     seconds: float
     # Whether it is known that it does not go on until its needs are met.
     is_certain: bool = False
@@ -101,13 +99,6 @@ class Wait(NamedTuple):
     unreached: Need | None = None
     # Whether a stream is known not to have got past this place.
     is_behind: bool = False
-
-
-class Witness(NamedTuple):
-    host: str = ""
-    pid: int = 0
-    last_calls: tuple[str, ...] = ()
-    stack: tuple[str, ...] = ()
 
 
 class Counts(NamedTuple):
@@ -138,26 +129,18 @@ NO_COUNTS = Counts({}, {})
 
 
 class Question(NamedTuple):
-    """For one of the checks that few jobs use, which knows what the key and the number mean."""
+    """What a `QuestionCheck` asks every rank. It knows what the key and the number mean."""
 
-    topic: Literal["replicas", "nans"]
-    key: str
-    number: int
-
-
-class Answer(NamedTuple):
-    """Its topic's detector says what is in it. A rank with nothing to say leaves it empty."""
-
-    numbers: tuple[int, ...] = ()
-    texts: tuple[str, ...] = ()
+    key: str = ""
+    number: int = 0
 
 
 class Statement(NamedTuple):
     """A rank's answer to an inquiry."""
 
     rank: int
-    where: str
-    witness: Witness
+    where: Where
+    info: RankInfo
     counts: Counts
     refusal: str | None = None
     # One that it is handling, as in a `finally`.
@@ -171,7 +154,9 @@ class Statement(NamedTuple):
     waits: tuple[Wait, ...] = ()
     has_other_threads: bool = False
     # To a question:
-    answer: Answer | None = None
+    # Its check's own message, encoded. It is empty if the rank has nothing to say, and None if it
+    # has to be asked again.
+    answer: str | None = None
 
     def state(self) -> str:
         refusal = f", having refused its arguments: {self.refusal}" if self.refusal else ""
@@ -179,19 +164,26 @@ class Statement(NamedTuple):
         return f"is at {self.where}{refusal or handling}"
 
 
+class EarlierFault(NamedTuple):
+    """The report that ended a rank."""
+
+    id: str
+    suspects: tuple[int, ...]
+    summary: str
+
+
 class Departure(NamedTuple):
     """How a rank's checks ended. One that is `unchecked` goes on without them."""
 
     rank: int
     how: Literal["exited", "destroyed", "died", "vanished", "ended", "unchecked"]
-    witness: Witness = Witness()
+    info: RankInfo = RankInfo()
     counts: Counts = NO_COUNTS
     refusal: str | None = None
     exception: str | None = None
-    # Whether another rank's fault ended it; and if that was reported, the report's id, its
-    # suspects and its first line.
+    # Whether another rank's fault ended it, and which if that was reported.
     is_consequence: bool = False
-    after: tuple[str, tuple[int, ...], str] | None = None
+    after: EarlierFault | None = None
     # Whether it is known to make no more calls. Whoever reads a departure decides that.
     is_final: bool = False
 
@@ -217,28 +209,38 @@ class Silence(NamedTuple):
     """Why a rank gave no statement, and what the board or its farewell shows of it."""
 
     reason: str
-    witness: Witness = Witness()
+    info: RankInfo = RankInfo()
     counts: Counts = NO_COUNTS
     departure: Departure | None = None
     call: Call | None = None
     is_on_this_host: bool = False
+    has_joined: bool = True
 
     @property
     def is_unchecked(self) -> bool:
         how = self.departure and self.departure.how
-        return self.reason == UNCHECKED or how in ("unchecked", "ended")
+        return not self.has_joined or how in ("unchecked", "ended")
 
 
 class Evidence(NamedTuple):
+    """All that an inquiry has found out, by rank."""
+
     statements: Mapping[int, Statement]
     silent: Mapping[int, Silence]
 
     def of(self, rank: int) -> Statement | Silence:
         return self.statements.get(rank) or self.silent.get(rank) or Silence("does not answer")
 
-    def answers(self) -> dict[int, Answer]:
-        said = {rank: statement.answer for rank, statement in self.statements.items()}
-        return {rank: answer for rank, answer in sorted(said.items()) if answer and answer.numbers}
-
     def state_of(self, rank: int) -> str:
-        return said.reason if isinstance(said := self.of(rank), Silence) else said.state()
+        said = self.of(rank)
+        if isinstance(said, Silence):
+            return said.reason
+        return said.state()
+
+    def completed(self, report: Report) -> Report:
+        """With an id, and with what is known of the ranks."""
+
+        def entry_of(rank: int) -> RankEntry:
+            return RankEntry(rank, self.state_of(rank), self.of(rank).info)
+
+        return report._replace(id=new_id()).with_ranks([*self.statements, *self.silent], entry_of)

@@ -7,11 +7,14 @@ from collections.abc import Callable, Collection, Iterable
 from typing import NamedTuple
 
 from safecoll._checks.detectors.evidence import TURN, Evidence, Need, Silence, Wait
-from safecoll._checks.detectors.report import minority_of, name_ranks, shown
-from safecoll._checks.record.events import from_ranges
+from safecoll._checks.detectors.wording import shown
+from safecoll._faults.ranges import from_ranges
+from safecoll._faults.text import minority_of, name_ranks
 
 
 class Node(NamedTuple):
+    """A rank's host, or its GPU."""
+
     rank: int
     is_gpu: bool
 
@@ -26,6 +29,8 @@ class Lack:
 
 
 class Edge(NamedTuple):
+    """From a node that waits to those that it waits for."""
+
     node: Node
     wait: Wait
     # None for a host that waits for its own GPU.
@@ -33,22 +38,27 @@ class Edge(NamedTuple):
     lack: Lack
 
     def cells(self) -> tuple[str, str]:
-        need, awaited = self.need, f", for {self.lack.name}" * bool(self.lack.ranks)
+        need = self.need
+        awaited = f", for {self.lack.name}" if self.lack.ranks else ""
         if need is None:
-            return "waits for its GPU", self.wait.where
+            return "waits for its GPU", str(self.wait.where)
         if need.key == TURN:
-            return need.call + awaited, need.site
+            return need.call + awaited, str(need.site)
         call, site = shown(need.call, need.site)
-        if call.startswith("new_group"):
+        if need.is_of_a_new_group:
             return call + awaited, site
         if need.is_collective:
             call += f", #{need.number} of {need.title}{awaited}"
         else:
             call += f" on {need.title}"
-        return call + " (on its GPU)" * self.node.is_gpu, site
+        if self.node.is_gpu:
+            call += " (on its GPU)"
+        return call, site
 
 
 class Graph:
+    """The waits in some evidence."""
+
     def __init__(self, evidence: Evidence) -> None:
         self.evidence = evidence
         self._lacks: dict[tuple[object, ...], Lack] = {}

@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from typing import NamedTuple
 
+from safecoll._checks import times
 from safecoll._checks.detectors.evidence import Departure, Evidence, Need, Wait
 from safecoll._checks.detectors.graph import Edge, Graph, Lack, Node, rows_of
-from safecoll._checks.detectors.report import Report, name_ranks, section
-from safecoll._checks.record.events import from_ranges, includes, to_ranges
+from safecoll._faults.ranges import from_ranges, includes, to_ranges
+from safecoll._faults.report import Report
+from safecoll._faults.text import name_ranks, section
 
-# A call that a rank made just before it left ends within this time.
-SETTLING_SECONDS = 0.5
 MAX_GONE = 8
 
 
 def lost_to(wait: Wait, need: Need, gone: Mapping[int, Departure]) -> list[int]:
     """The ranks that will never meet the need."""
-    is_blocked = wait.kind == "call" and wait.is_certain and wait.seconds >= SETTLING_SECONDS
+    is_blocked = wait.kind == "call" and wait.is_certain and wait.seconds >= times.SETTLING
     # A receive may be posted for a message that never comes, so long as nobody waits for it.
     is_fault = wait.is_certain or need.is_collective
     ranks = [
@@ -31,8 +32,21 @@ def lost_to(wait: Wait, need: Need, gone: Mapping[int, Departure]) -> list[int]:
     return [] if is_from_any else ranks
 
 
-def detect(graph: Graph, broken: tuple[int, Need] | None, store_has_ended: bool) -> Report | None:
-    """`broken` is a rank, and its call that lost a connection."""
+class BrokenCall(NamedTuple):
+    """A rank's call that has lost a connection."""
+
+    rank: int
+    need: Need
+
+
+class Loss(NamedTuple):
+    """Its report, and the departures that are now beyond doubt."""
+
+    report: Report
+    gone: tuple[Departure, ...]
+
+
+def detect(graph: Graph, broken: BrokenCall | None, store_has_ended: bool) -> Loss | None:
     evidence = graph.evidence
     gone = {rank: each.departure for rank, each in evidence.silent.items() if each.departure}
     edges = [e for e in (*graph.edges, *graph.leads) if e.need and lost_to(e.wait, e.need, gone)]
@@ -53,16 +67,18 @@ def detect(graph: Graph, broken: tuple[int, Need] | None, store_has_ended: bool)
     state = f"rank {first.rank} {first.state()}"
     others = {rank: (each.state(),) for rank, each in needed.items() if each is not first}
     lines = [
-        f"{name_ranks(causes)} ended after this fault: {after[2]}" if after else state,
-        *(f"Its last call: {call}" for call in first.witness.last_calls[-1:]),
+        f"{name_ranks(causes)} ended after this fault: {after.summary}" if after else state,
+        *(f"Its last call: {call}" for call in first.info.last_calls[-1:]),
         *section("Still needed by:", rows_of(edges)),
         *section("Also gone:", others),
     ]
     keys = tuple(sorted({e.need.key for e in edges if e.need and e.need.is_collective}))
     waiting = to_ranges(sorted({edge.node.rank for edge in edges}))
     listed = [each._replace(is_final=True) for each in (causes | needed).values()][:MAX_GONE]
-    suspects = after[1] if after else tuple(causes)
-    return Report("lost_rank", "\n".join(lines), waiting, suspects, keys, gone=tuple(listed))
+    report = Report("lost_rank", "\n".join(lines), waiting, tuple(causes), is_fatal=True, keys=keys)
+    if after:
+        report = report._replace(suspects=after.suspects, earlier_fault=after.summary)
+    return Loss(report, tuple(listed))
 
 
 def _closed(
@@ -84,4 +100,4 @@ def _closed(
     }
     if store_has_ended and len(unheard) > 1:  # Then nobody can answer, and rank 0 served it.
         unheard = {0: unheard[0]} if 0 in unheard else {}
-    return {rank: Departure(rank, "vanished", each.witness) for rank, each in unheard.items()}
+    return {rank: Departure(rank, "vanished", each.info) for rank, each in unheard.items()}

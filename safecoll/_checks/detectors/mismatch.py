@@ -8,18 +8,17 @@ from collections.abc import Mapping, Sequence
 
 from safecoll._checks.detectors import causes
 from safecoll._checks.detectors.causes import Cause
-from safecoll._checks.detectors.evidence import EVERY_GROUP, Call, Dispute, Evidence, Statement
-from safecoll._checks.detectors.report import (
-    MAX_WITNESSES,
-    Report,
-    as_users_see_it,
-    name_ranks,
-    section,
-    shown,
-    table,
-)
-from safecoll._checks.record.events import from_ranges, to_ranges
+from safecoll._checks.detectors.evidence import Dispute, Evidence, Statement
+from safecoll._checks.detectors.wording import as_users_see_it, shown
+from safecoll._checks.record.events import Call
 from safecoll._checks.record.fingerprint import difference, splits_pair_up
+from safecoll._faults.ranges import from_ranges, to_ranges
+from safecoll._faults.report import EVERY_GROUP, MAX_DESCRIBED_RANKS, CallEntry, Report
+from safecoll._faults.text import name_ranks, section, table
+
+# The kinds of report that say that the checks cannot compare, and not that the job is at fault.
+UNCOUNTED = "uncounted"
+UNCONFIRMED = "unconfirmed"
 
 _MAX_SIDES = 64
 _PAIR = Cause(None, "give a receive the dtype and the number of elements of its send.")
@@ -34,11 +33,9 @@ _NEW_GROUP = Cause(
 
 def detect(dispute: Dispute, evidence: Evidence) -> Report | None:
     """A rank's own word counts for more than the accuser's: it may have taken a call back."""
-    members, accuser, statements = (
-        from_ranges(dispute.members),
-        dispute.accuser,
-        evidence.statements,
-    )
+    members = from_ranges(dispute.members)
+    accuser = dispute.accuser
+    statements = evidence.statements
     answered = {rank: said for rank, said in statements.items() if dispute.key in said.counts.made}
     sure = {rank: silence.call for rank, silence in evidence.silent.items() if silence.call}
     sure |= {rank: Call(said.call, said.where) for rank, said in answered.items() if said.call}
@@ -66,7 +63,7 @@ def detect(dispute: Dispute, evidence: Evidence) -> Report | None:
             f"eagerly. Replays cannot be counted, so the calls of {dispute.title} are no longer "
             "compared."
         )
-        return Report("uncounted", text, dispute.members)
+        return Report(UNCOUNTED, text, dispute.members)
 
     field = fields.get(dispute.accused) or next(iter(fields.values()))
     suspects, cause = _blame(dispute, calls, statements, index_of, field)
@@ -75,11 +72,11 @@ def detect(dispute: Dispute, evidence: Evidence) -> Report | None:
         calls[rank] = Call(as_users_see_it(call, members)._replace(name=name or call.name), site)
     text = _text(dispute, members, calls, evidence, suspects, cause)
     if doubt := _doubt(dispute, evidence, bool(fields.keys() & sure.keys())):
-        return Report("unconfirmed", f"{text}\n{doubt}, so this raises no error.", dispute.members)
+        return Report(UNCONFIRMED, f"{text}\n{doubt}, so this raises no error.", dispute.members)
     alike = collections.defaultdict(list)
     for rank in sorted(calls):
         alike[calls[rank]].append(rank)
-    by_ranks = tuple((to_ranges(ranks), call) for call, ranks in alike.items())
+    by_ranks = tuple(_entry_of(call, ranks) for call, ranks in alike.items())
     keys = (EVERY_GROUP if field == "members" else dispute.key,)
     number = None if dispute.route else dispute.number
     return Report(
@@ -87,12 +84,19 @@ def detect(dispute: Dispute, evidence: Evidence) -> Report | None:
         text=text,
         ranks=dispute.members,
         suspects=tuple(suspects),
+        is_fatal=True,
         keys=keys,
         cause=cause.text,
         calls=by_ranks,
         number=number,
         is_held_back=dispute.is_held_back,
     )
+
+
+def _entry_of(call: Call, ranks: list[int]) -> CallEntry:
+    made = call.fingerprint
+    fields = made.call, made.dtype, made.shape, made.op, made.root, made.name
+    return CallEntry(to_ranges(ranks), *fields, str(call.site))
 
 
 def _first_bad_pair(
@@ -135,16 +139,17 @@ def _blame(
     if dispute.route:
         return sorted(calls), _SWAP if field == "tag" else _PAIR
     if field == "sends":  # Splits pair up, so the odd rank is the one in the most bad pairs.
-        some = {*itertools.islice(calls, MAX_WITNESSES), dispute.accuser, dispute.accused}
+        some = {*itertools.islice(calls, MAX_DESCRIBED_RANKS), dispute.accuser, dispute.accused}
         some &= calls.keys()
         bad = collections.Counter(
             r for r, other in itertools.permutations(some, 2) if differ(r, other)
         )
         odd = sorted(rank for rank in bad if bad[rank] == max(bad.values())) or sorted(some)
         sides = [odd, [rank for rank in calls if rank not in odd]]
-        return odd, causes.find(sides, calls, statements, field)[1] if sides[1] else causes.of_data(
-            field
-        )
+        if len(odd) == len(calls):
+            return odd, causes.of_data(field)
+        _, cause = causes.find(sides, calls, statements, field)
+        return odd, cause
     sides = []
     # The most particular calls lead, since an unnamed barrier or an unknown op agrees with any.
     for rank in sorted(calls, key=lambda rank: (calls[rank].fingerprint.count(None), rank)):
@@ -168,8 +173,11 @@ def _text(
     cause: Cause,
 ) -> str:
     rows = table({rank: shown(*call) for rank, call in calls.items()}, suspects)
-    advice = [f"Likely cause: {cause.text}"] * bool(cause.text)
-    advice += [f"Try: {cause.remedy}"] * bool(cause.remedy)
+    advice = []
+    if cause.text:
+        advice.append(f"Likely cause: {cause.text}")
+    if cause.remedy:
+        advice.append(f"Try: {cause.remedy}")
     if dispute.route:
         what = f"a send and its receive, #{dispute.number} between them on {dispute.title}"
         return "\n".join([f"ranks disagree on {what}", *rows, *advice])

@@ -3,37 +3,50 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from typing import NamedTuple
 
-from safecoll._checks.detectors.evidence import Answer
-from safecoll._checks.detectors.report import Report, name_ranks, table
-from safecoll._checks.record.events import to_ranges
+from safecoll._faults.ranges import to_ranges
+from safecoll._faults.report import Report
+from safecoll._faults.text import name_ranks, table
 
 _MAX_NAMES = 6
 
 
-def detect(answers: Mapping[int, Answer]) -> Report | None:
-    """An answer is of a rank's first such input.
+class FirstNan(NamedTuple):
+    """A rank's first input that was not finite."""
 
-    Its numbers are the call's and the time in µs. Its texts are the group's key and title, the
-    call, its line, and parameters.
-    """
+    number: int
+    time: float
+    # The group's.
+    key: str
+    title: str
+    call: str
+    site: str
+    parameters: tuple[str, ...]
+
+
+def detect(answers: Mapping[int, FirstNan]) -> Report | None:
     if not answers:
         return None
     # Within a group the numbers give the order, and between groups only the clocks can.
-    firsts: dict[str, Answer] = {}
-    for answer in sorted(answers.values(), key=lambda answer: answer.numbers):
-        firsts.setdefault(answer.texts[0], answer)
-    (number, _), (key, title, *_) = min(firsts.values(), key=lambda answer: answer.numbers[1])
+    by_group: dict[str, FirstNan] = {}
+    for answer in sorted(answers.values()):
+        by_group.setdefault(answer.key, answer)
+    first = min(by_group.values(), key=lambda answer: answer.time)
     origins = {
-        r: a.texts for r, a in answers.items() if (a.texts[0], a.numbers[0]) == (key, number)
+        rank: answer
+        for rank, answer in answers.items()
+        if answer.key == first.key and answer.number == first.number
     }
-    names = list(dict.fromkeys(name for texts in origins.values() for name in texts[4:]))
-    more = f", and {len(names) - _MAX_NAMES} more" * (len(names) > _MAX_NAMES)
+    where = f"collective #{first.number} of {first.title}"
     lines = [
-        f"{name_ranks(origins)} brought a NaN or an infinity into collective #{number} of {title}",
-        *table({rank: texts[2:4] for rank, texts in origins.items()}),
-        *[f"Gradients that are not finite there: {', '.join(names[:_MAX_NAMES])}{more}"]
-        * bool(names),
-        "This is only a warning. A gradient scaler overflows on purpose.",
+        f"{name_ranks(origins)} brought a NaN or an infinity into {where}",
+        *table({rank: (answer.call, answer.site) for rank, answer in origins.items()}),
     ]
+    names = list(dict.fromkeys(name for each in origins.values() for name in each.parameters))
+    if len(names) > _MAX_NAMES:
+        names[_MAX_NAMES:] = [f"and {len(names) - _MAX_NAMES} more"]
+    if names:
+        lines.append(f"Gradients that are not finite there: {', '.join(names)}")
+    lines.append("This is only a warning. A gradient scaler overflows on purpose.")
     return Report("nan", "\n".join(lines), to_ranges(sorted(answers)), tuple(sorted(origins)))

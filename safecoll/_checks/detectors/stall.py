@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from safecoll._checks.detectors.deadlock import cycle_in
-from safecoll._checks.detectors.evidence import EVERY_GROUP, Need, Wait
+from safecoll._checks.detectors.evidence import Need, Wait
 from safecoll._checks.detectors.graph import Edge, Graph, Lack, Node, rows_of
-from safecoll._checks.detectors.report import Report, name_ranks, section, shown, table
-from safecoll._checks.record.events import from_ranges, includes, to_ranges
+from safecoll._checks.detectors.wording import shown
+from safecoll._faults.ranges import from_ranges, includes, to_ranges
+from safecoll._faults.report import EVERY_GROUP, Report
+from safecoll._faults.text import name_ranks, section, table
 
 
 def detect(graph: Graph, patience: float, fail_after: float) -> Report | None:
@@ -46,7 +48,9 @@ def detect(graph: Graph, patience: float, fail_after: float) -> Report | None:
     ranks = to_ranges(sorted(evidence.statements if is_fatal else rows))
     report = Report("stall", "\n".join(lines), ranks, suspects)
     frozen = tuple(rank for rank, each in evidence.silent.items() if not each.departure)
-    return report._replace(keys=(EVERY_GROUP,), frozen=frozen) if is_fatal else report
+    if is_fatal:
+        return report._replace(is_fatal=True, keys=(EVERY_GROUP,), frozen=frozen)
+    return report
 
 
 def _of_crossed_transfers(graph: Graph, rows: dict[int, tuple[str, ...]]) -> list[str]:
@@ -88,8 +92,9 @@ def _any_call(wait: Wait) -> Need:
 def _ahead_of_late_gpus(graph: Graph) -> list[Edge]:
     """Nothing shows that a stream waits for an async call, but the late GPU's rank knows of it."""
     waits = [wait for said in graph.evidence.statements.values() for wait in said.waits]
+    by_call = {(w.unreached.counter, w.unreached.number): w for w in waits if w.unreached}
     found = []
-    for wait in {w.unreached[3:5]: w for w in waits if w.unreached}.values():
+    for wait in by_call.values():
         if (need := wait.unreached) and need.is_collective:
             lack, ranks = graph.lack_of(need), from_ranges(need.ranks)
             ahead = [rank for rank in ranks if graph.evidence.of(rank).counts.has_met(need)]

@@ -1,1 +1,1 @@
-"""The watchdog, how watchdogs talk, and what is done about a report."""
+"""The watchdog: one thread that owns all state here, and runs a table of checks."""

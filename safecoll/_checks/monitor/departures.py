@@ -1,40 +1,38 @@
-"""Which ranks are gone, from the board and from the farewells that they leave."""
+"""Which ranks are gone, from the board and from what they publish as they leave."""
 
 from __future__ import annotations
 
 import time
 from collections.abc import Iterable, Sequence
 
-from safecoll._checks.detectors.evidence import UNCHECKED, Counts, Departure, Silence, Witness
-from safecoll._checks.monitor.channel import Channel
+from safecoll._checks import times
+from safecoll._checks.detectors.evidence import Counts, Departure, Silence
+from safecoll._checks.exchange.channel import Channel
 from safecoll._checks.record import snapshot
 from safecoll._checks.record.board import TAG_MASK, File
-from safecoll._checks.record.ledger import Ledger
-
-# A living rank can lose its file's lock, but it goes on writing notes.
-_STILL_SECONDS = 0.5
-# A rank has "exited" once its exit handlers and threads have ended. If its process cannot be seen,
-# it gets this long for the destructors that Python then runs.
-_EXITING_SECONDS = 8.0
+from safecoll._checks.record.call_log import CallLog
+from safecoll._faults.report import RankInfo
 
 
 class Departures:
+    """Those that this rank knows of. The watchdog's thread changes it."""
+
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
         self.known: dict[int, Departure] = {}
         self._first_seen: dict[int, float] = {}
-        self._ledgers: Sequence[Ledger] = ()
+        self._call_logs: Sequence[CallLog] = ()
 
-    def look(self, now: float, ledgers: Sequence[Ledger]) -> None:
+    def look(self, now: float, call_logs: Sequence[CallLog]) -> None:
         """At this host's ranks."""
-        self._ledgers, channel = ledgers, self._channel
+        self._call_logs, channel = call_logs, self._channel
         for rank, file in channel.board.peers.items():
             if (known := self.known.get(rank)) and (known.is_final or known.how != "died"):
                 continue
             if (state := file.state) == "left":
                 self.note(channel.get(Departure, f"left/{rank}") or Departure(rank, "ended"))
             elif state == "dead" and not snapshot.is_running(note := snapshot.note_of(file)):
-                is_final = time.time() - note.time > _STILL_SECONDS
+                is_final = time.time() - note.time > times.STILLNESS
                 self.known[rank] = Departure(
                     rank, "died", *self._on_the_board(file), is_final=is_final
                 )
@@ -45,6 +43,10 @@ class Departures:
         for rank, departure in self.known.items():
             if not departure.is_final and self._is_final(departure, now):
                 self.known[rank] = departure._replace(is_final=True)
+
+    def forget_all(self) -> None:
+        self.known = {}
+        self._first_seen = {}
 
     def ask_about(self, ranks: Iterable[int]) -> None:
         """Those on other hosts."""
@@ -71,9 +73,10 @@ class Departures:
 
     def silence_of(self, rank: int, may_ask: bool) -> Silence:
         channel = self._channel
-        self.ask_about([rank] * may_ask)
+        if may_ask:
+            self.ask_about([rank])
         if departure := self.known.get(rank):
-            return Silence(departure.state(), departure.witness, departure.counts, departure)
+            return Silence(departure.state(), departure.info, departure.counts, departure)
         if file := channel.board.peers.get(rank):
             where = snapshot.note_of(file).where
             reason = "does not answer (stopped, or holds the GIL)"
@@ -81,12 +84,12 @@ class Departures:
             return Silence(reason, *self._on_the_board(file), is_on_this_host=True)
         if not may_ask or channel.store.get(f"joined/{rank}") or channel.store.failure:
             return Silence("does not answer: it has died, or cannot be reached")
-        return Silence(UNCHECKED)
+        return Silence("does not run safecoll's checks", has_joined=False)
 
     def _is_final(self, departure: Departure, now: float) -> bool:
         file = self._channel.board.peers.get(departure.rank)
         # Until a call has finished, the store may show an attempt from before a restart.
-        if not (file or any(ledger.count > 1 for ledger in self._ledgers)):
+        if not (file or any(call_log.count > 1 for call_log in self._call_logs)):
             return False
         if departure.how != "exited" or departure.exception:
             return departure.how not in ("unchecked", "ended") and not (
@@ -95,14 +98,14 @@ class Departures:
         is_running = snapshot.is_running(snapshot.note_of(file)) if file else None
         if is_running is not None:
             return not is_running
-        return now - self._first_seen.setdefault(departure.rank, now) > _EXITING_SECONDS
+        return now - self._first_seen.setdefault(departure.rank, now) > times.EXITING
 
-    def _on_the_board(self, file: File) -> tuple[Witness, Counts]:
+    def _on_the_board(self, file: File) -> tuple[RankInfo, Counts]:
         seen, made = snapshot.of(file), {}
-        for ledger in self._ledgers:
-            if lane := seen.lanes.get(ledger.lane_key):  # It holds only a count's low bits.
-                lead = (lane.number - ledger.count + TAG_MASK // 2 & TAG_MASK) - TAG_MASK // 2
-                made[ledger.key] = ledger.count + lead
+        for call_log in self._call_logs:
+            if lane := seen.lanes.get(call_log.lane_key):  # It holds only a count's low bits.
+                lead = (lane.number - call_log.count + TAG_MASK // 2 & TAG_MASK) - TAG_MASK // 2
+                made[call_log.key] = call_log.count + lead
         calls = (str(seen.latest),) if seen.latest and seen.latest.call else ()
         stack = (seen.note.where,) if seen.note.where else ()
-        return Witness(snapshot.host(), seen.note.pid, calls, stack), Counts(made, {})
+        return RankInfo(snapshot.host(), seen.note.pid, calls, stack), Counts(made, {})

@@ -7,29 +7,31 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from safecoll._checks.detectors import lost
-from safecoll._checks.detectors.evidence import EVERY_GROUP, TURN, Departure, Need, Wait
-from safecoll._checks.detectors.report import Report
-from safecoll._checks.monitor import delivery
-from safecoll._checks.monitor.policy import Stop
+from safecoll._checks.compare.registry import Registry
+from safecoll._checks.detectors.evidence import TURN, Departure
 from safecoll._checks.record import snapshot
-from safecoll._checks.record.alarm import Alarm
 from safecoll._checks.record.board import Board
-from safecoll._checks.record.events import Ranges, includes
-from safecoll._checks.record.ledger import Ledger
-from safecoll._errors import raise_report
-
-# Gloo raises by itself when a peer's connection closes, and the caller then gets the report.
-_RAISING_SECONDS = 0.5
+from safecoll._checks.record.call_log import CallLog
+from safecoll._core.settings import settings
+from safecoll._faults import delivery
+from safecoll._faults.alarm import Alarm
+from safecoll._faults.errors import raise_report
+from safecoll._faults.ranges import includes
+from safecoll._faults.report import EVERY_GROUP, Report
+from safecoll._faults.stop import Stop
 
 
 class Held(NamedTuple):
+    """A fatal report that has reached this rank."""
+
     report: Report
     told: threading.Event
     since: float
+    # The ranks that it has found to be lost.
+    gone: tuple[int, ...] = ()
 
     def raise_error(self) -> None:
         self.told.set()
@@ -37,28 +39,33 @@ class Held(NamedTuple):
 
 
 class Verdicts:
-    def __init__(self, rank: int) -> None:
+    """The fatal reports so far. The watchdog's thread changes it, and any may read it."""
+
+    def __init__(self, rank: int, registry: Registry) -> None:
         self._rank = rank
-        # That of a wait for other ranks' turn, and of an optimizer's step.
-        self.outside_groups = Alarm(bool, None)
+        self._registry = registry
         self.stops: list[Stop] = []
         self.concluded_at: float | None = None
         self.latest: Held | None = None
+        self.losses: list[Held] = []
         # By key: what ended the comparing of a group, which this rank may not have used yet.
         self._final: dict[str, Held] = {}
-        self._losses: list[Held] = []
 
-    def hold(self, report: Report, now: float) -> Held | None:
-        """None if nothing in it is news."""
-        held = Held(report, threading.Event(), now)
+    def hold(self, report: Report, gone: Iterable[Departure], now: float) -> bool:
+        """Stop the groups that it names, and say if there were any. A loss stops only on need."""
+        held = Held(report, threading.Event(), now, tuple(each.rank for each in gone))
+        self.latest = held
+        self.concluded_at = time.monotonic()
         if report.kind == "lost_rank":
-            self._losses.append(held)
-        elif self.has_heard_of(report):
-            return None
-        else:
-            self._final = dict.fromkeys(report.keys, held) | self._final
-        self.latest, self.concluded_at = held, time.monotonic()
-        return held
+            self.losses.append(held)
+            return False
+        # First, so that a thread which adds a group sees this, or has its group seen below.
+        self._final = dict.fromkeys(report.keys, held) | self._final
+        keys = set(report.keys)
+        alarms: list[Alarm] = [e for e in self._registry.call_logs if keys & {e.key, EVERY_GROUP}]
+        if keys & {TURN, EVERY_GROUP}:
+            alarms.append(self._registry.outside_groups)
+        return self.stop(held, alarms)
 
     def has_heard_of(self, report: Report) -> bool:
         """Ranks that find one fault at the same moment may each get a report of it."""
@@ -68,86 +75,50 @@ class Verdicts:
     def final_for(self, key: str) -> Held | None:
         return self._final.get(key) or self._final.get(EVERY_GROUP)
 
-    def stop(
-        self, held: Held, ledgers: Sequence[Ledger], askers: Collection[Ledger]
-    ) -> Stop | None:
-        """Give the error to those that the report names. The result is to be started."""
-        keys = set(held.report.keys)
-        named = [each for each in ledgers if keys & {each.key, EVERY_GROUP}]
-        turn = [self.outside_groups] if keys & {TURN, EVERY_GROUP} else []
-        return self.stop_only(held, [*named, *turn], askers)
+    def stop_if_final(self, call_log: CallLog) -> None:
+        """For a group that this rank uses only after its report."""
+        held = self.final_for(call_log.key)
+        if held:
+            self.stop(held, [call_log])
 
-    def stop_only(
-        self, held: Held, alarms: Sequence[Alarm], askers: Collection[Alarm]
-    ) -> Stop | None:
-        if not (alarms := [alarm for alarm in alarms if not alarm.error]):
-            return None
-        for ledger in alarms:
-            if isinstance(ledger, Ledger):
-                ledger.is_compared = False
-        is_asked = any(alarm in askers for alarm in alarms)
-        took_part = self._took_part(held.report, alarms)
-        self.stops.append(Stop(alarms, held.report, held.told, is_asked, took_part))
-        return self.stops[-1]
+    def stop(self, held: Held, alarms: Sequence[Alarm]) -> bool:
+        """Give them the error; under "warn", only log it. False if all of them have one."""
+        alarms = [alarm for alarm in alarms if not alarm.error]
+        if not alarms:
+            return False
+        if settings.only_warns:
+            self._only_warn(held.report, alarms)
+            return True
+        _end_comparing(alarms)
+        stop = Stop(alarms, held.report, held.told, self._took_part(held.report, alarms))
+        self.stops.append(stop)
+        stop.start()
+        return True
+
+    def _only_warn(self, report: Report, alarms: Sequence[Alarm]) -> None:
+        if report.kind == "mismatch":  # The ranks' counts may no longer be of the same calls.
+            _end_comparing([e for e in alarms if isinstance(e, CallLog) and e.key in report.keys])
+        delivery.announce(report)
 
     def _took_part(self, report: Report, alarms: Sequence[Alarm]) -> bool:
         if report.kind == "lost_rank":  # Gloo raises by itself wherever a lost rank is needed.
             return any(alarm.device for alarm in alarms)
         if report.kind != "mismatch":
             return EVERY_GROUP in report.keys or includes(report.ranks, self._rank)
-        if any(includes(ranks, self._rank) for ranks, _ in report.calls):
+        if any(includes(entry.ranks, self._rank) for entry in report.calls):
             return True
-        counts = [alarm.count for alarm in alarms if isinstance(alarm, Ledger)]
+        counts = [alarm.count for alarm in alarms if isinstance(alarm, CallLog)]
         return report.number is not None and len(counts) == 1 and counts[0] >= report.number
-
-    def loss_of(self, ranks: Ranges, gone: Mapping[int, Departure]) -> Held | None:
-        """The report of one of these ranks' end, or of the fault that ended one."""
-        ended = [each for rank, each in list(gone.items()) if includes(ranks, rank)]
-        for held in self._losses:
-            is_direct = any(includes(ranks, each.rank) for each in held.report.gone)
-            if is_direct or any(each.after and each.after[0] == held.report.id for each in ended):
-                return held
-        return None
-
-    def follow_losses(
-        self,
-        now: float,
-        waits: Collection[Wait],
-        gone: Mapping[int, Departure],
-        ledgers: Mapping[str, Ledger],
-        askers: Collection[Ledger],
-    ) -> bool:
-        """Stop what needs a lost rank, and no more. Returns whether a loss is still unreported."""
-        is_unreported = False
-        for wait, need in [(each, need) for each in waits for need in each.needs]:
-            alarm = self.outside_groups if need.key == TURN else ledgers.get(need.key)
-            ranks = [(rank, rank) for rank in lost.lost_to(wait, need, gone)]
-            held = self.loss_of(ranks, gone) or self._broken_by(wait, need)
-            if not alarm or alarm.error or not (ranks or held):
-                continue
-            is_unreported |= held is None
-            # An abort closes all of a Gloo group's connections, which the others may still use.
-            if held and (
-                need.is_on_device or need.key == TURN or _is_stuck(wait, now - held.since)
-            ):
-                if stop := self.stop_only(held, [alarm], askers):
-                    stop.start()
-            elif held and now - held.since >= _RAISING_SECONDS and not alarm.is_attended:
-                self.tell(held)
-        return is_unreported
 
     def tell(self, held: Held) -> None:
         if not held.told.is_set():
             delivery.announce(held.report)
 
-    def _broken_by(self, wait: Wait, need: Need) -> Held | None:
-        """A rank may have been lost in the middle of a call that it had made."""
-        is_waiting = need.is_collective and (wait.kind != "ahead" or need.is_on_device)
-        return next((h for h in self._losses if is_waiting and need.key in h.report.keys), None)
 
-
-def _is_stuck(wait: Wait, seconds: float) -> bool:
-    return wait.kind != "ahead" and min(wait.seconds, seconds) >= _RAISING_SECONDS
+def _end_comparing(alarms: Sequence[Alarm]) -> None:
+    for alarm in alarms:
+        if isinstance(alarm, CallLog):
+            alarm.is_compared = False
 
 
 def end_frozen_ranks(report: Report, board: Board) -> None:

@@ -7,93 +7,113 @@ import threading
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from safecoll._checks import times
+from safecoll._checks.compare.registry import Registry
 from safecoll._checks.detectors.evidence import TURN, Need, Wait
-from safecoll._checks.detectors.report import as_users_see_it
-from safecoll._checks.record import fingerprint, site, threads
-from safecoll._checks.record.events import Issued, Ranges, Route, to_ranges
-from safecoll._checks.record.ledger import Ledger
-from safecoll._checks.record.progress import Position, Progress
-from safecoll._checks.record.site import Site, line_number
-from safecoll._checks.record.threads import Blocked
+from safecoll._checks.detectors.wording import as_users_see_it
+from safecoll._checks.record import blocking, fingerprint
+from safecoll._checks.record.blocking import Blocked
+from safecoll._checks.record.call_log import CallLog
+from safecoll._checks.record.events import Issued, Route
+from safecoll._checks.record.progress import Position
+from safecoll._faults import site, threads
+from safecoll._faults.ranges import Ranges, to_ranges
+from safecoll._faults.site import Site, Where
 
 _TAKING_ALL = ("all_reduce", "all_gather", "reduce_scatter", "barrier", "recv")
 _MAX_GUESSES = 16
-# After a longer gap between two looks the process was suspended, perhaps with its whole job.
-_LONGEST_GAP_SECONDS = 2.0
 
 
 class _Seen(NamedTuple):
     """A wait as it is observed at every tick, which is cheaper than saying what it is."""
 
-    subject: Blocked | Position | Ledger
+    subject: Blocked | Position | CallLog
     calls: Sequence[Issued]
     is_certain: bool = False
     thread: int | None = None
 
 
+class WaitingThread(NamedTuple):
+    """One of the program's."""
+
+    ident: int
+    site: Site
+
+
 def counter_of(key: str, route: Route) -> str:
-    return f"{key}/{'send' if route[0] else 'recv'}/{route[1]}/{route[2]}"
+    return f"{key}/{'send' if route.is_send else 'recv'}/{route.peer}/{route.tag}"
 
 
-def latest_on(ledger: Ledger) -> Issued | None:
-    event = ledger.event_at(count := ledger.count)
-    return Issued(ledger.key, event, count, None, 0) if event else None
+def text_of(issued: Issued, call_log: CallLog) -> str:
+    return str(as_users_see_it(fingerprint.spelled_out(issued.call), call_log.members))
 
 
-def text_of(issued: Issued, ledger: Ledger) -> str:
-    return str(as_users_see_it(fingerprint.spelled_out(issued.call), ledger.members))
-
-
-def need_of(issued: Issued, ledger: Ledger, on_a_stream: bool = False) -> Need:
-    call, ranks, counter = issued.call, ledger.ranges, ledger.key
+def need_of(issued: Issued, call_log: CallLog, on_a_stream: bool = False) -> Need:
+    call = issued.call
+    ranks = call_log.ranges
+    counter = call_log.key
     if issued.route:
-        peers = (
-            set(range(len(ledger.members))) - {ledger.index} if call.root is None else [call.root]
-        )
-        ranks = to_ranges(ledger.members[peer] for peer in sorted(peers))
-        counter = counter_of(ledger.key, (not issued.route[0], ledger.index, issued.route[2]))
+        peers = set(range(len(call_log.members))) - {call_log.index}
+        if call.root is not None:
+            peers = {call.root}
+        ranks = to_ranges(call_log.members[peer] for peer in sorted(peers))
+        theirs = Route(not issued.route.is_send, call_log.index, issued.route.tag)
+        counter = counter_of(call_log.key, theirs)
     elif call.members:
         ranks = to_ranges(rank for run in fingerprint.runs_of(call) for rank in run)
-    takes_all = call.call in _TAKING_ALL and call.numel != 0
-    about = ledger.key, ledger.title, ranks, counter, issued.number, text_of(issued, ledger)
-    held = _held_back_by(issued, ledger) if on_a_stream else ()
-    return Need(*about, str(issued.event.site), takes_all, ledger.device is not None, held)
+    return Need(
+        key=call_log.key,
+        title=call_log.title,
+        ranks=ranks,
+        counter=counter,
+        number=issued.number,
+        call=text_of(issued, call_log),
+        site=issued.event.origin.text,
+        takes_all=call.call in _TAKING_ALL and call.numel != 0,
+        is_on_device=call_log.device is not None,
+        holds_back=_held_back_by(issued, call_log) if on_a_stream else (),
+        is_of_a_new_group=call.call == "new_group",
+    )
 
 
-def _held_back_by(issued: Issued, ledger: Ledger) -> tuple[tuple[str, int], ...]:
+def _held_back_by(issued: Issued, call_log: CallLog) -> tuple[tuple[str, int], ...]:
     # Every batch goes through torch's functions, so a call that is inside none of them is alone.
-    if not (issued.route and ledger.transfers and issued.call.numel) or issued.event.site.inside:
+    if not (issued.route and call_log.transfers and issued.call.numel) or issued.event.site.inside:
         return ()
     later = [
-        (counter_of(ledger.key, route), number)
-        for route, number in ledger.transfers.first_after(issued).items()
-        if ledger.has_one_queue or route[1] == issued.peer
+        (counter_of(call_log.key, route), number)
+        for route, number in call_log.transfers.first_after(issued).items()
+        if call_log.has_one_queue or route.peer == issued.peer
     ]
     return tuple(later[-_MAX_GUESSES:])
 
 
-def broken_call(ledger: Ledger, peers: Ranges) -> Need:
+def broken_call(call_log: CallLog, peers: Ranges) -> Need:
     """The latest that can have lost a connection to one of `peers`."""
-    calls = sorted(_latest_calls(ledger, _MAX_GUESSES), key=Issued.position)
-    needs = [need_of(call, ledger) for call in reversed(calls)]
-    unknown = Need(ledger.key, ledger.title, peers, "?", 0, "a call", str(site.of_caller()))
+    calls = sorted(_latest_calls(call_log, _MAX_GUESSES), key=Issued.position)
+    needs = [need_of(call, call_log) for call in reversed(calls)]
+    unknown = Need(call_log.key, call_log.title, peers, "?", 0, "a call", site.of_caller().text())
     return next((need for need in needs if need.ranks == peers), unknown)
 
 
 class Waits:
+    """The watchdog's thread looks at them at every step."""
+
     def __init__(self) -> None:
-        self.progress: Progress | None = None
         self.positions: list[Position] = []
-        self._ledgers: dict[str, Ledger] = {}
+        self._call_logs: dict[str, CallLog] = {}
         self._looked_at = math.inf
         self._seen: dict[object, tuple[_Seen, float]] = {}
 
-    def observe(self, now: float, ledgers: Sequence[Ledger], last: Ledger | None) -> None:
-        self._ledgers = {ledger.key: ledger for ledger in ledgers}
-        self.positions = self.progress.positions() if self.progress else []
-        missed, self._looked_at = max(now - self._looked_at - _LONGEST_GAP_SECONDS, 0), now
+    def observe(self, now: float, registry: Registry) -> None:
+        self._call_logs = {call_log.key: call_log for call_log in registry.call_logs}
+        self.positions = registry.progress.positions() if registry.progress else []
+        missed = max(now - self._looked_at - times.LONGEST_GAP, 0)
+        self._looked_at = now
         starts = {identity: since + missed for identity, (_, since) in self._seen.items()}
-        self._seen = {key: (seen, starts.get(key, now)) for key, seen in self._look(last)}
+        self._seen = {
+            key: (seen, starts.get(key, now)) for key, seen in self._look(registry.latest)
+        }
 
     def is_in_a_call(self) -> bool:
         return any(
@@ -109,28 +129,29 @@ class Waits:
             if now - since >= seconds
         }
 
-    def thread(self) -> tuple[int, Blocked] | None:
+    def thread(self) -> WaitingThread | None:
         """The one that waits, and the main one if several do."""
-        found = {s.thread: s.subject for s, _ in self._seen.values() if s.thread}
-        chosen = threading.main_thread().ident
-        chosen = chosen if chosen in found else next(iter(found), None)
-        return (
-            (chosen, blocked) if chosen and isinstance(blocked := found[chosen], Blocked) else None
-        )
+        found = [
+            WaitingThread(seen.thread, seen.subject.site)
+            for seen, _ in self._seen.values()
+            if seen.thread and isinstance(seen.subject, Blocked)
+        ]
+        main = threading.main_thread().ident
+        return min(found, key=lambda each: each.ident != main, default=None)
 
     def has_other_threads(self, now: float, seconds: float) -> bool:
         waiting = [seen.thread for seen, since in self._seen.values() if now - since >= seconds]
-        return threads.has_others_than(set(filter(None, waiting)))
+        return blocking.has_others_than(set(filter(None, waiting)))
 
-    def _look(self, last: Ledger | None) -> Iterator[tuple[object, _Seen]]:
-        ledgers = [each for each in self._ledgers.values() if len(each.members) > 1]
+    def _look(self, last: CallLog | None) -> Iterator[tuple[object, _Seen]]:
+        call_logs = [each for each in self._call_logs.values() if len(each.members) > 1]
         marks = tuple(position.mark for position in self.positions)
-        for thread, blocked in threads.blocked().items():
-            calls, is_certain = _awaited_by(thread, blocked, ledgers, last)
+        for thread, blocked in blocking.blocked().items():
+            calls, is_certain = _awaited_by(thread, blocked, call_logs, last)
             # Without a number of its own, a wait is told from the next by everything else.
-            names = tuple(call[2:4] + call[:1] for call in calls if call.number)
-            rest = None if names and len(names) == len(calls) else (progress_of(ledgers), marks)
-            turn, place = threads.turns.get(thread), (blocked.site.identity(), blocked.offset)
+            names = tuple((call.key, call.route, call.number) for call in calls if call.number)
+            rest = None if names and len(names) == len(calls) else (progress_of(call_logs), marks)
+            turn, place = blocking.turns.get(thread), (blocked.site.identity(), blocked.offset)
             yield (
                 (thread, place, (turn and turn.name) or (names, rest)),
                 _Seen(blocked, calls, is_certain, thread),
@@ -142,27 +163,29 @@ class Waits:
                     (position.mark, len(position.awaited), ahead),
                     _Seen(position, position.awaited),
                 )
-        for ledger in ledgers:
-            is_comparable = ledger.is_compared and not (ledger.error or ledger.has_optional_calls)
-            if is_comparable and (latest := latest_on(ledger)):
-                yield (ledger.key, latest.number), _Seen(ledger, [latest])
+        for call_log in call_logs:
+            is_comparable = call_log.is_compared and not (
+                call_log.error or call_log.has_optional_calls
+            )
+            if is_comparable and (latest := call_log.issued_at(call_log.count)):
+                yield (call_log.key, latest.number), _Seen(call_log, [latest])
 
     def _needs(self, calls: Sequence[Issued], on_a_stream: bool = False) -> tuple[Need, ...]:
-        known = [(call, self._ledgers.get(call.key)) for call in calls]
-        return tuple(need_of(call, ledger, on_a_stream) for call, ledger in known if ledger)
+        known = [(call, self._call_logs.get(call.key)) for call in calls]
+        return tuple(need_of(call, call_log, on_a_stream) for call, call_log in known if call_log)
 
     def _described(self, seen: _Seen, seconds: float) -> Wait:
         subject, needs = seen.subject, self._needs(seen.calls, isinstance(seen.subject, Position))
-        where = needs[0].site if needs else ""
-        if isinstance(subject, Ledger):
+        where = needs[0].site if needs else Where("")
+        if isinstance(subject, CallLog):
             return Wait("ahead", needs, where, seconds)
         if isinstance(subject, Position):
             # A send or a broadcast may have ended without its peers, and no later mark shows that.
             is_certain = all(need.takes_all for need in needs)
             unreached = next(iter(self._needs(subject.unreached[:1])), None)
             return Wait("stream", needs, where, seconds, is_certain, unreached, subject.is_behind)
-        where = str(subject.site)
-        if subject.kind == "turn" and (turn := threads.turns.get(seen.thread or 0)):
+        where = subject.site.text()
+        if subject.kind == "turn" and (turn := blocking.turns.get(seen.thread or 0)):
             need = Need(TURN, "", to_ranges(turn.ranks), turn.name, 1, turn.helper, where, True)
             return Wait("call", (need,), where, seconds, True)
         if subject.kind == "device":
@@ -171,39 +194,39 @@ class Waits:
         return Wait("call" if is_call else "unseen", needs, where, seconds, seen.is_certain)
 
 
-def progress_of(ledgers: Sequence[Ledger]) -> int:
-    return sum(each.count + (each.transfers.total if each.transfers else 0) for each in ledgers)
+def progress_of(call_logs: Sequence[CallLog]) -> int:
+    return sum(each.count + (each.transfers.total if each.transfers else 0) for each in call_logs)
 
 
 def _awaited_by(
-    thread: int, blocked: Blocked, ledgers: Sequence[Ledger], last: Ledger | None
+    thread: int, blocked: Blocked, call_logs: Sequence[CallLog], last: CallLog | None
 ) -> tuple[list[Issued], bool]:
     """The calls that the thread may be waiting for, and whether it surely waits for that one."""
     if blocked.kind in ("turn", "device"):
         return [], False
-    issued, has_timeout = threads.awaited_by(thread) if blocked.kind == "call" else (None, False)
+    issued, has_timeout = blocking.awaited_by(thread) if blocked.kind == "call" else (None, False)
     if issued:
-        return [Issued(*issued)], not has_timeout
-    latest = {ledger: _latest_calls(ledger, 1) for ledger in ledgers}
+        return [issued], not has_timeout
+    latest = {call_log: _latest_calls(call_log, 1) for call_log in call_logs}
     line = _line_of(blocked.site)
     own = [call for calls in latest.values() for call in calls if _line_of(call.event.site) == line]
     if last and len(threads.callers) == 1:
         own = sorted((c for c in own if c.key == last.key), key=Issued.position)[-1:] or own
     if own or blocked.kind != "wait":
         # Other work of torch's may be computing, but a backward pass ends by waiting for its calls.
-        is_waiting = blocked.kind != "torch" or str(blocked.site).endswith("backward")
+        is_waiting = blocked.kind != "torch" or blocked.site.text().is_in_a_backward_pass
         return own, len(own) == 1 and is_waiting and line is not None and not has_timeout
-    guesses = [call for ledger in ledgers for call in _latest_calls(ledger, _MAX_GUESSES)]
+    guesses = [call for call_log in call_logs for call in _latest_calls(call_log, _MAX_GUESSES)]
     return [call for call in guesses if call.event.fingerprint.call != "new_group"][
         :_MAX_GUESSES
     ], False
 
 
-def _latest_calls(ledger: Ledger, transfers: int) -> list[Issued]:
-    recent = ledger.transfers.last(transfers) if ledger.transfers else []
-    return [*recent, *filter(None, [latest_on(ledger)])]
+def _latest_calls(call_log: CallLog, transfers: int) -> list[Issued]:
+    recent = call_log.transfers.last(transfers) if call_log.transfers else []
+    return [*recent, *filter(None, [call_log.issued_at(call_log.count)])]
 
 
 def _line_of(where: Site) -> tuple[int, int] | None:
     place = where.user or where.package
-    return (id(place[0]), line_number(place)) if place else None
+    return (id(place.code), place.line_number) if place else None

@@ -9,7 +9,7 @@ import os
 from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
-from safecoll._checks.record.site import Place, line_number
+from safecoll._faults.site import Place
 
 Kind = Literal["loop", "then", "else"]
 
@@ -26,7 +26,7 @@ class Block(NamedTuple):
 
 
 def line_of(place: Place) -> Line:
-    return Line(os.path.basename(place[0].co_filename), place[0].co_name, line_number(place))
+    return Line(os.path.basename(place.code.co_filename), place.code.co_name, place.line_number)
 
 
 def around(path: Iterable[Place]) -> tuple[Block, ...]:
@@ -34,8 +34,8 @@ def around(path: Iterable[Place]) -> tuple[Block, ...]:
     found = []
     for place in path:
         line = line_of(place)
-        for kind, start, lines in _blocks_in(place[0].co_filename):
-            if start >= place[0].co_firstlineno and line.number in lines:
+        for kind, start, lines in _blocks_in(place.code.co_filename):
+            if start >= place.code.co_firstlineno and line.number in lines:
                 found.append(Block(kind, line._replace(number=start)))
     return tuple(found)
 

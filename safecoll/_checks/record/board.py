@@ -18,8 +18,8 @@ import zlib
 from typing import Literal
 
 from safecoll._checks.record import fingerprint, folder
-from safecoll._checks.record.events import Event
-from safecoll._checks.record.fingerprint import Fingerprint
+from safecoll._checks.record.events import Call, Event
+from safecoll._faults.site import Where
 
 # A word holds, from the top: a tag for the group and count, a digest of the fingerprint, and the
 # slot of the entry that spells out the fingerprint and its line.
@@ -58,20 +58,23 @@ class Lane:
         self.label, self._entries = rest[:_LABEL_BYTES], rest[_LABEL_BYTES:]
 
     def write_entry(self, event: Event) -> None:
-        entry = event.brief + b"\n" + event.origin.text.encode(errors="replace")
+        entry = b"\n".join(
+            [event.brief, *(part.encode(errors="replace") for part in event.origin.text)]
+        )
         _write(self._entries[event.slot * _ENTRY_BYTES :][:_ENTRY_BYTES], entry)
 
-    def call_at(self, tag: int) -> tuple[Fingerprint, str] | None:
+    def call_at(self, tag: int) -> Call | None:
         """None if it is overwritten, or is still being written and so its owner has yet to read."""
         word = self.words[tag % WORDS]
         return self.call_of(word) if word >> TAG_SHIFT == tag else None
 
-    def call_of(self, word: int) -> tuple[Fingerprint, str] | None:
+    def call_of(self, word: int) -> Call | None:
         start = word % ENTRIES * _ENTRY_BYTES
         text, _, site = bytes(self._entries[start : start + _ENTRY_BYTES]).partition(b"\n")
         if not word or word % 2**TAG_SHIFT >> SLOT_BITS != digest_of(text):
             return None
-        return fingerprint.decode(text), site.decode(errors="replace").rstrip()
+        line, _, inside = site.decode(errors="replace").rstrip().partition("\n")
+        return Call(fingerprint.decode(text), Where(line, inside))
 
 
 class File:
@@ -158,6 +161,9 @@ class Board:
     def close_lane(self, key: int) -> None:
         if (own := self._own) and (index := own.index_of(key)) is not None:
             own.header[_FIRST_KEY + index] = 0
+
+    def note_latest(self, lane_key: int) -> None:
+        self.header[LATEST] = self.latest_key = lane_key
 
     def write_note(self, note: bytes) -> None:
         if own := self._own:

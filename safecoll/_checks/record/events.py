@@ -1,43 +1,49 @@
-"""What a ledger keeps of a call."""
+"""What a call log keeps of a call."""
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from safecoll._checks.record.fingerprint import Fingerprint, decode
-from safecoll._checks.record.site import Place, Site
+from safecoll._faults.site import Place, Site, Where
 
 _T = TypeVar("_T")
 
-# Global ranks in their order, as the first and last of each run.
-Ranges = list[tuple[int, int]]
-# Transfers pair up in order along a route: whether they are sends, the peer's group rank, the tag.
-Route = tuple[bool, int, int]
+
+class Route(NamedTuple):
+    """Transfers pair up in order along one."""
+
+    is_send: bool
+    # A group rank.
+    peer: int
+    tag: int
+
+
+class Call(NamedTuple):
+    """One rank's call, as another sees it."""
+
+    fingerprint: Fingerprint
+    site: Where
+
+
+@dataclass(slots=True)
+class Receipt:
+    """Takes the ticket of a call that has no `Step`."""
+
+    ticket: Any = None
+
+
 # The peer of a receive from any rank, a *wildcard*, until its sender is known.
 ANY_RANK = -1
-
-
-def to_ranges(ranks: Iterable[int]) -> Ranges:
-    runs = itertools.groupby(enumerate(ranks), lambda pair: pair[1] - pair[0])
-    return [(run[0][1], run[-1][1]) for run in (list(pairs) for _, pairs in runs)]
-
-
-def from_ranges(ranges: Ranges) -> list[int]:
-    return [rank for first, last in ranges for rank in range(first, last + 1)]
-
-
-def includes(ranges: Ranges, rank: int) -> bool:
-    return any(first <= rank <= last for first, last in ranges)
 
 
 class Origin(NamedTuple):
     """Where calls come from. Many events share one."""
 
     site: Site
-    text: str
+    text: Where
     # The lines that led to the site when the call was first made.
     path: tuple[Place, ...]
 
@@ -82,13 +88,13 @@ def indexed(events: Sequence[_T]) -> tuple[list[_T], list[int]]:
 
 
 class Issued(NamedTuple):
-    """One call of a ledger. A transfer's number is along its route, or 0 if it is not paired."""
+    """One call of a call log. A transfer's number is along its route, or 0 if it is not paired."""
 
     key: str
     event: Event
     number: int
-    route: Route | None
-    tag: int
+    route: Route | None = None
+    tag: int = 0
     # For a transfer, the number of the group's latest collective.
     after: int = 0
 
@@ -102,7 +108,7 @@ class Issued(NamedTuple):
 
     @property
     def peer(self) -> int | None:
-        return self.route[1] if self.route and self.route[1] != ANY_RANK else None
+        return self.route.peer if self.route and self.route.peer != ANY_RANK else None
 
 
 class Conflict(NamedTuple):
@@ -110,8 +116,7 @@ class Conflict(NamedTuple):
 
     number: int
     peer: int
-    fingerprint: Fingerprint
-    site: str
+    theirs: Call
     # What is read from the store could be left from an attempt before a restart.
     is_certain: bool
     # This rank's half, if it is a send or a receive.

@@ -16,7 +16,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from safecoll._buffers.forms import Form
+from safecoll._core.buffers.reductions import real_dtype
+from safecoll._core.buffers.specs import TensorSpec
+from safecoll._core.observer import Description
+from safecoll._torch import operations as ops
+from safecoll._torch.operations import Step
 
 _MAX_BYTES = 256
 _MAX_TEXT = 48
@@ -30,12 +34,14 @@ Sizes = tuple[int, ...]
 
 
 class Fingerprint(NamedTuple):
+    """One call, in the terms in which ranks compare it."""
+
     # These must be equal.
     call: str
     dtype: str | None = None
     root: int | None = None
     uneven: str | None = None
-    # These are compared where both ranks know them. The ledger sets the first, from the setting.
+    # These are compared where both ranks know them. The call log sets the first, from the setting.
     nccl_is_direct: bool | None = None
     numel: int | None = None
     shape: Sizes | None = None
@@ -198,10 +204,49 @@ def of_tensor(
     return _of_shapes(call, tensor.dtype, (tensor.shape,), op, root)
 
 
-def of_safe(call: str, form: Form, op: str | None, root: int | None) -> Fingerprint:
+def of_safe(step: Step, spec: TensorSpec) -> Fingerprint:
     """The same for a tensor and an op that the backend takes as they are."""
-    name, numel = _dtype_name(form.dtype), form.shape.numel()
-    return Fingerprint(call, name, root, numel=numel, shape=tuple(form.shape), op=op, sent_op=op)
+    return Fingerprint(
+        call=step.operation.kind,
+        dtype=_dtype_name(spec.dtype),
+        root=step.root,
+        numel=spec.shape.numel(),
+        shape=tuple(spec.shape),
+        op=step.op,
+        sent_op=step.op,
+        is_list=step.operation in ops.WITH_LISTS or None,
+    )
+
+
+def of_description(call: Description, group_size: int) -> Fingerprint:
+    found = _as_made(call, group_size)
+    if call.plan is None:
+        return found
+    is_widened = call.plan.dtype != real_dtype(call.tensors[0].dtype)
+    return _as_sent(found, call.plan.op, call.plan.dtype if is_widened else None)
+
+
+def _as_made(call: Description, group_size: int) -> Fingerprint:
+    operation = call.operation
+    if not call.tensors:
+        return _of_name(operation.kind, call.name)
+    if operation in ops.WITH_LISTS:
+        return of_list(operation.kind, call.tensors, call.op)
+    if operation in (ops.ALL_REDUCE_MANY, ops.ALL_GATHER_MANY):
+        return of_tensors(operation.kind, call.tensors, call.op)
+    if operation is ops.ALL_TO_ALL:
+        return of_all_to_all_lists(call.outputs, call.tensors)
+    [tensor] = call.tensors
+    if operation is ops.ALL_TO_ALL_FLAT:
+        [output] = call.outputs
+        splits = call.output_splits, call.input_splits
+        return of_all_to_all_single(output, tensor, *splits, group_size)
+    return of_tensor(operation.kind, tensor, call.op, call.root)
+
+
+@functools.lru_cache(maxsize=256)
+def _of_name(call: str, name: str | None) -> Fingerprint:
+    return Fingerprint(call, name=None if name is None else shortened(name))
 
 
 def of_tensors(call: str, tensors: Sequence[Tensor], op: str | None = None) -> Fingerprint:
@@ -239,7 +284,7 @@ def _of_shapes(
 
 
 @functools.lru_cache(maxsize=256)
-def as_sent(call: Fingerprint, op: str | None, wider: torch.dtype | None) -> Fingerprint:
+def _as_sent(call: Fingerprint, op: str | None, wider: torch.dtype | None) -> Fingerprint:
     """Add how safecoll sends a reduction. A rank that sent the narrow dtype would abort Gloo."""
     dtype = f"{call.dtype}->{_dtype_name(wider)}" if wider else call.dtype
     return call._replace(dtype=dtype, sent_op=op)

@@ -1,18 +1,18 @@
-"""The calls that a ledger knows: each kind once, and the latest ones in order."""
+"""The calls that a call log knows: each kind once, and the latest ones in order."""
 
 from __future__ import annotations
 
 import collections
 import itertools
-import sys
 import zlib
-from types import FrameType
 from typing import Any
 
-from safecoll._checks.record import fingerprint, site
+from safecoll._checks.record import fingerprint
 from safecoll._checks.record.board import ENTRIES, SLOT_BITS, digest_of
 from safecoll._checks.record.events import Event, Origin
 from safecoll._checks.record.fingerprint import Fingerprint
+from safecoll._faults import site
+from safecoll._faults.site import Place
 
 # The rest of the ring is room for calls that are made while another thread reads it.
 RING, _REMEMBERED = 65536, 32768
@@ -21,6 +21,7 @@ RING, _REMEMBERED = 65536, 32768
 _GENERATION_BYTES, _GENERATIONS = 2**18, 6
 _EVENT_BYTES = 180
 _MAX_ORIGINS = 256
+_MAX_KEYS = 2048
 
 
 class History:
@@ -28,26 +29,31 @@ class History:
 
     def __init__(self, group_rank: int) -> None:
         self.ring: list[Any] = [None] * 64  # It wraps round once it has grown.
-        # An event; or for a call from a library, the events of the stacks that lead to it.
-        self.events: dict[tuple[Any, ...], Any] = {}
+        # By whatever a caller has that decides the event, so that it need not build one.
+        self.by_key: dict[tuple[Any, ...], Event] = {}
+        self._events: dict[tuple[Any, ...], Event] = {}
         self._group_rank = group_rank
-        # By the ids and offsets of a whole stack. The value keeps its code, and so the ids, alive.
-        self._origins: dict[tuple[int, ...], tuple[Origin, object]] = {}
+        # The value keeps its code, and so the ids in the key, alive.
+        self._origins: dict[tuple[object, ...], Origin] = {}
         self._slots = itertools.cycle(range(ENTRIES))
         self._generation_bytes = 0
         self._generation_starts: collections.deque[int] = collections.deque()
         self._forgotten = 0
 
-    def event_of(self, call: Fingerprint, count: int) -> Event:
-        """That of a call which the caller's line makes, after `count` others."""
+    def learn(self, key: tuple[Any, ...], call: Fingerprint, count: int) -> Event:
+        """The event of a call which the caller's line makes, after `count` others."""
         if self._generation_bytes >= _GENERATION_BYTES:
             self._start_generation(count)
-        origin, encoded = self._origin_of_caller(), fingerprint.encode(call)
-        key = encoded, origin.site.identity()
-        event: Event | None = self.events.get(key)
+        origin = self._origin_of_caller()
+        encoded = fingerprint.encode(call)
+        identity = encoded, origin.site.identity()
+        event = self._events.get(identity)
         if event is None:
-            event = self.events[key] = self._new_event(call, encoded, origin)
+            event = self._events[identity] = self._new_event(call, encoded, origin)
             self._generation_bytes += _EVENT_BYTES + len(encoded)
+        if len(self.by_key) >= _MAX_KEYS:
+            self.by_key.clear()
+        self.by_key[key] = event
         return event
 
     def at(self, number: int, count: int) -> Event | None:
@@ -82,25 +88,19 @@ class History:
         )
 
     def _origin_of_caller(self) -> Origin:
-        numbers: list[int] = []
-        frame: FrameType | None = sys._getframe(1)
-        while frame is not None:
-            numbers += id(frame.f_code), frame.f_lasti
-            frame = frame.f_back
-        key = tuple(numbers)
-        if known := self._origins.get(key):
-            return known[0]
         where = site.of_caller()
-        origin = Origin(where, str(where), site.path_of_caller())
-        own = site.capture(sys._getframe(1))
-        if own.user or own.package:  # Otherwise it may be that of another thread's backward().
+        path = site.path_of_caller()
+        key = where.identity(), *map(Place.identity, path)
+        origin = self._origins.get(key)
+        if origin is None:
             if len(self._origins) >= _MAX_ORIGINS:
                 self._origins.clear()
-            self._origins[key] = origin, site.stack_from(sys._getframe(1))
+            origin = self._origins[key] = Origin(where, where.text(), path)
         return origin
 
     def _start_generation(self, count: int) -> None:
-        self.events.clear()
+        self._events.clear()
+        self.by_key.clear()
         self._generation_bytes = 0
         self._generation_starts.append(count)
         if len(self._generation_starts) >= _GENERATIONS:

@@ -13,15 +13,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from safecoll._checks.record.call_log import CallLog
 from safecoll._checks.record.events import Event
-from safecoll._checks.record.ledger import Ledger
 from safecoll._checks.record.reading import Reading
 from safecoll._torch import frames, replicas
 from safecoll._torch.tensors import owns_plain_memory, version_of
 
 
 class Look(NamedTuple):
-    ledger: Ledger
+    call_log: CallLog
     number: int
     event: Event
     time: float
@@ -52,7 +52,7 @@ class Look(NamedTuple):
 class Tracer:
     def __init__(self) -> None:
         # The first look of each line's run of inputs that are not finite, by the line.
-        self.outbreaks: dict[object, Look] = {}
+        self.runs: dict[object, Look] = {}
         # The earliest of those that no report has covered, even if its run is over.
         self.first: Look | None = None
         self._covered: set[object] = set()
@@ -64,42 +64,44 @@ class Tracer:
         self._pass, self._gradients = -1, list[tuple[list[str], Reading]]()
         self._versions: dict[int, tuple[int, int]] = {}
 
-    def look(self, ledger: Ledger, tensors: Sequence[Tensor], op: str | None) -> None:
-        """At the input of the ledger's latest call."""
-        number, event = ledger.count, ledger.event_at(ledger.count)
+    def look(self, call_log: CallLog, tensors: Sequence[Tensor], op: str | None) -> None:
+        """At the input of the call log's latest call."""
+        number, event = call_log.count, call_log.event_at(call_log.count)
         real = [_as_real(tensor) for tensor in tensors if _may_hold_a_nan(tensor)]
-        is_capturing = ledger.device and ledger.device.is_capturing()
+        is_capturing = call_log.device and call_log.device.is_capturing()
         if event and real and not is_capturing:
             gradients = self._look_at_gradients(event)  # Read first, and so landed by then.
             extremes = [end.to(real[0].device) for tensor in real for end in torch.aminmax(tensor)]
             found = Reading(torch.stack(extremes)), op in ("MIN", "MAX"), gradients
-            self._unread.append(Look(ledger, number, event, time.time(), *found))
+            self._unread.append(Look(call_log, number, event, time.time(), *found))
             self.read()
-        self._looked[ledger.key] = number
+        self._looked[call_log.key] = number
 
     def read(self) -> None:
         with self._lock:
             while self._unread and (is_finite := self._unread[0].is_finite()) is not None:
                 look = self._unread.popleft()
-                line = look.ledger.key, look.event.site.identity(), look.event.fingerprint
+                line = look.call_log.key, look.event.site.identity(), look.event.fingerprint
                 if is_finite:
-                    self.outbreaks.pop(line, None)
+                    self.runs.pop(line, None)
                     self._covered.discard(line)
-                elif self.outbreaks.setdefault(line, look) is look:
+                elif self.runs.setdefault(line, look) is look:
                     self.first = self.first or look
 
-    def has_read(self, ledger: Ledger, number: int) -> bool:
-        is_waiting = any(e.ledger is ledger and e.number <= number for e in self._unread.copy())
-        return not is_waiting and max(ledger.count - 1, self._looked.get(ledger.key, 0)) >= number
+    def has_read(self, call_log: CallLog, number: int) -> bool:
+        is_waiting = any(e.call_log is call_log and e.number <= number for e in self._unread.copy())
+        return (
+            not is_waiting and max(call_log.count - 1, self._looked.get(call_log.key, 0)) >= number
+        )
 
     def forget_what_has_passed(self) -> None:
         with self._lock:
-            lasting = [look for line, look in self.outbreaks.items() if line not in self._covered]
+            lasting = [look for line, look in self.runs.items() if line not in self._covered]
             self.first = min(lasting, key=lambda look: look.time, default=None)
 
     def note_reported(self) -> None:
         with self._lock:
-            self._covered, self.first = set(self.outbreaks), None
+            self._covered, self.first = set(self.runs), None
 
     def _look_at_gradients(self, event: Event) -> tuple[tuple[list[str], Reading], ...]:
         """DDP holds its lock while it sends a bucket, so it cannot be asked what is in one."""
@@ -124,13 +126,14 @@ class Tracer:
 
 
 def _may_hold_a_nan(tensor: Tensor) -> bool:
-    is_float = tensor.is_complex() or (tensor.is_floating_point() and tensor.element_size() > 1)
+    is_float = tensor.is_complex() or tensor.is_floating_point()
     return is_float and owns_plain_memory(tensor) and tensor.numel() > 0
 
 
 def _as_real(tensor: Tensor) -> Tensor:
-    return (
-        torch.view_as_real(tensor.detach().resolve_conj())
-        if tensor.is_complex()
-        else tensor.detach()
-    )
+    tensor = tensor.detach()
+    if tensor.is_complex():
+        return torch.view_as_real(tensor.resolve_conj())
+    if tensor.element_size() == 1:  # Torch has no arithmetic in float8.
+        return tensor.float()
+    return tensor

@@ -5,11 +5,11 @@ from __future__ import annotations
 import collections
 import itertools
 import threading
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from safecoll._checks.record import marks
 from safecoll._checks.record.events import Issued
-from safecoll._checks.record.marks import MASK
+from safecoll._nccl import marks
+from safecoll._nccl.marks import MASK
 from safecoll._torch import devices
 from safecoll._torch.devices import Accelerator
 
@@ -27,50 +27,68 @@ class Position(NamedTuple):
     is_behind: bool
 
 
+class _Mark(NamedTuple):
+    """One that has been queued."""
+
+    number: int
+    call: Issued | None
+    # Whether it comes before the call itself, and not beside a wait for it.
+    is_own: bool
+    # Whether the stream waits for the call next.
+    is_awaited: bool
+
+
 class _Stream:
+    """The marks of one stream. Callers add them, and the watchdog reads them."""
+
     def __init__(self, stream: int) -> None:
-        self.word, self.count = marks.new_word(), 0
-        self.write, self._lock = marks.writer(stream, self.word), threading.RLock()
-        # A mark's count, its call, whether it comes before the call itself and not beside a wait
-        # for it, and whether the stream waits for the call next.
-        self.calls: collections.deque[tuple[int, Any, bool, bool]]
-        self.calls = collections.deque(maxlen=_REMEMBERED)
+        self._word = marks.new_word()
+        self._write = marks.writer(stream, self._word)
+        self._count = 0
+        self._marks: collections.deque[_Mark] = collections.deque(maxlen=_REMEMBERED)
+        self._lock = threading.RLock()
 
     def position(self) -> Position:
-        calls, count = self.calls.copy(), self.count
-        landed = marks.landed(self.word, count)
-        awaited, unreached = list[Issued](), list[Issued]()
-        current = [*itertools.takewhile(lambda entry: entry[0] >= landed, reversed(calls))]
+        queued = self._marks.copy()
+        count = self._count
+        landed = marks.landed(self._word, count)
+        awaited: list[Issued] = []
+        unreached: list[Issued] = []
+        current = [*itertools.takewhile(lambda mark: mark.number >= landed, reversed(queued))]
         is_in_a_wait = False  # Then the waits that follow it count too.
         for number, call, is_own, is_awaited in reversed(current):
+            if call is None:
+                continue
             if number > landed and is_own:
-                unreached.append(Issued(*call))
+                unreached.append(call)
             elif is_awaited and (number == landed or (is_in_a_wait and not unreached)):
-                awaited.append(Issued(*call))
+                awaited.append(call)
                 is_in_a_wait = not is_own
         return Position((id(self), landed), awaited, unreached, landed < count)
 
-    def mark(self, call: tuple[Any, ...] | None, is_own: bool, is_awaited: bool) -> None:
+    def mark(self, call: Issued | None, is_own: bool, is_awaited: bool) -> None:
         with self._lock:  # Threads may share a stream, and its marks must land in order.
-            count = self.count + 1
-            if not self.write(count & MASK, 0):  # A thread without a context cannot.
-                self.count = count
-                self.calls.append((count, call, is_own, is_awaited))
+            count = self._count + 1
+            if not self._write(count & MASK, 0):  # A thread without a context cannot.
+                self._count = count
+                self._marks.append(_Mark(count, call, is_own, is_awaited))
 
 
 class Progress:
+    """That of all streams. Callers add marks, and the watchdog reads their positions."""
+
     def __init__(self, device: Accelerator) -> None:
         self._device, self._streams = device, dict[tuple[int, int], _Stream]()
         self._current_device, self._current_stream, _ = devices.raw_cuda_getters()
         self._can_mark = True
 
-    def note(self, call: tuple[Any, ...], is_awaited: bool) -> None:
-        """`call` has the fields of an `Issued`."""
-        where = (index := self._current_device()), self._current_stream(index)
+    def note(self, call: Issued, is_awaited: bool) -> None:
+        index = self._current_device()
+        where = index, self._current_stream(index)
         if stream := self._streams.get(where) or self._adopt(where):
             stream.mark(call, True, is_awaited)
 
-    def note_wait(self, call: tuple[Any, ...] | None) -> None:
+    def note_wait(self, call: Issued | None) -> None:
         """Before the current stream is made to wait for an async call. None follows any wait."""
         index = self._current_device()
         if stream := self._streams.get((index, self._current_stream(index))):

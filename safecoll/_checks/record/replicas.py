@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 from torch.utils.weak import TensorWeakRef
 
-from safecoll._buffers import checksum
-from safecoll._checks.record import site
 from safecoll._checks.record.reading import Reading
-from safecoll._config import settings
+from safecoll._core.buffers import checksum
+from safecoll._core.settings import settings
+from safecoll._faults import site
 from safecoll._torch import devices, groups, replicas
 from safecoll._torch.tensors import owns_plain_memory
 
@@ -38,6 +38,9 @@ class Series:
         self.key, self.title, self.members, self.names = key, title, members, names
         self.steps = self.excused = 0
         self.samples: collections.deque[Sample] = collections.deque(maxlen=_REMEMBERED)
+
+    def sample_at(self, step: int) -> Sample | None:
+        return next((each for each in self.samples.copy() if each.step == step), None)
 
 
 class _Part(NamedTuple):

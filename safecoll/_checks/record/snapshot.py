@@ -11,9 +11,9 @@ import time
 from typing import NamedTuple
 
 from safecoll._checks.record.board import LATEST, OF_TRANSFERS, TAG_MASK, TAG_SHIFT, File, Lane
-from safecoll._checks.record.events import Ranges, from_ranges, includes
 from safecoll._checks.record.fingerprint import Fingerprint
 from safecoll._checks.record.transfers import LAST_WORD, TOTAL
+from safecoll._faults.ranges import Ranges, from_ranges, includes
 
 
 class Note(NamedTuple):
@@ -107,4 +107,4 @@ def _latest(key: int, lane: Lane) -> Latest:
     call, site = lane.call_of(word) or (None, "")
     if call and call.root is not None and members:
         call = call._replace(root=from_ranges(members)[call.root])
-    return Latest(title, number, call, site, members)
+    return Latest(title, number, call, str(site), members)

@@ -6,12 +6,12 @@ import collections
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from safecoll._checks.record.board import ENTRIES, FENCE, NEWS, WORDS, Board, Lane
-from safecoll._checks.record.events import ANY_RANK, Event, Issued, Route
-from safecoll._checks.record.fingerprint import Fingerprint, difference
+from safecoll._checks.record.events import ANY_RANK, Call, Event, Issued, Receipt, Route
+from safecoll._checks.record.fingerprint import difference
 from safecoll._checks.record.wildcards import Ended, Wildcard, Wildcards
+from safecoll._torch.operations import Step
 
 # The last words of the lane: the two of an open wildcard, the count of all transfers, and the word
 # of the latest.
@@ -21,8 +21,6 @@ _LOW = 2**32 - 1
 _MAX_ROUTES, _MAX_KNOWN, _REMEMBERED = 16384, 4096, 1024
 _MAX_WILDCARDS = 256
 LONGEST_SWAP = 64
-
-Half = tuple[Fingerprint, str]
 
 
 @dataclass(slots=True, eq=False)
@@ -77,8 +75,7 @@ class Transfers:
         # Whether a route that `counts` leaves out may have had a transfer, open wildcards aside.
         self.is_partial = False
         self.has_had_wildcards = self._is_closed = False
-        # The fields of an `Issued` each, which cost a fifth as much in a plain tuple.
-        self._recent: collections.deque[Any] = collections.deque(maxlen=_REMEMBERED)
+        self._recent: collections.deque[Issued] = collections.deque(maxlen=_REMEMBERED)
         self.wildcards = Wildcards()
         self._unpaired_tags: set[int] = set()
         self._looks_at_wildcards = True
@@ -95,15 +92,15 @@ class Transfers:
         event: Event,
         tag: int,
         after: int,
-        receipt: list[Any],
+        receipt: Receipt | Step,
         known: tuple[_Track, int] | None = None,
-    ) -> Half | None:
+    ) -> Call | None:
         """Returns the peer's half if that is on the board, and is not just like this one."""
         track, terms = known or self._known.get((event, tag)) or self._learn(event, tag)
-        if self.wildcards and not track.route[0]:
+        if self.wildcards and not track.route.is_send:
             self._unpair_if_unlike(event, tag)
         track.count = number = track.count + 1 if track.is_paired else 0
-        receipt[0] = issued = self._key, event, number, track.route, tag, after
+        receipt.ticket = issued = Issued(self._key, event, number, track.route, tag, after)
         self._recent.append(issued)
         if self._entries[event.slot] is not event:
             self._lane.write_entry(event)
@@ -112,8 +109,10 @@ class Transfers:
         words[TOTAL] = self.total = self.total + 1
         words[LAST_WORD] = event.code
         if not number:
-            return self._post_wildcard(event, terms, receipt) if track.route[1] < 0 else None
-        at, check = (track.place_seed + number) % _PAIRS * 2, track.check_seed + number & _LOW
+            return (
+                self._post_wildcard(event, terms, receipt) if track.route.peer == ANY_RANK else None
+            )
+        at, check = track.place_of(number)
         words[at + 1] = terms
         words[at] = check << 32 | event.code
         for lock in FENCE:
@@ -128,11 +127,11 @@ class Transfers:
             return None if lane.words[at + 1] == terms else self._read(lane, at, check)
         return self._wildcard_too_small(track, lane, event) if lane.words[_WILDCARD] else None
 
-    def post_as_named(self, ended: Ended, after: int, receipt: list[Any]) -> Half | None:
+    def post_as_named(self, ended: Ended, after: int, receipt: Receipt | Step) -> Call | None:
         """Count a wildcard as a receive from the rank that sent to it."""
         event, tag = ended.wildcard.event, ended.wildcard.tag
         self._lane.words[_WILDCARD] = 0
-        track = self._track((False, ended.sender, tag))
+        track = self._track(Route(False, ended.sender, tag))
         return self.post(event, tag, after, receipt, (track, _terms_of(event, tag)))
 
     def wildcard_for(self, route: Route, number: int) -> Issued | None:
@@ -155,14 +154,16 @@ class Transfers:
                 return
             yield _tag_in(ours[at + 1]), _tag_in(theirs[at + 1])
 
-    def retract(self, fields: tuple[Any, ...]) -> None:
-        _, _, number, route, *_ = fields
-        if number and (track := self._tracks.get(route)) and track.count == number:
-            self._lane.words[track.place_of(number)[0]] = 0
+    def retract(self, issued: Issued) -> None:
+        assert issued.route
+        track = self._tracks.get(issued.route)
+        if issued.number and track and track.count == issued.number:
+            at, _ = track.place_of(issued.number)
+            self._lane.words[at] = 0
             track.count -= 1
-        if route[1] == ANY_RANK:
-            self._unpair(route[2])
-        if self._recent and self._recent[-1] is fields:
+        if issued.route.peer == ANY_RANK:
+            self._unpair(issued.route.tag)
+        if self._recent and self._recent[-1] is issued:
             self._recent.pop()
 
     def stop_pairing(self) -> None:
@@ -196,10 +197,12 @@ class Transfers:
         return {}
 
     def _newest_first(self) -> Iterator[Issued]:
-        return map(Issued._make, reversed(self._recent.copy()))  # Another thread may be posting.
+        return reversed(self._recent.copy())  # Another thread may be posting.
 
     def _route(self, is_send: bool, peer: int | None, tag: int) -> Route:
-        return is_send, ANY_RANK if peer is None else peer, tag if self._pairs_by_tag else 0
+        if not self._pairs_by_tag:
+            tag = 0
+        return Route(is_send, ANY_RANK if peer is None else peer, tag)
 
     def _learn(self, event: Event, tag: int) -> tuple[_Track, int]:
         call = event.fingerprint
@@ -230,19 +233,19 @@ class Transfers:
     def _find_peer(self, track: _Track) -> None:
         board, news = self._board, self._board.header[NEWS]
         board.refresh()
-        track.lane, track.news = board.lane_of(self._members[track.route[1]], self.lane_key), news
+        track.lane, track.news = board.lane_of(self._members[track.route.peer], self.lane_key), news
 
-    def _read(self, lane: Lane, at: int, check: int) -> Half | None:
+    def _read(self, lane: Lane, at: int, check: int) -> Call | None:
         word, tag = lane.words[at], _tag_in(lane.words[at + 1])
         found = lane.call_of(word)
         if not found or word >> 32 != check or lane.words[at] != word:
             return None
-        return found[0]._replace(tag=tag), found[1]
+        return Call(found.fingerprint._replace(tag=tag), found.site)
 
     # Wildcards. Gloo aborts a rank that is sent too much, so they are looked at beforehand too.
 
-    def _post_wildcard(self, event: Event, terms: int, receipt: list[Any]) -> Half | None:
-        *_, tag, after = receipt[0]
+    def _post_wildcard(self, event: Event, terms: int, receipt: Receipt | Step) -> Call | None:
+        tag = receipt.ticket.tag
         self.has_had_wildcards = True
         if self._is_closed or len(self.wildcards) >= _MAX_WILDCARDS:
             self._unpair(tag)
@@ -259,7 +262,7 @@ class Transfers:
                 pass
         for sender in self._only_unlike_sends(wildcard):
             self.wildcards.drop(tag)
-            return self.post_as_named(Ended(wildcard, sender), after, receipt)
+            return self.post_as_named(Ended(wildcard, sender), receipt.ticket.after, receipt)
         return None
 
     def _only_unlike_sends(self, wildcard: Wildcard) -> dict[int, int]:
@@ -268,7 +271,7 @@ class Transfers:
         for peer in set(range(len(self._members))) - {self._index}:
             if self._members[peer] not in self._board.peers:
                 return {}
-            route = False, peer, wildcard.tag
+            route = Route(False, peer, wildcard.tag)
             track = self._tracks.get(route) or self._new_track(route)
             if self._board.header[NEWS] != track.news:
                 self._find_peer(track)
@@ -276,13 +279,13 @@ class Transfers:
             if not track.lane or not track.lane.words[at]:
                 continue
             theirs = self._read(track.lane, at, check)
-            if theirs and difference(wildcard.event.fingerprint, 0, theirs[0], 0):
+            if theirs and difference(wildcard.event.fingerprint, 0, theirs.fingerprint, 0):
                 numbers[peer] = track.count + 1
             elif theirs or track.lane.words[at] >> 32 == check:
                 return {}
         return numbers
 
-    def _wildcard_too_small(self, track: _Track, lane: Lane, event: Event) -> Half | None:
+    def _wildcard_too_small(self, track: _Track, lane: Lane, event: Event) -> Call | None:
         """The peer's, if this send is next in line for it. Only the peer knows of other senders.
 
         A send that fits is let through, because nothing else frees a rank from a wildcard.
@@ -293,7 +296,11 @@ class Transfers:
         if not (is_send and is_next and self._looks_at_wildcards):
             return None
         theirs = self._read(lane, _WILDCARD, 1)
-        if not (theirs and theirs[0].tag == tag and theirs[0].nbytes < event.fingerprint.nbytes):
+        if not (
+            theirs
+            and theirs.fingerprint.tag == tag
+            and theirs.fingerprint.nbytes < event.fingerprint.nbytes
+        ):
             return None
         self._looks_at_wildcards = False  # A correct program is held up for an answer only once.
         return theirs
@@ -309,7 +316,7 @@ class Transfers:
         self.wildcards.drop(tag)
         self._lane.words[_WILDCARD] = 0
         for peer in range(len(self._members)):
-            if track := self._tracks.pop((False, peer, tag), None):
+            if track := self._tracks.pop(Route(False, peer, tag), None):
                 track.is_paired = False
 
 

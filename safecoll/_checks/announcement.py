@@ -1,0 +1,58 @@
+"""Tells the kernel that a thread's next call on a group is safecoll's own."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from safecoll._checks.record.fingerprint import Fingerprint
+
+
+@dataclass(slots=True)
+class Announcement:
+    """One thread's, for one call."""
+
+    group: Any
+    # What the kernel is to record, if the call gets that far. None if it has been recorded.
+    fingerprint: Fingerprint | None
+    # The call's work, once the kernel has sent it.
+    sent: Iterable[Any] = ()
+
+
+class _Thread(threading.local):
+    """Each thread's own."""
+
+    announcement: Announcement | None = None
+
+
+_thread = _Thread()
+
+
+def around(
+    group: Any, call: Fingerprint | None, works: list[Any], launch: Callable[[], object]
+) -> None:
+    """If an exception hides the call's work, that is added to `works`.
+
+    It is not a context manager, whose `__exit__` a signal could cut short.
+    """
+    own = Announcement(group, call)
+    before = _thread.announcement
+    count = len(works)
+    try:
+        _thread.announcement = own
+        launch()
+    finally:
+        _thread.announcement = before
+        if len(works) == count:
+            works += own.sent
+
+
+def take(group: Any) -> Announcement | None:
+    """None too if it is for another group, as it is in a signal handler's call."""
+    found = _thread.announcement
+    if found is None or found.group is not group:
+        return None
+    _thread.announcement = None
+    return found

@@ -1,0 +1,1 @@
+"""Compares calls with those of ranks that the board cannot see."""

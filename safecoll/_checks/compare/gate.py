@@ -1,0 +1,188 @@
+"""Holds a call back while it, or what came before it, is compared with ranks that the board misses.
+
+A comparison through the store is too slow for every call. But a training loop repeats itself, so it
+is made only for a call that is new, and at a *check point*: a barrier, or the end of a group. The
+rank posts its latest calls and reads those of a few partners. A partner whose own call is familiar
+posts nothing, and its watchdog answers for it. Every wait is bounded, and draws on a budget.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+from safecoll._checks.compare.answers import Finding, PeerWait, Presence, Query
+from safecoll._checks.compare.budget import Requests, WaitBudget
+from safecoll._checks.compare.comparison import Comparison
+from safecoll._checks.exchange.channel import Channel
+from safecoll._checks.exchange.pace import Pace
+from safecoll._checks.record.board import ENTRIES, WORDS
+from safecoll._checks.record.events import Issued
+
+# The requests that a rank can save up: for each group's new calls, and for all check points.
+_NEW_CALL_BURST, _CHECK_POINT_BURST = 256, 2048
+
+
+@dataclass(eq=False)
+class _Group:
+    """What the gate keeps of one group."""
+
+    for_new_calls: Requests
+    # How many collectives and transfers it had made at its last check point.
+    checked: int = 0
+    checked_transfers: int = 0
+    # When each budget's rest ends, as its latest post has it.
+    rests: dict[str, float] = field(default_factory=dict)
+
+
+class Gate:
+    """One rank's. Only the program's threads use it, and each has a wait of its own."""
+
+    def __init__(self, channel: Channel, pace: Pace, has_left: Callable[[int], bool]) -> None:
+        self._channel, self._pace = channel, pace
+        self._presence = Presence(channel, has_left)
+        self.wait_budget = WaitBudget(pace)
+        self._for_check_points = Requests("check points", pace, _CHECK_POINT_BURST, False)
+        self._groups: weakref.WeakKeyDictionary[Comparison, _Group] = weakref.WeakKeyDictionary()
+
+    def check_new_call(
+        self, group: Comparison, transfer: Issued | None, may_wait: bool
+    ) -> Finding | None:
+        call_log, budget = group.call_log, self._state_of(group).for_new_calls
+        if not call_log.is_compared or self._is_resting(group, budget):
+            return None
+        if transfer:
+            queries = [Query(group, transfer.peer or 0, transfers=[transfer])]
+        else:
+            sums = call_log.latest_with_splits == call_log.count
+            partners = self._partners(group, sums, budget)
+            queries = [Query(group, partner, call_log.count) for partner in partners]
+        self._post(group, budget)
+        return self._peer_wait(budget).ask(queries, self.wait_budget.seconds if may_wait else 0)
+
+    def announce(self, group: Comparison) -> None:
+        self._post(group, self._state_of(group).for_new_calls)
+
+    def check_barrier(
+        self, own: Comparison, groups: Iterable[Comparison], is_new: bool
+    ) -> Finding | None:
+        """`groups` are all of this rank's. It checks those whose ranks all come to the barrier."""
+        due = [
+            each
+            for each in groups
+            if self._has_news(each, each is own, WORDS) and self._is_within(each, own)
+        ]
+        budget = self._for_check_points
+        if not due or self._is_resting(own, budget):
+            return self.check_new_call(own, None, may_wait=True) if is_new else None
+        # The barrier's own group comes last, so that its post shows the others to be there too.
+        due = [*(each for each in due if each is not own), own]
+        queries = self._check_point(due, budget, is_final=False)
+        return self._peer_wait(budget, own).ask(queries, self.wait_budget.seconds)
+
+    def check_last_calls(self, groups: Iterable[Comparison]) -> Finding | None:
+        """These groups are ending. That happens once, so it has a budget of its own."""
+        budget = Requests("last calls", self._pace, _CHECK_POINT_BURST, False)
+        due = [each for each in groups if self._has_news(each, False, ENTRIES)]
+        queries = self._check_point(due, budget, is_final=True)
+        return self._peer_wait(budget).ask(queries, self._pace.answer_seconds)
+
+    # What to ask, and whom
+
+    def _state_of(self, group: Comparison) -> _Group:
+        if group not in self._groups:
+            self._groups[group] = _Group(Requests("new calls", self._pace, _NEW_CALL_BURST, True))
+        return self._groups[group]
+
+    def _has_news(self, group: Comparison, but_the_latest: bool, safe_lead: int) -> bool:
+        """Whether it has calls since its last check point that the board may not have compared.
+
+        The board can miss a call of a rank that is more than `safe_lead` ahead of a peer.
+        """
+        call_log, state = group.call_log, self._state_of(group)
+        if call_log.has_optional_calls or not call_log.is_compared or len(call_log.members) == 1:
+            return False
+        count = call_log.count - but_the_latest
+        if call_log.is_on_one_host:
+            is_unread = max(call_log.unread, call_log.latest_with_splits) > state.checked
+            return is_unread or count - state.checked > safe_lead
+        if count == state.checked:  # Barriers in a row need no check point.
+            state.checked = call_log.count
+        board = self._channel.board
+        is_remote = any(rank != board.rank and rank not in board.peers for rank in call_log.members)
+        has_transfers = call_log.transfers and call_log.transfers.total > state.checked_transfers
+        return is_remote and (count > state.checked or bool(has_transfers))
+
+    def _is_within(self, group: Comparison, barrier: Comparison) -> bool:
+        members = barrier.call_log.members
+        is_everyone = len(members) == self._channel.size
+        return is_everyone or group is barrier or set(group.call_log.members) <= set(members)
+
+    def _check_point(
+        self, groups: Iterable[Comparison], budget: Requests, is_final: bool
+    ) -> list[Query]:
+        queries = []
+        for group in groups:
+            call_log, state = group.call_log, self._state_of(group)
+            if call_log.count > state.checked and call_log.is_compared:
+                partners = self._partners(
+                    group, call_log.latest_with_splits > state.checked, budget
+                )
+                queries += [Query(group, partner, call_log.count) for partner in partners]
+            remote = group.pairing.remote()
+            for peer in group.pairing.unpaired_peers():
+                halves = [each for each in remote if each.peer == peer]
+                queries.append(Query(group, peer, transfers=halves))
+            state.checked = call_log.count
+            state.checked_transfers = call_log.transfers.total if call_log.transfers else 0
+            self._post(group, budget, is_final)
+        return queries
+
+    def _partners(self, group: Comparison, sums_splits: bool, budget: Requests) -> list[int]:
+        """The nearest rank before this one on another host, and the group's first such rank.
+
+        The first kind make a ring, in which any disagreement shows. With the second, no two ranks
+        that disagree on a new call both send it.
+        """
+        call_log, local = group.call_log, self._channel.board.peers
+        size = len(call_log.members)
+        if sums_splits and size <= budget.left:
+            return [index for index in range(size) if index != call_log.index]
+
+        def first_remote(indices: Iterable[int]) -> set[int]:
+            for index in indices:
+                if index != call_log.index and call_log.members[index] not in local:
+                    return {index}
+            return set()
+
+        before = first_remote((call_log.index - step) % size for step in range(1, size))
+        partners = before | first_remote(range(size))
+        if call_log.is_on_one_host or call_log.unread > self._state_of(group).checked:
+            partners |= {(call_log.index - 1) % size, (call_log.index + 1) % size}
+        return sorted(partners)
+
+    # Posting
+
+    def _is_resting(self, group: Comparison, budget: Requests) -> bool:
+        """The group's partners are told once, so that they do not wait for this rank."""
+        if not budget.is_resting():
+            return False
+        if self._state_of(group).rests.get(budget.name) != budget.rests_until:
+            self._post(group, budget)
+        return True
+
+    def _post(self, group: Comparison, budget: Requests, is_final: bool = False) -> None:
+        call_log, state = group.call_log, self._state_of(group)
+        budgets = state.for_new_calls, self._for_check_points
+        now = self._pace.wall_time
+        state.rests = {each.name: each.rests_until for each in budgets if each.rests_until > now}
+        window = group.unpublished()._replace(rests=state.rests, is_final=is_final)
+        group.has_posted = True
+        self._channel.post(
+            group.key_of("posted", call_log.index), window, not call_log.is_on_one_host
+        )
+        budget.spend(1)
+
+    def _peer_wait(self, budget: Requests, barrier: Comparison | None = None) -> PeerWait:
+        return PeerWait(self._channel, self._presence, self.wait_budget, budget, barrier)

@@ -1,0 +1,1 @@
+"""How the ranks' checks talk to each other."""

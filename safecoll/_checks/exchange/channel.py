@@ -1,0 +1,147 @@
+"""How watchdogs talk: through the job's folder on one host, and the job's store between hosts.
+
+No operation waits for a key. Only a value that is not the message asked for raises.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import zlib
+from collections.abc import Callable
+from typing import TypeVar
+
+from safecoll._checks.exchange import messages
+from safecoll._checks.exchange.store import JobStore
+from safecoll._checks.record import folder
+from safecoll._checks.record.board import Board
+from safecoll._faults.logs import Warnings
+
+_M = TypeVar("_M")
+
+
+class _JobFolder:
+    """The store's operations, on files beside the boards."""
+
+    def __init__(self, board: Board, warnings: Warnings) -> None:
+        self._board, self._warnings = board, warnings
+
+    def get(self, key: str) -> bytes | None:
+        try:
+            with open(self._path(key, folder.require_private), "rb") as file:
+                return file.read()
+        except OSError:
+            return None
+
+    def put(self, key: str, value: bytes) -> bool:
+        return self._write(key, value, os.replace)
+
+    def append(self, key: str, value: bytes) -> None:
+        self._write(key, value, None)
+
+    def delete(self, key: str) -> None:
+        with contextlib.suppress(OSError):
+            os.unlink(self._path(key, folder.require_private))
+
+    def claim(self, key: str, value: bytes) -> bytes | None:
+        self._write(key, value, _link_unless_taken)
+        return self.get(key)
+
+    def _path(self, key: str, prepare: Callable[[str], None]) -> str:
+        if (path := self._board.folder) is None:
+            raise FileNotFoundError
+        prepare(path)
+        return os.path.join(path, key.replace("/", "-") + ".json")
+
+    def _write(self, key: str, value: bytes, move: Callable[[str, str], None] | None) -> bool:
+        try:
+            target = self._path(key, folder.make)  # It may have been deleted.
+            path = f"{target}.{self._board.rank}" if move else target
+            flags = os.O_WRONLY | os.O_CREAT | (os.O_TRUNC if move else os.O_APPEND)
+            with open(os.open(path, flags, 0o600), "wb") as file:
+                file.write(value)
+            if move:
+                move(path, target)
+        except FileNotFoundError:
+            return self._board.folder is None
+        except OSError as error:
+            message = "shared memory cannot be written; reports may be late or partial."
+            self._warnings.once("shm", message, error)
+            return False
+        return True
+
+
+def _link_unless_taken(source: str, target: str) -> None:
+    with contextlib.suppress(FileExistsError):
+        os.link(source, target)
+    os.unlink(source)
+
+
+class Channel:
+    """One rank's. Any thread may use it."""
+
+    def __init__(self, size: int, board: Board, store: JobStore, warnings: Warnings) -> None:
+        self.size, self.board, self.store, self.warnings = size, board, store, warnings
+        self._folder = _JobFolder(board, warnings)
+
+    @property
+    def spans_hosts(self) -> bool:
+        """A job whose ranks all share the folder leaves its store alone."""
+        return len(self.board.peers) < self.size - 1
+
+    def warn_of_the_store(self) -> None:
+        message = "the job's store cannot be reached; until it can, other hosts are not checked."
+        self.warnings.once("store", message, self.store.failure)
+
+    def warn_of_bad_data(self, error: Exception) -> None:
+        message = "the watchdog could not use what a peer published, and carries on."
+        self.warnings.once("watchdog", message, repr(error))
+
+    def put(self, key: str, message: object, *, to_store: bool = True) -> bool:
+        value, media = _pack(message), self._media() if to_store else [self._folder]
+        return all([medium.put(key, value) for medium in media])  # noqa: C419
+
+    def get(self, kind: type[_M], key: str, *, from_store: bool = True) -> _M | None:
+        value = self._folder.get(key)
+        if not value and from_store and self.spans_hosts:
+            value = self.store.get(key)
+        return _unpack(kind, value) if value else None
+
+    def post(self, key: str, message: object, is_remote: bool) -> None:
+        """Only in the one place that its readers will look."""
+        (self.store if is_remote else self._folder).put(key, _pack(message))
+
+    def posted(self, kind: type[_M], key: str, is_remote: bool) -> _M | None:
+        value = (self.store if is_remote else self._folder).get(key)
+        return _unpack(kind, value) if value else None
+
+    def claim(self, key: str, message: _M) -> _M:
+        """The first message that any rank offered for the key."""
+        value = _pack(message)
+        for medium in self._media():
+            value = medium.claim(key, value) or value
+        return _unpack(type(message), value)
+
+    def append(self, key: str, message: object) -> None:
+        for medium in self._media():
+            medium.append(key, messages.encode(message) + b"\n")
+
+    def appended(self, kind: type[_M], key: str) -> list[_M]:
+        values = [medium.get(key) or b"" for medium in self._media()]
+        # What follows the last newline is still being written.
+        return [messages.decode(kind, line) for value in values for line in value.split(b"\n")[:-1]]
+
+    def delete(self, key: str) -> None:
+        for medium in self._media():
+            medium.delete(key)
+
+    def _media(self) -> list[JobStore | _JobFolder]:
+        return [self.store, self._folder] if self.spans_hosts else [self._folder]
+
+
+def _pack(message: object) -> bytes:
+    return zlib.compress(messages.encode(message), 1)
+
+
+def _unpack(kind: type[_M], value: bytes) -> _M:
+    return messages.decode(kind, zlib.decompressobj().decompress(value, 2**26))

@@ -1,0 +1,64 @@
+"""How often watchdogs use the job's store. Its load stays the same however large the job is."""
+
+from __future__ import annotations
+
+import time
+import zlib
+
+from safecoll._checks import times
+
+# Requests a second from the whole job. A TCPStore serves about six times their sum.
+_FOR_WINDOWS, _FOR_NEWS = 6400, 2048
+# So many neighbours publish at one moment, and a large group takes turns in such blocks.
+_BLOCK = 64
+_FOR_PAUSES = 512
+
+
+class Pace:
+    """Turns are by the wall clock, which hosts share closely enough. A wrong one only delays."""
+
+    def __init__(self, size: int, rank: int) -> None:
+        self.size, self._rank = size, rank
+        self.groups = 0
+        self._offset = time.time() - time.monotonic()
+        self._before = self._now = -1.0
+        self.news_seconds = max(times.SHORTEST_PERIOD, size / _FOR_NEWS)
+        self.window_seconds = times.SHORTEST_PERIOD
+
+    @property
+    def is_slowed(self) -> bool:
+        return self.window_seconds > times.SHORTEST_PERIOD
+
+    @property
+    def answer_seconds(self) -> float:
+        """A watchdog has published a call by this long after it was made."""
+        return self.window_seconds + 1
+
+    @property
+    def publishes_at_a_pause(self) -> bool:
+        """A small job's store can bear that too, and a waiting peer then hears sooner."""
+        return self.size * self.groups <= _FOR_PAUSES
+
+    @property
+    def wall_time(self) -> float:
+        """That of the latest step."""
+        return self._now + self._offset if self._now >= 0 else time.time()
+
+    def advance(self, now: float, groups: int) -> None:
+        """`groups` is the number of this rank's that span hosts."""
+        self._before, self._now = self._now if self._now >= 0 else now, now
+        self.groups = groups
+        self.window_seconds = max(times.SHORTEST_PERIOD, self.size * 2 * groups / _FOR_WINDOWS)
+
+    def is_time_for_news(self) -> bool:
+        return self._has_come(self.news_seconds, self._rank / self.size * self.news_seconds)
+
+    def turns(self, key: str, index: int, size: int) -> tuple[bool, bool]:
+        """Whether to publish a group's window, and whether to read a neighbour's."""
+        period = self.window_seconds
+        phase = (zlib.crc32(key.encode()) / 2**32 + (index - index % _BLOCK) / size) * period
+        return self._has_come(period, phase), self._has_come(period, phase + times.READING_LAG)
+
+    def _has_come(self, period: float, phase: float) -> bool:
+        shift = self._offset - phase
+        return (self._now + shift) // period != (self._before + shift) // period

@@ -1,0 +1,199 @@
+"""Under `replicas_every`: compares the replicas' checksums round a ring, as calls are compared."""
+
+from __future__ import annotations
+
+import os
+from typing import Any, NamedTuple
+
+from torch.optim.optimizer import register_optimizer_step_post_hook
+from typing_extensions import override
+
+from safecoll._checks.detectors import divergence
+from safecoll._checks.detectors.divergence import Checksums
+from safecoll._checks.detectors.evidence import Evidence, Question
+from safecoll._checks.exchange.messages import Inquiry, Verdict
+from safecoll._checks.monitor.check import QuestionCheck
+from safecoll._checks.monitor.monitor import Monitor
+from safecoll._checks.record.replicas import Sampler, Series
+from safecoll._core.settings import settings
+from safecoll._faults.errors import DivergenceError
+from safecoll._faults.report import MAX_DESCRIBED_RANKS, Report
+from safecoll._torch.compiler import is_compiling, run_eagerly, run_uncompiled_after_graph_break
+
+
+class Total(NamedTuple):
+    """The checksum of all of a replica's parameters after a step."""
+
+    step: int
+    # How many steps so far may have parted the replicas on purpose.
+    excused: int
+    checksum: int
+
+
+class Totals(NamedTuple):
+    """What a replica publishes: its recent ones."""
+
+    steps: list[Total]
+
+
+class _Ring:
+    """One series, and how far it has been compared."""
+
+    def __init__(self, series: Series, rank: int) -> None:
+        self.series = series
+        self.published = 0
+        self.excused = 0
+        at = series.members.index(rank)
+        neighbours = {series.members[(at + step) % len(series.members)] for step in (1, -1)}
+        # By neighbour: the latest step that was compared, and the latest that agreed.
+        self.compared = dict.fromkeys(neighbours, 0)
+        self.agreed = dict.fromkeys(neighbours, 0)
+        self.disputed: int | None = None
+        self.last_agreed = 0
+
+    def totals(self) -> list[Total]:
+        samples = [(each, each.checksums.values()) for each in self.series.samples.copy()]
+        return [Total(each.step, each.excused, values[0]) for each, values in samples if values]
+
+    def compare(self, rank: int, published: Totals) -> None:
+        by_step = {each.step: each for each in published.steps}
+        for ours in self.totals():
+            theirs = by_step.get(ours.step)
+            if theirs is None or ours.step <= self.compared[rank]:
+                continue
+            self.compared[rank] = ours.step
+            excused = max(ours.excused, theirs.excused)
+            if ours.checksum == theirs.checksum:
+                self.agreed[rank] = ours.step
+                self.excused = excused
+            elif excused == self.excused:  # No step since they agreed was a local one.
+                self.disputed = ours.step
+                self.last_agreed = self.agreed[rank]
+                return
+
+
+class ReplicaCheck(QuestionCheck[Checksums]):
+    """The optimizer's thread adds samples to its sampler, and the watchdog's compares them."""
+
+    answer_type = Checksums
+
+    def __init__(self, monitor: Monitor) -> None:
+        super().__init__(monitor)
+        self._channel = monitor.channel
+        self._alarm = monitor.registry.outside_groups
+        self._sampler = Sampler()
+        self._rings: dict[str, _Ring] = {}
+        self._has_reported = False
+        self._pid = os.getpid()
+        self._hook = register_optimizer_step_post_hook(self._after_step)
+
+    @run_uncompiled_after_graph_break
+    def _after_step(self, optimizer: Any, *_: object) -> None:
+        if is_compiling():
+            run_eagerly(self._after_step, optimizer)
+        elif settings.replicas_every and os.getpid() == self._pid:  # A forked child is no rank.
+            if isinstance(self._alarm.error, DivergenceError):
+                self._alarm.raise_error()
+            self._sampler.after_step(optimizer)
+
+    @override
+    def close(self) -> None:
+        self._hook.remove()
+
+    @property
+    def _is_over(self) -> bool:
+        return self._has_reported or self._alarm.error is not None
+
+    @override
+    def question(self, now: float) -> Question | None:
+        rank = self.monitor.rank
+        is_free = self.monitor.is_leaving or not self._channel.spans_hosts
+        for key, series in list(self._sampler.series.items()):
+            if key not in self._rings:
+                self._rings[key] = _Ring(series, rank)
+            members = series.members
+            publishes, reads = self.monitor.pace.turns(key, members.index(rank), len(members))
+            if series.samples and not self._is_over:
+                self._exchange(self._rings[key], is_free or publishes, is_free or reads)
+        for key, ring in self._rings.items():
+            if ring.disputed:
+                return Question(key, ring.disputed)
+        return None
+
+    def _exchange(self, ring: _Ring, publishes: bool, reads: bool) -> None:
+        latest = ring.series.samples[-1].step
+        if publishes and ring.published < latest:
+            totals = ring.totals()
+            if totals and self._channel.put(
+                _key_of(ring.series, self.monitor.rank), Totals(totals)
+            ):
+                ring.published = totals[-1].step
+        for rank, compared in ring.compared.items():
+            if reads and compared < latest and not ring.disputed:
+                theirs = self._channel.get(Totals, _key_of(ring.series, rank))
+                if theirs:
+                    ring.compare(rank, theirs)
+
+    @override
+    def is_up_to_date(self) -> bool:
+        gone = self.monitor.departures.known
+        return self._is_over or all(
+            compared >= ring.series.samples[-1].step or rank in gone
+            for ring in self._rings.values()
+            if ring.series.samples and ring.series.excused == ring.excused
+            for rank, compared in ring.compared.items()
+        )
+
+    @override
+    def can_answer(self, question: Question) -> bool:
+        ring = self._rings.get(question.key)
+        if not ring:
+            return question.key not in self._sampler.series
+        sample = ring.series.sample_at(question.number)
+        if sample:
+            return bool(sample.checksums.values())
+        return ring.series.steps > question.number
+
+    @override
+    def answer(self, question: Question) -> Checksums | None:
+        ring = self._rings.get(question.key)
+        sample = ring and ring.series.sample_at(question.number)
+        checksums = sample.checksums.values() if sample else None
+        if not (ring and sample and checksums):
+            return None
+        self._exchange(ring, publishes=True, reads=True)
+        total, *parts = checksums
+        agreed = question.number - settings.replicas_every
+        if ring.disputed:
+            agreed = min(agreed, ring.last_agreed)
+        elif len(ring.series.members) > MAX_DESCRIBED_RANKS:
+            parts = []
+        return Checksums(total, tuple(parts), sample.site, max(agreed, 0))
+
+    @override
+    def detect(
+        self, question: Question, answers: dict[int, Checksums], evidence: Evidence
+    ) -> Report | None:
+        series = self._sampler.series.get(question.key)
+        if not (series and answers):
+            return None
+        # A rank that agreed with both of its neighbours may have ended since.
+        gone = [r for r, each in evidence.silent.items() if each.departure and r in series.members]
+        for rank in gone[:MAX_DESCRIBED_RANKS]:
+            published = self._channel.get(Totals, _key_of(series, rank)) or Totals([])
+            for total in published.steps:
+                if total.step == question.number:
+                    answers[rank] = Checksums(total.checksum)
+        return divergence.detect(series.title, series.names, question.number, answers)
+
+    @override
+    def conclude(self, now: float, inquiry: Inquiry, verdict: Verdict) -> None:
+        for key, ring in self._rings.items():
+            if verdict.report or inquiry.question == (key, ring.disputed):
+                ring.disputed = None
+        self._has_reported |= verdict.report is not None
+        super().conclude(now, inquiry, verdict)
+
+
+def _key_of(series: Series, rank: int) -> str:
+    return f"replicas/{series.key}/{rank}"

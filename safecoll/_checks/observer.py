@@ -1,0 +1,335 @@
+"""The checks as one group's `Observer`: each call is recorded, and compared before it is sent."""
+
+from __future__ import annotations
+
+import functools
+import time
+from collections.abc import Callable, Sequence
+from threading import get_ident
+from typing import Any
+
+from torch import Tensor
+
+from safecoll._checks import announcement, times
+from safecoll._checks.compare.pairing import conflict_of_pair
+from safecoll._checks.detectors.wording import as_users_see_it
+from safecoll._checks.monitor.inbox import Request
+from safecoll._checks.monitor.waits import broken_call
+from safecoll._checks.precheck import Precheck
+from safecoll._checks.record import fingerprint
+from safecoll._checks.record.call_log import CallLog
+from safecoll._checks.record.events import ANY_RANK, Call, Conflict, Event, Issued, Receipt, Route
+from safecoll._checks.record.fingerprint import Fingerprint
+from safecoll._core.buffers.layout import tensors_in
+from safecoll._core.buffers.specs import TensorSpec
+from safecoll._core.buffers.staging import Stage, StagePlan
+from safecoll._core.buffers.work import Handle
+from safecoll._core.observer import Description
+from safecoll._core.settings import STRICT_LEVELS, settings
+from safecoll._core.signals import is_interruption
+from safecoll._faults import site
+from safecoll._faults.alarm import Alarm, raise_unraised, unraised
+from safecoll._faults.ranges import to_ranges
+from safecoll._faults.threads import callers
+from safecoll._nccl.overdue import Account, Peer
+from safecoll._torch import groups, nccl
+from safecoll._torch import operations as ops
+from safecoll._torch.operations import Step
+
+_MAX_FAMILIAR = 4096
+
+
+class GroupObserver:
+    """It runs on the program's threads, apart from the two methods for the deadline."""
+
+    def __init__(self, call_log: CallLog, precheck: Precheck) -> None:
+        self.call_log = call_log
+        self.alarm: Alarm = call_log
+        self._precheck = precheck
+        self._registry = precheck.registry
+        self._events = call_log.history.by_key
+        # Each kind of call that has followed another, and the kinds of the latest calls.
+        self._familiar: set[tuple[object, ...]] = set()
+        self._latest_kind = 0
+        self._latest_kinds: dict[Route, int] = {}
+        # What the deadline's thread has asked of the watchdog, and when.
+        self._failure: tuple[Request, float] | None = None
+
+    @property
+    def wants_stages(self) -> bool:
+        return settings.checks == "debug"
+
+    def before(self, step: Step, subject: TensorSpec | Description, async_op: bool) -> None:
+        if isinstance(subject, Description):
+            self._before_described(step, subject, async_op)
+            return
+        # This frame, `Communicator.send` and the collective tell nothing of the site.
+        key = site.key_of_caller(3), step.operation, step.op, step.root, subject
+        event = self._events.get(key) or self.call_log.learn(
+            key, fingerprint.of_safe(step, subject)
+        )
+        self._record(event, step, async_op, step.tag if event.size_code else 0)
+        if self._registry.tracer and step.op:
+            self.trace(step, tensors_in(step.buffers[-1:]), step.op)
+
+    def _before_described(self, step: Step, call: Description, async_op: bool) -> None:
+        if step.operation is ops.BARRIER and self.wants_stages:
+            from safecoll._checks import in_flight
+
+            in_flight.land_all()
+        found = fingerprint.of_description(call, len(self.call_log.members))
+        self.record(found, step, async_op, step.tag if found.is_transfer else 0)
+        if call.op:
+            self.trace(step, call.inputs or call.tensors, call.op)
+
+    def record(
+        self, call: Fingerprint, receipt: Receipt | Step, async_op: bool = True, tag: int = 0
+    ) -> None:
+        """Count a call that is about to be sent. Raises if a peer's is known to differ."""
+        key = site.key_of_caller(2), call
+        event = self._events.get(key) or self.call_log.learn(key, call)
+        self._record(event, receipt, async_op, tag)
+
+    def trace(self, receipt: Receipt | Step, inputs: Sequence[Tensor], op: str | None) -> None:
+        """Look for NaNs in a reduction that has just been recorded, if that is wanted."""
+        tracer = self._registry.tracer
+        if tracer and receipt.ticket and settings.traces_nans:
+            tracer(self.call_log, inputs, op)
+
+    def _record(self, event: Event, receipt: Receipt | Step, async_op: bool, tag: int) -> None:
+        call_log = self.call_log
+        if call_log.error or unraised:
+            call_log.raise_error()
+            raise_unraised()
+        if event.origin.site.may_be_replayed:
+            call_log.add_replayable(event)
+            return
+        callers.add(get_ident())
+        if call_log.device:
+            if nccl.estimating and get_ident() in nccl.estimating:
+                return
+            if call_log.device.is_capturing():
+                call_log.add_replayable(event)
+                return
+        if event.size_code:
+            self._record_transfer(event, tag, receipt, async_op)
+        else:
+            if call_log.count < 2:  # Once a call has finished, every rank has started its checks.
+                self._precheck.find_restart()
+            if call_log.add(event, receipt, not async_op):
+                self._compare_neighbours(receipt.ticket, event, async_op)
+            if event.needs_more or not call_log.is_on_one_host:
+                self._compare_off_the_board(receipt.ticket, event, async_op)
+        if call_log.is_disputed or call_log.error:
+            self._precheck.raise_if_at_fault(Request(call_log))
+
+    # Collectives
+
+    def _compare_neighbours(self, number: int, event: Event, async_op: bool) -> None:
+        for index, theirs in self.call_log.calls_of_neighbours(number, event):
+            self._compare(number, event, True, index, theirs)
+        if self.call_log.unread == number:
+            self._precheck.check_new_call(self.call_log, None, may_wait=not async_op)
+
+    def _compare(
+        self, number: int, event: Event, is_certain: bool, index: int, theirs: Call
+    ) -> None:
+        """Raise if the call of the group rank `index` proves to differ."""
+        call_log = self.call_log
+        if not call_log.is_compared:
+            return
+        if fingerprint.difference(event.fingerprint, call_log.index, theirs.fingerprint, index):
+            peer = call_log.members[index]
+            conflict = Conflict(number, peer, theirs, is_certain, is_held_back=True)
+            self._precheck.raise_if_at_fault(Request(call_log, conflict))
+
+    def _compare_off_the_board(self, number: int, event: Event, async_op: bool) -> None:
+        previous = self._latest_kind
+        self._latest_kind = event.kind
+        is_strict = settings.checks in STRICT_LEVELS
+        if event.familiar_after == previous and not is_strict:
+            return
+        call_log = self.call_log
+        is_abridged = event.brief is not event.encoded
+        is_barrier = event.needs_more and not is_abridged
+        is_unseen = is_abridged or not call_log.is_on_one_host
+        if event.balance is not None:
+            call_log.latest_with_splits = number
+        is_new = False
+        if is_unseen and is_strict:
+            self._compare_strictly(number, event)
+        elif is_unseen:
+            is_new = self._is_new(previous, event.kind)
+            if not event.needs_more and event.balance is None:
+                event.familiar_after = previous
+        if is_barrier and not async_op:
+            self._precheck.check_barrier(call_log, is_new)
+        elif is_new:
+            self._precheck.check_new_call(call_log, None, may_wait=not async_op)
+
+    def _compare_strictly(self, number: int, event: Event) -> None:
+        group = self._registry.get(self.call_log.key)
+        if group and self.call_log.is_compared:
+            group.strict.compare(
+                number, event, functools.partial(self._compare, number, event, False)
+            )
+
+    def _is_new(self, *succession: object) -> bool:
+        """Whether a kind of call has never followed the one before it."""
+        if succession in self._familiar:
+            return False
+        if len(self._familiar) >= _MAX_FAMILIAR:
+            self._familiar.clear()
+            self._latest_kinds.clear()
+        self._familiar.add(succession)
+        return True
+
+    # Sends and receives
+
+    def _record_transfer(
+        self, event: Event, tag: int, receipt: Receipt | Step, async_op: bool
+    ) -> None:
+        call_log = self.call_log
+        if call_log.transfers and call_log.transfers.wildcards:
+            self._precheck.pair_wildcards(call_log)
+        theirs = call_log.add_transfer(event, tag, receipt, not async_op)
+        if theirs:
+            self._pair(receipt.ticket, theirs, is_certain=True)
+        if not call_log.is_on_one_host:
+            self._pair_off_the_board(receipt.ticket, async_op)
+
+    def _pair(self, ours: Issued, theirs: Call, is_certain: bool) -> None:
+        """Raise if the other half of a transfer proves to differ."""
+        call_log = self.call_log
+        earlier = call_log.transfers.earlier_tags(ours) if call_log.transfers else ()
+        conflict = conflict_of_pair(
+            call_log, ours, theirs, earlier, self._precheck.channel.warnings
+        )
+        if conflict:
+            conflict = conflict._replace(is_certain=is_certain, is_held_back=True)
+            self._precheck.raise_if_at_fault(Request(call_log, conflict))
+
+    def _pair_off_the_board(self, ours: Issued, async_op: bool) -> None:
+        call_log = self.call_log
+        route = ours.route
+        assert route
+        if route.peer == ANY_RANK and self._is_new(ANY_RANK):
+            self._precheck.announce_wildcards(call_log)
+        if not ours.number or call_log.members[route.peer] in self._precheck.channel.board.peers:
+            return
+        if settings.checks in STRICT_LEVELS:
+            group = self._registry.get(call_log.key)
+            theirs = group and group.strict.other_half(ours)
+            if theirs:
+                self._pair(ours, theirs, is_certain=False)
+            return
+        previous = self._latest_kinds.get(route)
+        self._latest_kinds[route] = ours.event.kind
+        if self._is_new(route, previous, ours.event.kind):
+            # A route's first transfer is new at both of its ends, so the later one will see it.
+            self._precheck.check_new_call(call_log, ours, may_wait=not async_op and ours.number > 1)
+
+    # The rest of a call
+
+    def through_dispatcher(
+        self, group: Any, unseen: Description | None, works: list[Any], launch: Callable[[], object]
+    ) -> None:
+        found = None
+        if unseen:
+            found = fingerprint.of_description(unseen, len(self.call_log.members))
+        announcement.around(group, found, works, launch)
+
+    def failed(self, step: Step, error: BaseException, was_sent: bool) -> None:
+        if not (was_sent or groups.is_connection_loss(error)):
+            self.call_log.retract(step.ticket)
+        is_unexplained = isinstance(error, RuntimeError) and "report" not in vars(error)
+        if is_unexplained and not is_interruption(error):
+            self._explain(error, step.root if step.operation in ops.TRANSFERS else None)
+
+    def new_stage(self, plan: StagePlan, tensors: Sequence[Tensor], async_op: bool) -> Stage:
+        from safecoll._checks import in_flight
+
+        return in_flight.new_stage(plan, tensors, async_op, self.call_log)
+
+    def handed_out(self, handle: Any, step: Step, stage: Stage | None) -> Any:
+        if isinstance(handle, Handle):
+            handle.observer = self
+            handle.ticket = self._issued(step)
+        if not self.wants_stages:
+            return handle
+        from safecoll._checks.in_flight import WatchedWork
+
+        is_queued = self.call_log.device and step.operation not in ops.TRANSFERS
+        return WatchedWork(handle, stage, step.operation.kind, self.call_log if is_queued else None)
+
+    def _issued(self, step: Step) -> Issued | None:
+        """That of a call just sent. If it has no ticket, the kernel has recorded it."""
+        call_log = self.call_log
+        if isinstance(step.ticket, Issued):
+            return step.ticket
+        if step.operation not in ops.TRANSFERS:
+            return call_log.issued_at(step.ticket or call_log.count)
+        if not call_log.transfers:
+            return None
+        return call_log.transfers.latest(step.operation is ops.SEND, step.root, step.tag)
+
+    def before_wait(self, ticket: Issued | None) -> None:
+        if ticket:
+            self._mark_wait(ticket)
+
+    def after_wait(self) -> None:
+        call_log = self.call_log
+        if call_log.progress:
+            self._mark_wait(None)
+        if call_log.transfers and call_log.transfers.wildcards:
+            self._precheck.pair_wildcards(call_log)
+
+    def _mark_wait(self, awaited: Issued | None) -> None:
+        call_log = self.call_log
+        if call_log.progress and call_log.device and not call_log.device.is_capturing():
+            call_log.progress.note_wait(awaited)
+
+    def wait_failed(self, ticket: Issued | None, error: BaseException) -> None:
+        self._explain(error, ticket.peer if ticket else None)
+
+    def _explain(self, failure: BaseException, peer: int | None) -> None:
+        """A call failed, perhaps for the group rank `peer`. Raise the fault behind that, if any."""
+        call_log = self.call_log
+        request = Request(call_log)
+        if not call_log.error and groups.is_connection_loss(failure):
+            raise_unraised()  # The peer may have left because of that.
+            peers = call_log.ranges if peer is None else to_ranges([call_log.members[peer]])
+            request.broken = broken_call(call_log, peers)
+        self._precheck.raise_if_at_fault(request)
+
+    def is_ahead_of_a_peer(self, may_wait: bool) -> bool:
+        return self._precheck.is_ahead_of_a_peer(self.call_log, may_wait)
+
+    # For the deadline of direct calls
+
+    def is_explaining_a_failure(self) -> bool:
+        call_log = self.call_log
+        if call_log.error:
+            return False
+        if self._failure is None:
+            request = Request(call_log, broken=broken_call(call_log, call_log.ranges))
+            self._failure = request, time.monotonic()
+            self._precheck.inbox.post(request)
+        request, asked_at = self._failure
+        is_open = not request.is_settled.is_set() or request.loss is not None
+        return is_open and time.monotonic() - asked_at < times.EXPLAINING_A_FAILURE
+
+    def account_of(self, kind: str, ticket: Any) -> Account:
+
+        call_log = self.call_log
+        own = self._precheck.monitor.status.info(call_log)
+        event = call_log.event_at(ticket or 0)
+        if not (event and event.fingerprint.call == kind):
+            return Account(kind, own=own)
+        peers = {}
+        for rank in call_log.members:
+            life = self._precheck.channel.board.state_of(rank)
+            if life:
+                peers[rank] = Peer(call_log.call_on_the_board(rank, ticket) is not None, life)
+        call = as_users_see_it(event.fingerprint, call_log.members)
+        return Account(str(call), str(event.site), ticket, own, peers)

@@ -1,0 +1,172 @@
+"""Holds a call back on the program's thread, until it is compared or a dispute over it is settled.
+
+Under "warn" nothing here waits or raises, but for the last comparison as the checks end.
+"""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable, Sequence
+
+from safecoll._checks import times
+from safecoll._checks.compare import leads
+from safecoll._checks.compare.answers import Finding, shortest_pause
+from safecoll._checks.compare.comparison import dispute_of
+from safecoll._checks.compare.gate import Gate
+from safecoll._checks.compare.pairing import conflicts_of_wildcards
+from safecoll._checks.detectors import mismatch
+from safecoll._checks.detectors.evidence import Evidence
+from safecoll._checks.monitor.inbox import Request, Restart
+from safecoll._checks.monitor.watchdog import Watchdog
+from safecoll._checks.record.call_log import CallLog
+from safecoll._checks.record.events import Conflict, Issued
+from safecoll._core.settings import settings
+from safecoll._core.signals import Postponed, is_interruption
+from safecoll._faults import delivery
+from safecoll._faults.alarm import unraised
+from safecoll._faults.stop import Stop
+
+
+class Precheck:
+    """One rank's. Only the program's threads use it."""
+
+    def __init__(self, watchdog: Watchdog, find_restart: Callable[[], object] = object) -> None:
+        self.inbox = watchdog.inbox
+        self.monitor = watchdog.monitor
+        self.registry = watchdog.monitor.registry
+        self.channel = watchdog.monitor.channel
+        self.find_restart = find_restart
+        self.gate = self._new_gate()
+
+    def _new_gate(self) -> Gate:
+        return Gate(self.channel, self.monitor.pace, self.monitor.departures.has_left)
+
+    def adopt(self, call_log: CallLog) -> None:
+        """A report may have stopped the group before this rank used it."""
+        with call_log.asking():
+            self.registry.add(call_log)
+            if self.monitor.verdicts.final_for(call_log.key):
+                self._wait_for(Request(call_log))
+
+    def start_afresh(self) -> None:
+        """The channel now leads to other peers."""
+        self.registry.start_afresh()
+        self.gate = self._new_gate()
+        self.inbox.post(Restart())
+
+    # Asking the watchdog
+
+    def raise_if_at_fault(self, request: Request) -> None:
+        call_log = request.call_log
+        if not call_log.error:
+            with call_log.asking():
+                self._wait_for(request)
+        call_log.raise_error()
+        if request.loss and not settings.only_warns:
+            request.loss.raise_error()
+
+    def _wait_for(self, request: Request) -> None:
+        conflict = request.conflict
+        if settings.only_warns:
+            if conflict:
+                request.conflict = conflict._replace(is_held_back=False)
+            self.inbox.post(request)
+            return
+        self.inbox.post(request)
+        slowness = 2 * (self.monitor.pace.news_seconds - times.SHORTEST_PERIOD)
+        is_settled = request.is_settled.wait(times.STUCK_WATCHDOG + slowness)
+        if not is_settled and conflict and conflict.is_certain:
+            _stop_without_the_watchdog(request.call_log, conflict)
+
+    def pair_wildcards(self, call_log: CallLog) -> None:
+        """Raise if a receive from any rank has ended, and differs from the send that it took."""
+        for conflict in conflicts_of_wildcards(call_log, self.channel.warnings):
+            self.raise_if_at_fault(Request(call_log, conflict))
+
+    # Going through the gate
+
+    def check_new_call(self, call_log: CallLog, transfer: Issued | None, may_wait: bool) -> None:
+        """Compare its latest collective, or the transfer."""
+        group = self.registry.get(call_log.key)
+        if group:
+            self._hold(call_log, lambda: self.gate.check_new_call(group, transfer, may_wait))
+
+    def announce_wildcards(self, call_log: CallLog) -> None:
+        """Other hosts' senders must not wait to see a receive that names its sender only later."""
+        group = self.registry.get(call_log.key)
+        if group and self.channel.spans_hosts:
+            self._hold(call_log, lambda: self.gate.announce(group))
+
+    def check_barrier(self, call_log: CallLog, is_new: bool) -> None:
+        """Compare the calls before its latest, which is a barrier."""
+        groups = self.registry.live_groups
+        for group in groups:
+            if group.call_log.transfers:
+                self.pair_wildcards(group.call_log)
+        own = self.registry.get(call_log.key)
+        if own:
+            self._hold(call_log, lambda: self.gate.check_barrier(own, groups, is_new))
+
+    def is_ahead_of_a_peer(self, barrier: CallLog, may_wait: bool) -> bool:
+        call_logs = [group.call_log for group in self.registry.live_groups]
+        may_wait = may_wait and not settings.only_warns
+        return leads.is_ahead_of_a_peer(barrier, call_logs, self.channel.board, may_wait)
+
+    def check_last_calls(self, call_logs: Sequence[CallLog]) -> None:
+        """What it finds is left for `raise_unraised`."""
+        groups = [group for group in self.registry.live_groups if group.call_log in call_logs]
+        for call_log in call_logs:
+            for conflict in conflicts_of_wildcards(call_log, self.channel.warnings):
+                self._wait_for(Request(call_log, conflict))
+        finding = self._finding_of(lambda: self.gate.check_last_calls(groups))
+        if finding:
+            self._wait_for(Request(finding.call_log, finding.conflict))
+
+    def wait_for_all_to_check(self) -> None:
+        """A fault shows only between some ranks. They get a moment to find it before this goes."""
+        if not (self.channel.spans_hosts and self.channel.board.latest_key):
+            return
+        store = self.channel.store
+        size = self.channel.size
+        deadline = time.monotonic() + self.monitor.pace.answer_seconds
+        pause = max(0.001, shortest_pause(size))
+        checked = store.request("add", f"{store.prefix}checked", 1)
+        while checked and checked < size and not unraised and time.monotonic() + pause <= deadline:
+            time.sleep(pause)
+            pause *= 1.5
+            checked = store.request("add", f"{store.prefix}checked", 0)
+
+    def _hold(self, calling: CallLog, check: Callable[[], Finding | None]) -> None:
+        if settings.only_warns:
+            return
+        try:
+            finding = self._finding_of(check)
+        except BaseException as error:
+            raise Postponed(error) from None
+        if finding:
+            call_log, conflict = finding
+            is_latest = bool(conflict.transfer) or conflict.number == call_log.count
+            conflict = conflict._replace(is_held_back=call_log is calling and is_latest)
+            self.raise_if_at_fault(Request(call_log, conflict))
+
+    def _finding_of(self, check: Callable[[], Finding | None]) -> Finding | None:
+        """Only a signal handler's error gets through."""
+        try:
+            return check()
+        except Exception as error:
+            if is_interruption(error):
+                raise
+            self.channel.warn_of_bad_data(error)
+            return None
+
+
+def _stop_without_the_watchdog(call_log: CallLog, conflict: Conflict) -> None:
+    """It is stuck, in a log handler perhaps, and the board is proof enough."""
+    dispute = dispute_of(call_log, conflict)
+    evidence = Evidence({}, {})
+    report = dispute and mismatch.detect(dispute, evidence)
+    if report and report.is_fatal:
+        report = evidence.completed(report)
+        delivery.hand_over(report)
+        Stop([call_log], report, threading.Event()).start()

@@ -1,0 +1,318 @@
+"""The checks while they run: each group's observer, the board, and the watchdog's thread."""
+
+from __future__ import annotations
+
+import _thread
+import collections
+import contextlib
+import functools
+import math
+import sys
+import threading
+import time
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+from safecoll._checks import kernel, times
+from safecoll._checks.exchange import rounds
+from safecoll._checks.exchange.channel import Channel
+from safecoll._checks.exchange.store import JobStore, within
+from safecoll._checks.monitor import shutdown
+from safecoll._checks.monitor.inbox import How, Leaving, Refusal
+from safecoll._checks.monitor.waits import progress_of
+from safecoll._checks.monitor.watchdog import Watchdog
+from safecoll._checks.observer import GroupObserver
+from safecoll._checks.precheck import Precheck
+from safecoll._checks.record import blocking, fingerprint
+from safecoll._checks.record.board import Board
+from safecoll._checks.record.call_log import CallLog
+from safecoll._checks.record.events import Receipt
+from safecoll._checks.record.progress import Progress
+from safecoll._core.observer import Turn
+from safecoll._core.settings import settings
+from safecoll._core.signals import Postponed
+from safecoll._faults import delivery, exiting, site, stop, threads
+from safecoll._faults.alarm import Alarm
+from safecoll._faults.logs import Warnings
+from safecoll._torch import devices, groups, nccl, stores
+from safecoll._torch.devices import Accelerator
+
+
+class Session:
+    """The checks as a `JobObserver`. The program's threads use it, and its locks guard it."""
+
+    def __init__(
+        self,
+        group: Any,
+        is_new: bool,
+        observer_of: kernel.ObserverOf,
+        on_gone: Callable[[weakref.ref[Session]], None],
+    ) -> None:
+        """`is_new` says that no call has been made yet. `on_gone` is for a group that has gone."""
+        self.group = weakref.ref(group)
+        self._warnings = Warnings()
+        board = Board(group.rank())
+        store = stores.default_store()
+        self._seat, first_inquiry = within(times.JOINING_THE_STORE, rounds.join, store, board.rank)
+        try:
+            board.share(settings.shm_dir, self._seat.job)
+        except (OSError, ValueError) as error:
+            self._warn_of_shared_memory(error)
+        connect = stores.connector(store, times.REQUEST)
+        job_store = JobStore(connect, self._seat.prefix, stores.is_served_by_rank_0(store))
+        self.channel = Channel(group.size(), board, job_store, self._warnings)
+        self.watchdog = Watchdog(self.channel, first_inquiry, self._follow_restart)
+        self.registry = self.watchdog.monitor.registry
+        self.alarm: Alarm = self.registry.outside_groups
+        self._precheck = Precheck(self.watchdog, self._follow_restart)
+        self._on_gone = on_gone
+        # By the id of a group, and a device type or the name of a backend.
+        self._by_device: dict[tuple[int, str], GroupObserver | None] = {}
+        self._by_backend: dict[tuple[int, str], GroupObserver] = {}
+        self._of_new_groups: GroupObserver | None = None
+        self._uses: collections.Counter[str] = collections.Counter()
+        self._used = weakref.WeakSet([] if is_new else groups.that_may_have_been_used())
+        self._groups_lock = threading.RLock()
+        self._seat_lock = threading.RLock()
+        self._follows_until = math.inf
+        self._is_closing = False
+        self._thread = threading.Thread(target=self._run, name="safecoll-watchdog", daemon=True)
+        self._undos: list[Callable[[], object]] = []
+        try:
+            kernel.install(observer_of)
+            self._undos.append(groups.follow_new_groups(self._note_new_group))
+            self._undos.append(nccl.follow_aborts(self._note_abort))
+            finalizer = weakref.finalize(group, on_gone, weakref.ref(self))
+            finalizer.atexit = False
+            self._undos.append(finalizer.detach)
+            self._thread.start()
+        except BaseException:
+            self.close("unchecked")  # Peers have seen this rank join, and would wait for its calls.
+            raise
+
+    def _warn_of_shared_memory(self, error: Exception) -> None:
+        message = (
+            f"shared memory in {settings.shm_dir} cannot be used, so some mismatches are found "
+            "only after their data has moved. Set SAFECOLL_SHM_DIR, or SAFECOLL_CHECKS=strict."
+        )
+        self._warnings.once("shm", message, error)
+
+    def follow_settings(self) -> None:
+        with self._groups_lock:
+            self.watchdog.follow_settings()
+            for (_, backend), observer in list(self._by_backend.items()):
+                _note_nccl_setting(observer.call_log, backend)
+
+    # Groups
+
+    def observer_of(self, group: Any, device_type: str) -> GroupObserver | None:
+        try:
+            return self._by_device[id(group), device_type]
+        except KeyError:
+            with self._groups_lock:
+                return self._find_observer(group, device_type)
+
+    def _find_observer(self, group: Any, device_type: str) -> GroupObserver | None:
+        ranks = groups.group_ranks(group)
+        if ranks is None:  # Not registered, or not yet: its members are unknown.
+            return None
+        observer = None
+        backend = groups.backend_name(group, device_type)
+        is_real = device_type in groups.device_types(group) and backend != "fake"
+        if is_real and not groups.is_resizable(group):
+            # Each backend of a group has its own order of calls.
+            observer = self._by_backend.get((id(group), backend))
+            members = sorted(ranks, key=ranks.__getitem__)
+            observer = observer or self._new_observer(group, device_type, backend, members)
+        self._by_device[id(group), device_type] = observer
+        weakref.finalize(group, _forget, weakref.ref(self), id(group)).atexit = False
+        return observer
+
+    def _new_observer(
+        self, group: Any, device_type: str, backend: str, members: list[int]
+    ) -> GroupObserver:
+        identity = f"{group.group_name}/{backend}/{members}"
+        use = self._uses[identity] + 1  # A destroyed group's name can be used again.
+        device = None if backend == "gloo" else devices.accelerator(device_type)
+        abort = functools.partial(_abort, weakref.ref(group), device_type)
+        title = groups.group_title(group)
+        call_log = CallLog(f"{identity}/{use}", title, members, self.channel.board, abort, device)
+        call_log.was_used_unchecked = group in self._used
+        call_log.has_one_queue = nccl.has_one_queue(group, backend)
+        call_log.tells_lists_apart = nccl.list_form(backend) == "broadcasts"
+        _note_nccl_setting(call_log, backend)
+        if device and "nccl" in backend and device_type == "cuda" and len(members) > 1:
+            call_log.progress = self._progress_on(device)
+            call_log.unfinished_calls = functools.partial(_unfinished, weakref.ref(group))
+        observer = GroupObserver(call_log, self._precheck)
+        # The lock lets in a signal handler, whose call may have made one.
+        found = self._by_backend.setdefault((id(group), backend), observer)
+        if found is observer:
+            self._uses[identity] = use
+            self._adopt(call_log)
+        return found
+
+    def _progress_on(self, device: Accelerator) -> Progress | None:
+        if self.registry.progress is None:
+            self.registry.progress = Progress(device)
+        return self.registry.progress
+
+    def _adopt(self, call_log: CallLog) -> None:
+        try:
+            call_log.share()
+        except OSError as error:
+            self._warn_of_shared_memory(error)
+        self._precheck.adopt(call_log)
+
+    def _note_new_group(self, ranks: Sequence[int]) -> None:
+        """Torch names groups by their order, so the calls of `new_group` have a call log too."""
+        world = self.group()
+        if self._is_closing or world is None:
+            return
+        with self._groups_lock:
+            if not self._of_new_groups:
+                members = range(self.channel.size)
+                call_log = CallLog("new_group", "the job", members, self.channel.board, bool)
+                call_log.has_optional_calls = True
+                self._of_new_groups = GroupObserver(call_log, self._precheck)
+                self._adopt(call_log)
+        found = fingerprint.of_new_group(ranks, groups.backend_name(world, "cpu"))
+        try:
+            self._of_new_groups.record(found, Receipt())
+        except Postponed as interruption:
+            raise interruption.error from None
+
+    def _note_abort(self, owner: object) -> None:
+        if stop.is_aborting():
+            return
+        for group in groups.served_by(owner, "cuda"):
+            observer = self._by_device.get((id(group), "cuda"))
+            if observer:
+                observer.alarm.note_abort()
+
+    def before_destroying(self, group: Any) -> None:
+        if not settings.only_warns:
+            known = self._by_backend.copy().items()
+            self._precheck.check_last_calls(
+                [e.call_log for (key, _), e in known if key == id(group)]
+            )
+
+    def forget(self, group_id: int) -> None:
+        for key in list(self._by_device):
+            if key[0] == group_id:
+                self._by_device.pop(key, None)
+        for key, observer in list(self._by_backend.items()):
+            if key[0] == group_id:
+                self._by_backend.pop(key, None)
+                self.registry.retire(observer.call_log)
+
+    # The rank as a whole
+
+    def refused(self, error: BaseException) -> None:
+        text = f"{error} ({site.of_caller()})".replace("\n", " ")
+        self.watchdog.inbox.post(Refusal(text[:300], progress_of(self.registry.call_logs)))
+
+    def waiting_for(self, turn: Turn) -> AbstractContextManager[None]:
+        return blocking.waiting_for(turn)
+
+    def latest_unraised(self) -> RuntimeError | None:
+        held = self.watchdog.monitor.verdicts.latest
+        if held is None or held.told.is_set() or settings.only_warns:
+            return None
+        return held.report.error()
+
+    def _follow_restart(self) -> None:
+        """Only while the job starts: later, a new round is another job's."""
+        channel = self.channel
+        now = time.monotonic()
+        channel.board.refresh()
+        if now > self._follows_until or not channel.spans_hosts:
+            return
+        if any(each.count >= 2 and not each.has_optional_calls for each in self.registry.call_logs):
+            self._follows_until = min(self._follows_until, now + times.FOLLOWING_A_RESTART)
+        with self._seat_lock:
+            add = functools.partial(channel.store.request, "add")
+            seat = rounds.later_seat(self._seat, channel.board.rank, add)
+            if seat:
+                self._seat = seat
+                channel.store.prefix = seat.prefix
+                channel.store.put(f"joined/{channel.board.rank}", b"1")
+                channel.board.move_to(seat.job)
+                self._precheck.start_afresh()
+
+    def close(self, how: How) -> None:
+        uncaught = exiting.uncaught_error() if how == "exited" else None
+        error = sys.exc_info()[1] or uncaught or blocking.handled_by(None)
+        is_watched = self._thread.is_alive() and threading.current_thread() is not self._thread
+        try:
+            if is_watched and how != "unchecked" and not threads.first_of(error):
+                self._precheck.check_last_calls(self.registry.call_logs)
+                self._precheck.wait_for_all_to_check()
+        finally:
+            self._shut_down(Leaving(how, error, time.monotonic() + times.SHUTDOWN))
+
+    def _shut_down(self, leaving: Leaving) -> None:
+        kernel.uninstall()
+        while self._undos:
+            self._undos.pop()()
+        self._is_closing = True
+        self.watchdog.inbox.post(leaving)
+        if self._thread.ident is None:
+            self._run()
+        elif threading.current_thread() is not self._thread:
+            self._thread.join(times.SHUTDOWN + 1)
+        self.watchdog.close()
+        self.channel.store.close()
+        self.channel.board.close()
+        for call_log in self.registry.call_logs:
+            call_log.withdraw()
+        delivery.finish()
+        for stopping in self.watchdog.monitor.verdicts.stops:
+            stopping.settle(is_exiting=leaving.how == "exited")
+
+    def _run(self) -> None:
+        """The watchdog's thread."""
+        watchdog = self.watchdog
+        while not (watchdog.leaving or watchdog.inbox.is_closed):
+            try:
+                watchdog.wait_for_messages()
+                if not watchdog.leaving:
+                    watchdog.step(time.monotonic())
+            except Exception as error:
+                self.channel.warn_of_bad_data(error)
+            if self.group() is not groups.default_group_or_none() and not self._is_closing:
+                # Torch's function has destroyed it. The last check point needs this thread.
+                with contextlib.suppress(RuntimeError):  # Python is shutting down.
+                    _thread.start_new_thread(self._on_gone, (weakref.ref(self),))
+        if watchdog.leaving:
+            with contextlib.suppress(Exception):  # The job is over, and has no use for a warning.
+                shutdown.shut_down(watchdog, watchdog.leaving)
+        watchdog.end()
+
+
+def _note_nccl_setting(call_log: CallLog, backend: str) -> None:
+    is_chosen = settings.nccl != "auto" and "nccl" in backend
+    call_log.note_nccl_setting(settings.nccl == "direct" if is_chosen else None)
+
+
+def _abort(reference: weakref.ref[Any], device_type: str) -> None:
+    group = reference()
+    if group is not None:
+        groups.abort_backend(group, device_type)
+
+
+def _unfinished(reference: weakref.ref[Any]) -> set[object]:
+    from safecoll._nccl import deadline
+
+    group = reference()
+    if group is None:
+        return set()
+    return {*nccl.unfinished_collectives(group), *deadline.unfinished_on(group)}
+
+
+def _forget(reference: weakref.ref[Session], group_id: int) -> None:
+    session = reference()
+    if session:
+        session.forget(group_id)

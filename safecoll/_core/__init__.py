@@ -1,0 +1,1 @@
+"""The thin library: safe collectives, which know of the checks only as an `Observer`."""

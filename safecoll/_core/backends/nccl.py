@@ -1,0 +1,94 @@
+"""What NCCL lacks or gets wrong, and what is sent in its place."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from typing_extensions import override
+
+from safecoll._core.backends.backend import Backend
+from safecoll._core.backends.transport import Transport
+from safecoll._core.buffers import reductions
+from safecoll._core.buffers.queued import QueuedWork
+from safecoll._core.buffers.reductions import Reduction
+from safecoll._core.buffers.staging import Stage, Unstaged
+from safecoll._core.observer import Observer
+from safecoll._torch import nccl, switches
+from safecoll._torch import operations as ops
+from safecoll._torch.operations import Operation, Step
+
+
+class Nccl(Backend):
+    """Its calls are queued on a stream, and the host goes on."""
+
+    is_well_known = keeps_reduce_inputs = True
+    # Given the group, the backend and the way through torch, it may return a faster transport.
+    choose_path: ClassVar[Callable[[Any, Backend, Transport], Transport] | None] = None
+
+    def __init__(self, group: Any, device_type: str) -> None:
+        super().__init__(group, device_type)
+        self.has_one_device = self.name in nccl.ONE_DEVICE_BACKENDS
+        self.waits_block_the_host = any(map(switches.is_set, switches.OF_BLOCKING_WAITS))
+        self._side_streams: dict[tuple[int | None, int | None], Any] = {}
+
+    @override
+    def transport(self, group: Any, observer: Observer | None) -> Transport:
+        through_torch = super().transport(group, observer)
+        if Nccl.choose_path is None:
+            return through_torch
+        return Nccl.choose_path(group, self, through_torch)
+
+    @override
+    @classmethod
+    def plan(cls, call: str, op: str, dtype: torch.dtype) -> Reduction:
+        plan = super().plan(call, op, dtype)
+        if dtype is torch.bool and op in ("SUM", "BOR", "BAND"):
+            return Reduction({"SUM": "SUM", "BOR": "MAX", "BAND": "MIN"}[op], dtype)
+        if op in reductions.BITWISE:
+            raise ValueError(f"{call}: NCCL has no op {op}. Use CPU tensors and a Gloo group.")
+        if op == "PREMUL_SUM" and dtype is torch.bfloat16 and not nccl.PREMULTIPLIES_BFLOAT16:
+            return Reduction(op, torch.float32)
+        if op == "AVG" and (nccl.version() or (2, 10)) >= (2, 10):
+            is_integer = reductions.is_integer(dtype)
+            return Reduction(op, torch.int64 if is_integer else reductions.wire_dtype(dtype))
+        return plan
+
+    @override
+    def traces(self, operation: Operation, op: str | None) -> bool:
+        return operation is not ops.ALL_GATHER or nccl.list_form(self.name) == "flat"
+
+    @override
+    def all_gather_many(self, rows: list[list[Tensor]], sources: list[Tensor]) -> list[Step]:
+        # One of torch's backends lacks this call, and the other takes the lists by input.
+        columns = zip(sources, *rows, strict=True)
+        return [Step(ops.ALL_GATHER, ([outputs], [source])) for source, *outputs in columns]
+
+    @override
+    def sends_to_itself(self, is_batched: bool) -> bool:
+        return is_batched  # There it can pair the send with its receive.
+
+    @override
+    def handle(
+        self, works: Sequence[Any], step: Step, stage: Stage | None, is_observed: bool
+    ) -> Any:
+        operation = step.operation
+        buffers = step.buffers
+        if stage is None and operation in (ops.GATHER, ops.SCATTER) and not all(buffers):
+            # Off the root, its own future can hold a false error.
+            stage = Unstaged(max(buffers, key=len)[0], is_written=operation is ops.SCATTER)
+        is_collective = operation not in ops.TRANSFERS and operation is not ops.BARRIER
+        if stage is None and is_collective and self.accelerator:
+            return QueuedWork(works, self.accelerator, self.group_id)
+        return super().handle(works, step, stage, is_observed)
+
+    @override
+    def side_stream(self, step: Step, stage: Stage) -> Any:
+        """A group's collectives end in order, and so do its transfers with one peer."""
+        index = stage.tensors[0].device.index
+        key = index, step.root if step.operation in ops.TRANSFERS else None
+        if key not in self._side_streams and self.accelerator:
+            self._side_streams[key] = self.accelerator.new_side_stream(index)
+        return self._side_streams.get(key)

@@ -1,0 +1,118 @@
+"""Calls in flight that a barrier, or the end of the process, has to know of."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import math
+import os
+import time
+from collections.abc import Callable
+
+from safecoll._faults import exiting
+from safecoll._torch import groups
+from safecoll._torch.devices import Accelerator
+
+EXIT_GRACE_SECONDS = 10.0
+
+
+class Unfinished:
+    """A call on a device that may wait for a peer. `is_done` may be swapped, to hold less."""
+
+    __slots__ = ("is_done",)
+
+    def __init__(self, is_done: Callable[[], bool]) -> None:
+        self.is_done = is_done
+
+    def has_ended(self) -> bool:
+        try:
+            return self.is_done()
+        except RuntimeError:  # A failed one is over too.
+            return True
+
+
+_transfers: collections.deque[Unfinished] = collections.deque()
+# By the id of a group: its latest async collective, which ends after the earlier ones.
+_collectives: dict[int, Unfinished] = {}
+
+
+def note_transfer(device: Accelerator, is_done: Callable[[], bool]) -> Unfinished:
+    transfer = Unfinished(is_done)
+    if not device.is_capturing():  # A capture runs nothing, and forbids asking.
+        _drop_finished(2)
+        _transfers.append(transfer)
+    return transfer
+
+
+def note_collective(device: Accelerator, group_id: int, is_done: Callable[[], bool]) -> Unfinished:
+    collective = Unfinished(is_done)
+    if not device.is_capturing():
+        _collectives[group_id] = collective
+    return collective
+
+
+def forget_group(group_id: int) -> None:
+    _collectives.pop(group_id, None)
+
+
+def forget_all_groups() -> None:
+    _collectives.clear()
+
+
+def has_transfers() -> bool:
+    return bool(_transfers)
+
+
+def may_wait_for_a_peer(meeting: int | None) -> bool:
+    """Whether a call is unfinished that a peer may make only after a barrier of `meeting`."""
+    if _transfers:
+        _drop_finished(len(_transfers))
+    for group_id, collective in _collectives.copy().items():
+        if collective.has_ended() and _collectives.get(group_id) is collective:
+            forget_group(group_id)
+    return bool(_transfers or _collectives.keys() - {meeting})
+
+
+def _drop_finished(most: int) -> None:
+    for _ in range(min(most, len(_transfers))):
+        with contextlib.suppress(IndexError):
+            if not (transfer := _transfers.popleft()).has_ended():
+                _transfers.append(transfer)
+
+
+# For each callback that a backend's thread has yet to run: what makes it run at once.
+_callbacks: dict[object, Callable[[], object]] = {}
+
+
+def note_callback(key: object, abort: Callable[[], object]) -> None:
+    _callbacks[key] = abort
+    exiting.before_shutdown(_outlast_callbacks)
+
+
+def forget_callback(key: object, _: object) -> None:
+    _callbacks.pop(key, None)
+
+
+def outlast_callbacks_of(abort: Callable[[], object], _backend: object) -> None:
+    """Keep a backend alive for them. Older torch holds the GIL while it waits for its calls."""
+    while abort in list(_callbacks.values()):
+        time.sleep(0.005)
+
+
+def _outlast_callbacks() -> None:
+    """A callback that ran while Python shuts down would abort the process."""
+    _wait_for_callbacks(math.inf if groups.GLOO_FINISHES_CALLS_AT_EXIT else EXIT_GRACE_SECONDS)
+    for abort in set(_callbacks.values()):
+        abort()
+    _wait_for_callbacks(1)
+    time.sleep(0.05)  # The last one's thread needs the GIL once more, to let go of it.
+
+
+def _wait_for_callbacks(seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    while _callbacks and time.monotonic() < deadline:
+        time.sleep(0.005)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_callbacks.clear)

@@ -1,0 +1,193 @@
+"""The handle of an async call, which finishes the call exactly once."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+from typing_extensions import override
+
+from safecoll._core.buffers import pending
+from safecoll._core.buffers.staging import NOTHING_STAGED, Stage
+from safecoll._core.observer import Observer
+from safecoll._core.signals import is_interruption
+from safecoll._torch import Work, groups
+from safecoll._torch.devices import Accelerator, keep_alive
+from safecoll._torch.groups import NO_TIMEOUT
+
+Future: TypeAlias = "torch.futures.Future[list[Tensor]]"
+
+
+class Handle(Work):
+    """Stands for one or more of a backend's works, and copies their stage back at the end."""
+
+    # An observer that follows the handle sets these.
+    observer: Observer | None = None
+    ticket: Any = None
+    _future: Future | None = None
+    # A subclass sets it last, so that `__del__` is idle if a signal cuts `__init__` short.
+    _stage = NOTHING_STAGED
+
+    def __init__(self, works: Sequence[Any], stage: Stage = NOTHING_STAGED) -> None:
+        super().__init__()
+        self._works, self._stage = works, stage
+
+    @override
+    def wait(self, timeout: timedelta = NO_TIMEOUT) -> bool:
+        try:
+            for work in self._works:
+                if (work.wait(timeout) if timeout else work.wait()) is False:
+                    return False
+        except RuntimeError as error:
+            if not is_interruption(error) and (not timeout or self._works[-1].is_completed()):
+                self._explain(error)
+            raise
+        self._copy_back()
+        return True
+
+    @override
+    def is_completed(self) -> bool:
+        if not all(work.is_completed() for work in self._works):
+            return False
+        with contextlib.suppress(RuntimeError):  # A failed call is complete too; wait() raises.
+            self.wait()
+        return True
+
+    @override
+    def get_future(self) -> Future:
+        if self._future is None:
+            self._future = self._new_future()
+        return self._future
+
+    @override
+    def result(self) -> list[Tensor]:
+        self.wait()
+        return self._stage.results
+
+    @override
+    def synchronize(self) -> None:
+        self.wait()
+
+    def copy_back_unattended(self, abort: Callable[[], object]) -> None:
+        """Copy back when the backend finishes, as torch's results arrive even if nobody waits."""
+        if self._stage.must_copy_back:
+            # A backend without futures leaves it to wait().
+            with contextlib.suppress(RuntimeError):
+                future, key = self.get_future(), object()
+                pending.note_callback(key, abort)
+                future.add_done_callback(functools.partial(pending.forget_callback, key))
+
+    def _explain(self, failure: BaseException) -> None:
+        """The observer may have a better error to raise."""
+        if self.observer:
+            self.observer.wait_failed(self.ticket, failure)
+
+    def _copy_back(self) -> None:
+        self._stage.copy_back()
+
+    def _new_future(self) -> Future:
+        futures = [work.get_future() for work in self._works]
+        return when_done(futures, self._stage.copy_back, self._stage.results)
+
+
+def _delegate(name: str) -> None:
+    """Answer for the backend's work, not for the empty C++ base of `Handle`."""
+    setattr(Handle, name, lambda self, *args: getattr(self._works[-1], name)(*args))
+
+
+for _name in groups.WORK_QUERIES:
+    if hasattr(Work, _name):
+        _delegate(_name)
+
+
+def when_done(futures: list[Any], copy_back: Callable[[], object], results: list[Tensor]) -> Future:
+    def finish(_: object) -> list[Tensor]:
+        for future in futures:
+            future.wait()  # Raises if the call failed, and then nothing is written back.
+        copy_back()
+        return results  # A future on a device orders streams only for the tensors in its value.
+
+    done = futures[0] if len(futures) == 1 else torch.futures.collect_all(futures)
+    chained: Future = done.then(finish)
+    return chained
+
+
+class CheckedWork(Handle):
+    """A work that has nothing to copy back, and only needs its failure explained."""
+
+    @override
+    def get_future(self) -> Future:
+        future: Future = self._works[0].get_future()
+        return future
+
+    @override
+    def result(self) -> list[Tensor]:
+        results: list[Tensor] = self._works[0].result()
+        return results
+
+
+class RegisteredWork(CheckedWork):
+    """A work that torch's `wait_tensor` finds through any of `tensors`."""
+
+    def __init__(self, work: Any, tensors: Sequence[Tensor]) -> None:
+        super().__init__([work])
+        self._registered = list(tensors)
+        for tensor in tensors:
+            groups.register_work(tensor, self)
+
+    @override
+    def wait(self, timeout: timedelta = NO_TIMEOUT) -> bool:
+        is_done = super().wait(timeout)
+        while is_done and self._registered:
+            groups.wait_tensor(self._registered.pop())
+        return is_done
+
+
+class DeviceHandle(Handle):
+    """Copies back on the stream that first waits. Any other stream then waits for that one."""
+
+    def __init__(
+        self, works: Sequence[Any], stage: Stage, accelerator: Accelerator, index: int | None
+    ) -> None:
+        self._accelerator, self._index = accelerator, index
+        self._origin = accelerator.stream(index)
+        self._copied: Any = None
+        self._lock = threading.RLock()
+        super().__init__(works, stage)
+
+    @override
+    def is_completed(self) -> bool:
+        return super().is_completed() and (self._copied is None or self._copied.query())
+
+    def block_current_stream(self) -> None:
+        for work in self._works:
+            work.block_current_stream()
+        self._copy_back()
+
+    @override
+    def _copy_back(self) -> None:
+        stream = self._accelerator.stream(self._index)
+        with self._lock:
+            if stream != self._origin:
+                for tensor in self._stage.tensors:
+                    keep_alive(tensor, stream)
+            if self._stage.must_copy_back:
+                self._stage.copy_back()
+                self._copied = stream.record_event()
+            elif self._copied is not None:
+                stream.wait_event(self._copied)
+
+    @override
+    def _new_future(self) -> Future:
+        def copy_back() -> None:
+            self._copy_back()
+            if self._copied is not None:
+                self._copied.synchronize()
+
+        return when_done([w.get_future() for w in self._works], copy_back, self._stage.results)

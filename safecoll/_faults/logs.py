@@ -1,0 +1,68 @@
+"""Log lines and warnings."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import sys
+import warnings
+from collections.abc import Iterator
+from types import FrameType
+
+from safecoll._faults.site import LIBRARY_FOLDERS
+
+log = logging.getLogger("safecoll")
+
+
+def user_line() -> str:
+    frame, _ = _user_frame()
+    return f"{frame.f_code.co_filename}:{frame.f_lineno} in {frame.f_code.co_name}"
+
+
+def warn_user(message: str) -> None:
+    warnings.warn(message, stacklevel=_user_frame()[1])
+
+
+def _user_frame() -> tuple[FrameType, int]:
+    """The innermost frame outside safecoll and torch, and its distance from our caller."""
+    frame, depth = sys._getframe(1), 1
+    while frame.f_back and frame.f_code.co_filename.startswith(LIBRARY_FOLDERS):
+        frame, depth = frame.f_back, depth + 1
+    return frame, depth
+
+
+def say(text: str, level: int = logging.WARNING, label: str = "safecoll") -> bool:
+    """Log it, or print it if the program's logging would drop it. Returns whether it is printed.
+
+    Only a level on safecoll's own logger is taken as a wish for silence.
+    """
+    handlers = [handler for handler in _handlers() if handler.level <= level]
+    if log.level > level or (log.isEnabledFor(level) and handlers):
+        log.log(level, "%s: %s", label, text)
+        streams = [getattr(handler, "stream", None) for handler in handlers]
+        return log.level <= level and (sys.stderr in streams or sys.stdout in streams)
+    with contextlib.suppress(OSError, ValueError):
+        sys.stderr.write(f"{label}: {text}\n")
+    return True
+
+
+def _handlers() -> Iterator[logging.Handler]:
+    logger: logging.Logger | None = log
+    while logger:
+        yield from (each for each in logger.handlers if type(each) is not logging.NullHandler)
+        logger = logger.parent if logger.propagate else None
+    if not log.hasHandlers() and logging.lastResort:
+        yield logging.lastResort
+
+
+class Warnings:
+    """Logs one warning for each topic."""
+
+    def __init__(self) -> None:
+        self._given: set[str] = set()
+
+    def once(self, topic: str, message: str, cause: object = "") -> None:
+        if topic not in self._given:
+            self._given.add(topic)
+            reason = str(cause).partition("\n")[0][:200]
+            say(message + (f" ({reason})" if reason else ""))

@@ -1,0 +1,226 @@
+"""Where in the user's program a call is. Capturing is cheap; the text is built only when asked."""
+
+from __future__ import annotations
+
+import functools
+import gc
+import inspect
+import itertools
+import operator
+import os
+import sys
+import sysconfig
+import threading
+from collections.abc import Callable
+from types import CodeType, FrameType
+from typing import Any, Literal, NamedTuple, TypeVar
+
+from safecoll._torch import frames
+
+Owner = Literal["safecoll", "torch", "python", "package", "user"]
+
+_T = TypeVar("_T")
+
+SAFECOLL = os.path.dirname(os.path.dirname(__file__)) + os.sep
+CHECKS = SAFECOLL + "_checks" + os.sep
+LIBRARY_FOLDERS = SAFECOLL, frames.FOLDER
+_PYTHON = sysconfig.get_path("stdlib") + os.sep
+_PACKAGES = tuple(os.sep + name + os.sep for name in ("site-packages", "dist-packages"))
+_MAX_PATH = 12
+_PROGRAM = ("user", "package")
+# The ids of the helpers' code. Code is never hashed, since what Dynamo has rewritten may not be.
+_helpers: set[int] = set()
+
+
+@functools.lru_cache(maxsize=4096)
+def owner_of(file: str) -> Owner:
+    if file.startswith(SAFECOLL):
+        return "safecoll"
+    if file.startswith(frames.FOLDER):
+        return "torch"
+    if any(folder in file for folder in _PACKAGES):
+        return "package"
+    is_python = file.startswith(("<frozen", _PYTHON)) or frames.is_generated(file)
+    return "python" if is_python else "user"
+
+
+def name_in_sites(*helpers: Callable[..., object]) -> None:
+    """They make calls on the user's behalf."""
+    _helpers.update(id(inspect.unwrap(helper).__code__) for helper in helpers)
+
+
+class Place(NamedTuple):
+    """An instruction in a function."""
+
+    code: CodeType
+    offset: int
+
+    @property
+    def line_number(self) -> int:
+        spans = self.code.co_lines()
+        return next((n for start, end, n in spans if start <= self.offset < end and n), 0)
+
+    def identity(self) -> tuple[int, int]:
+        return id(self.code), self.offset
+
+    def __str__(self) -> str:
+        file = os.path.basename(self.code.co_filename)
+        return f"{file}:{self.line_number or '?'} in {self.code.co_name}"
+
+
+class Where(NamedTuple):
+    """A `Site` as text, which can go to another rank."""
+
+    line: str
+    # The function of torch's, or the helper, that made the call.
+    inside: str = ""
+
+    @property
+    def is_in_a_backward_pass(self) -> bool:
+        return self.inside.endswith(frames.BACKWARD)
+
+    def __str__(self) -> str:
+        if self.inside:
+            return f"{self.line}, inside {self.inside}"
+        return self.line
+
+
+class Site(NamedTuple):
+    """The user's innermost line, and the library code between it and the call."""
+
+    user: Place | None
+    package: Place | None = None
+    inside: CodeType | None = None
+    may_be_replayed: bool = False
+
+    def identity(self) -> tuple[object, ...]:
+        """Cheaper to hash than code is, and valid for as long as the site is kept."""
+        user = self.user and self.user.identity()
+        package = self.package and self.package.identity()
+        return user, package, id(self.inside), self.may_be_replayed
+
+    def text(self) -> Where:
+        places = [str(place) for place in (self.user, self.package) if place]
+        line = ", via ".join(places) or "a background thread"
+        if self.inside is None:
+            return Where(line)
+        return Where(line, _qualified_name(self.inside))
+
+    def __str__(self) -> str:
+        return str(self.text())
+
+
+def capture(frame: FrameType | None) -> Site:
+    package = inside = None
+    may_be_replayed = False
+    while frame is not None:
+        code = frame.f_code
+        owner = owner_of(code.co_filename)
+        if owner == "user":
+            return Site(Place(code, frame.f_lasti), package, inside, may_be_replayed)
+        if owner == "torch":
+            may_be_replayed = may_be_replayed or frames.manages_cuda_graphs(code)
+            if package is None and not code.co_filename.endswith(frames.PLUMBING):
+                inside = code
+        elif owner == "package" and package is None:
+            package = Place(code, frame.f_lasti)
+        elif owner == "safecoll" and package is None and id(code) in _helpers:
+            inside = code
+        frame = frame.f_back
+    return Site(None, package, inside, may_be_replayed)
+
+
+def of_caller() -> Site:
+    found = capture(sys._getframe(1))
+    if found.user or found.package or found.may_be_replayed:
+        return found
+    return _of_waiting_backward() or found
+
+
+def key_of_caller(skipped: int) -> tuple[object, ...]:
+    """Cheaper than `of_caller`, and equal only for calls with one site.
+
+    It leaves out the `skipped` frames above this one, which must be safecoll's.
+    """
+    key: tuple[object, ...] = ()
+    frame = sys._getframe(skipped).f_back
+    while frame is not None:
+        code = frame.f_code
+        key += id(code), frame.f_lasti
+        if owner_of(code.co_filename) == "user":
+            return key
+        frame = frame.f_back
+    waiting = _of_waiting_backward()
+    return key + waiting.identity() if waiting else key
+
+
+def _of_waiting_backward() -> Site | None:
+    """Autograd's threads work for the line that called backward(), which waits there."""
+    task = frames.current_backward_pass()
+    if task < 0 or threading.get_ident() == threading.main_thread().ident:
+        return None
+    return _of_backward_pass(task)
+
+
+@functools.lru_cache(maxsize=1)
+def _of_backward_pass(_task: int) -> Site:
+    return of_main_thread()._replace(may_be_replayed=False)
+
+
+def of_main_thread() -> Site:
+    return capture(current_frames().get(threading.main_thread().ident or 0, sys._getframe(1)))
+
+
+def current_frames() -> dict[int, FrameType]:
+    return of_other_threads(sys._current_frames)
+
+
+def of_other_threads(read: Callable[[], dict[int, _T]]) -> dict[int, _T]:
+    """Python 3.11 can deadlock if the collector runs inside `sys._current_frames()` or its like.
+
+    C code makes all four calls, so that no other thread sees or changes the collector's switch.
+    """
+    results: list[Any] = []
+    restore = itertools.compress([gc.enable], results)
+    steps = itertools.chain([gc.isenabled, gc.disable, read], restore)
+    results.extend(map(operator.methodcaller("__call__"), steps))
+    found: dict[int, _T] = results.pop(2)
+    # This thread's frame would keep its callers' variables in a cycle.
+    found.pop(threading.get_ident(), None)
+    return found
+
+
+def path_of_caller() -> tuple[Place, ...]:
+    """The program's lines that led to this call, the innermost first."""
+    path = _path_from(sys._getframe(1))
+    if path or frames.current_backward_pass() < 0:
+        return path
+    return _path_from(current_frames().get(threading.main_thread().ident or 0))
+
+
+def _path_from(frame: FrameType | None) -> tuple[Place, ...]:
+    path: list[Place] = []
+    while frame is not None and len(path) < _MAX_PATH:
+        if owner_of(frame.f_code.co_filename) in _PROGRAM:
+            path.append(Place(frame.f_code, frame.f_lasti))
+        frame = frame.f_back
+    return tuple(path)
+
+
+def _qualified_name(code: CodeType) -> str:
+    name = getattr(code, "co_qualname", None)
+    return str(name or _name_in_its_class(code.co_filename, code.co_name, code.co_firstlineno))
+
+
+@functools.lru_cache(maxsize=256)
+def _name_in_its_class(file: str, name: str, line: int) -> str:
+    """Python 3.10 keeps the class's name only on the function."""
+    for module in list(sys.modules.values()):
+        names = getattr(module, "__dict__", {})
+        if names.get("__file__") == file:
+            values = list(names.values())  # The program's thread may be adding to them.
+            for owner in [value for value in values if issubclass(type(value), type)]:
+                code = getattr(vars(owner).get(name), "__code__", None)
+                if code and code.co_firstlineno == line:
+                    return f"{owner.__name__}.{name}"
+    return name

@@ -1,0 +1,164 @@
+"""Starts and ends the default group, and joins the core to the direct path and the checks."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
+
+from torch.distributed import device_mesh, distributed_c10d
+
+from safecoll._core import communicator, observer
+from safecoll._core.backends.backend import Backend
+from safecoll._core.backends.nccl import Nccl
+from safecoll._core.backends.transport import Transport
+from safecoll._core.collectives.arguments import check_keywords
+from safecoll._core.collectives.call import Group
+from safecoll._core.settings import STRICT_LEVELS, settings
+from safecoll._core.signals import is_interruption
+from safecoll._faults.alarm import raise_unraised, wait_for_aborts
+from safecoll._faults.logs import Warnings
+from safecoll._torch import c10d, groups, nccl
+
+if TYPE_CHECKING:
+    from safecoll._checks.monitor.inbox import How
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+
+
+def _choose_nccl_path(group: Any, backend: Backend, through_torch: Transport) -> Transport:
+    from safecoll._nccl import choice
+
+    return choice.transport_for(group, backend, through_torch)
+
+
+Nccl.choose_path = _choose_nccl_path
+
+
+def _starting_the_checks(original: Callable[_P, _R]) -> Callable[_P, _R]:
+    def function(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+        was_initialized = c10d.is_initialized()
+        returned = original(*args, **kwargs)
+        if c10d.is_initialized() and not was_initialized:
+            _start(is_new=True)
+        return returned
+
+    # Not functools.wraps: torch's module name would make this function unpicklable.
+    function.__name__ = function.__qualname__ = original.__name__
+    function.__doc__ = original.__doc__
+    function.__annotations__ = original.__annotations__
+    vars(function)["__wrapped__"] = original
+    return function
+
+
+init_process_group = _starting_the_checks(distributed_c10d.init_process_group)
+# It initialises the default group if the program has not.
+init_device_mesh = _starting_the_checks(device_mesh.init_device_mesh)
+
+
+def watch() -> None:
+    """Start the checks for a process group that someone else initialised.
+
+    Every rank must call it at the same point in its sequence of collectives. It does nothing if
+    the checks are already running, or are configured "off".
+
+    Raises:
+        RuntimeError: if they cannot start, and `checks` is "strict" or "debug". Otherwise it warns.
+        ValueError: if there is no process group.
+
+    Example:
+        >>> dist.watch()
+    """
+    _start(is_new=False)
+
+
+def _start(*, is_new: bool) -> None:
+    """`is_new` says that no group has been used yet."""
+    group = groups.default_group()
+    if c10d.is_nccl_available():
+        nccl.listen_for_the_direct_path(are_groups_new=is_new)
+    if settings.checks == "off":
+        return
+    try:
+        from safecoll._checks import session
+
+        session.start(group, is_new)
+    except Exception as error:
+        if is_interruption(error):
+            raise
+        if settings.checks in STRICT_LEVELS:
+            raise RuntimeError(
+                f"safecoll: the checks could not start ({error}), and checks is "
+                f'"{settings.checks}". Repair that, or set checks to "on" to run without them.'
+            ) from error
+        Warnings().once("start", "the checks could not start, and are off.", error)
+
+
+def are_checks_running() -> bool:
+    return observer.job is not None
+
+
+def stop_checks(how: How) -> None:
+    """`how` says what becomes of this rank."""
+    if _were_checks_loaded():
+        from safecoll._checks import session
+
+        session.stop(how)
+
+
+def _were_checks_loaded() -> bool:
+    """Not `are_checks_running`: another thread may be stopping them, and must be waited for."""
+    return "safecoll._checks.session" in sys.modules
+
+
+def apply_settings() -> None:
+    if settings.checks == "off":
+        stop_checks("unchecked")
+    elif are_checks_running():
+        from safecoll._checks import session
+
+        session.follow_settings()
+    settings.revision = object()
+
+
+def destroy_process_group(group: Group = None, **kwargs: Any) -> None:
+    """Destroy a group. Destroying the default group destroys all, and ends the checks.
+
+    Args:
+        group: by default the default one.
+
+    Raises:
+        ValueError: if it is not a live group.
+        MismatchError, LostRankError: once the group is destroyed, for a fault that this rank took
+            part in and has not had the error of.
+
+    Example:
+        >>> dist.barrier(group := dist.new_group([0, 1]))
+        >>> dist.destroy_process_group(group)
+    """
+    check_keywords("destroy_process_group", kwargs)
+    job = observer.job
+    if _is_the_default(group):
+        stop_checks("destroyed")
+    elif job:
+        job.before_destroying(group)
+    try:
+        raise_unraised()
+    finally:
+        wait_for_aborts()
+        destroy_group(group, **kwargs)
+
+
+def destroy_group(group: Group, **kwargs: Any) -> None:
+    if _is_the_default(group):
+        communicator.forget_all()
+    c10d.destroy_process_group(group, **kwargs)
+    communicator.forget(group)
+    job = observer.job
+    if job:
+        job.forget(id(group))
+
+
+def _is_the_default(group: Group) -> bool:
+    return group is None or group is groups.default_group_or_none()

@@ -1,0 +1,350 @@
+"""The timeout of direct calls, which torch's watchdog does not see.
+
+The caller queues a mark behind each call. One thread reads the marks and asks NCCL for errors. It
+makes no CUDA call, so it cannot spoil a graph's capture.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from ctypes import c_uint32
+from typing import Any, NamedTuple
+
+from safecoll._core.observer import observer_of
+from safecoll._faults import delivery, exiting, stop
+from safecoll._faults.alarm import Alarm
+from safecoll._faults.logs import Warnings
+from safecoll._faults.report import Report
+from safecoll._nccl import libnccl, marks, overdue
+from safecoll._nccl.kill_timer import KillTimer
+from safecoll._nccl.overdue import Account, Explainer
+from safecoll._nccl.standby import MAX_STREAMS, Slot
+from safecoll._torch import devices, groups, nccl
+from safecoll._torch.operations import BARRIER, Operation
+
+TICK_SECONDS = 0.2
+RING = 4096
+# After a longer gap between two looks the process may have been suspended, and its peers with it.
+# A call then gets that long again to finish.
+_LONGEST_GAP_SECONDS = 2.0
+_LEAVING_SECONDS = 1.0
+
+
+class Unfinished(NamedTuple):
+    """A direct call whose mark has not landed."""
+
+    # Its place among those of its stream.
+    number: int
+    kind: str
+    ticket: Any
+
+
+class _Promise(NamedTuple):
+    """The calls up to a number have at least this timeout."""
+
+    up_to: int
+    seconds: float
+
+
+class Track:
+    """The direct calls on one stream. Marks on two streams may land in either order.
+
+    Callers add to `calls` and `count`. The rest is guarded by the `Deadline`.
+    """
+
+    def __init__(self, communicator: int, stream: int, slot: Slot) -> None:
+        self.communicator = communicator
+        self.slot = slot
+        self.word = c_uint32.from_buffer(slot)
+        self.write_mark = marks.writer(stream, self.word)
+        self.count = 0
+        # A ring of each call's operation and ticket. A GPU queues fewer than fit.
+        self.calls: list[tuple[Operation, Any]] = [(BARRIER, None)] * RING
+        # The number of the oldest unfinished call, and when it was first seen to be that.
+        self.waiting = 0
+        self.waiting_since = 0.0
+        self.promises: list[_Promise] = []
+        # The call that has been given more time after a gap, and until when.
+        self.spared = 0
+        self.spared_until = 0.0
+
+    def oldest(self) -> Unfinished | None:
+        count = self.count
+        landed = marks.landed(self.word, count)
+        if landed >= count:
+            return None
+        operation, ticket = self.calls[(landed + 1) % RING]
+        return Unfinished(landed + 1, operation.kind, ticket)
+
+
+class _Failure(NamedTuple):
+    """A failed call's report, and when that ends the process if the call stays unfinished."""
+
+    report: Report
+    ends_at: float
+
+
+class Deadline:
+    """That of one group. It also keeps calls and polls out of a communicator that is ending.
+
+    Its lock guards it, but for the three flags that a caller reads.
+    """
+
+    def __init__(self, group: Any) -> None:
+        self._group, self._title = weakref.ref(group), groups.group_title(group)
+        self._backend = groups.backend_of(group, "cuda")
+        self._members = list(groups.group_ranks(group) or range(group.size()))
+        self._index = group.rank()
+        self._timeout = groups.group_timeout(group, "cuda").total_seconds()
+        self._extension = nccl.early_extensions.pop(group, 0.0)
+        self._seconds_after_an_error = nccl.seconds_left_after_an_error(
+            groups.backend_name(group, "cuda")
+        )
+        self._extended_at: dict[Track, int] = {}
+        self._lock, self._looked_at = threading.RLock(), time.monotonic()
+        self._failure: _Failure | None = None
+        self.tracks: dict[tuple[int, int], Track] = {}
+        self.alarm = Alarm(self._abort, devices.accelerator("cuda"))
+        # A caller sets `is_entered` and then reads `is_closed`; `close` does the reverse.
+        self.is_entered = self.is_closed = self.is_armed = False
+        self._kill_timer: KillTimer | None = None
+        weakref.finalize(group, self.close).atexit = False
+        _watch(self)
+
+    @property
+    def timeout(self) -> float:
+        return self._timeout + self._extension
+
+    def add_track(self, communicator: int, stream: int) -> None:
+        """Raises OSError, saying why, if it cannot be watched. Not during a graph's capture."""
+        with self._lock:
+            if len(self.tracks) >= MAX_STREAMS:
+                raise OSError(f"the group is used on more than {MAX_STREAMS} streams")
+            self._kill_timer = self._kill_timer or KillTimer(
+                f"safecoll: ending this process, because a direct NCCL call on {self._title} is "
+                "unfinished after the group's timeout, and Python is blocked: a thread holds the "
+                "GIL, or the process is exiting. It may be waiting for a peer.",
+                nccl.may_end_the_process(),
+            )
+            slot = self._kill_timer.page.slots[len(self.tracks)]
+            self.tracks.setdefault((communicator, stream), Track(communicator, stream, slot))
+
+    def arm(self) -> None:
+        """The caller must, because the GIL may never reach the thread again."""
+        with self._lock:
+            promised = [s for track in list(self.tracks.values()) for _, s in track.promises]
+            if self._kill_timer:
+                self._kill_timer.start(max([self.timeout, *promised]))
+            self.is_armed = True
+
+    def serves(self, owner: object) -> bool:
+        return owner is self._backend or owner is self._group()
+
+    def close(self) -> None:
+        """The communicator is about to be aborted or destroyed. Its marks are still read."""
+        with self._lock:
+            self.is_closed, self._backend = True, None
+        until = time.monotonic() + _LEAVING_SECONDS  # A call may be blocked until the abort.
+        while self.is_entered and time.monotonic() < until:
+            time.sleep(0.001)
+
+    def change_timeout(self, seconds: float, is_extension: bool) -> None:
+        """As in torch, an extension lasts until a later call has finished."""
+        with self._lock:
+            tracks = list(self.tracks.values())
+            for track in tracks:
+                if track.oldest():
+                    track.promises.append(_Promise(track.count, self.timeout))
+            if is_extension:
+                self._extension += seconds
+                self._extended_at = {track: track.count for track in tracks}
+            else:
+                self._timeout = seconds
+            if self.is_armed:
+                self.arm()
+
+    def step(self, now: float) -> bool:
+        """Whether there may be more to watch."""
+        with self._lock:
+            if self.is_armed:
+                self.is_armed = False  # First, so that a call which is missed below arms it again.
+                try:
+                    self._look(now)
+                finally:
+                    if any(track.oldest() for track in list(self.tracks.values())):
+                        self.arm()
+                    elif self._kill_timer:
+                        self._kill_timer.cancel()
+            self._looked_at = now
+            if not self.is_closed or self.is_armed or self.is_entered:
+                return True
+            if self._kill_timer:
+                self._kill_timer.discard()
+            self._kill_timer = None
+            self.tracks.clear()
+            return False
+
+    def _look(self, now: float) -> None:
+        oldest = {track: track.oldest() for track in list(self.tracks.values())}
+        landed = {track: call.number - 1 if call else track.count for track, call in oldest.items()}
+        if self._extension and any(n > self._extended_at.get(t, 0) for t, n in landed.items()):
+            self.change_timeout(-self._extension, is_extension=True)
+        was_suspended = now - self._looked_at > _LONGEST_GAP_SECONDS
+        for track, call in oldest.items():
+            track.promises = [each for each in track.promises if each.up_to > landed[track]]
+            if call is None:
+                track.slot.since = 0
+                continue
+            if track.waiting != call.number:
+                track.waiting = call.number
+                track.waiting_since = now
+                track.slot.seen = landed[track]
+                track.slot.since = now
+            elif was_suspended and track.spared != call.number:
+                track.spared = call.number
+                track.spared_until = now + _LONGEST_GAP_SECONDS
+            if now < track.spared_until:
+                continue
+            if self._failure:
+                self._end_if_overdue(self._failure, now)
+            else:
+                self._judge(track, call, now)
+
+    def _end_if_overdue(self, failure: _Failure, now: float) -> None:
+        is_told = self.alarm.was_raised.is_set() or self.alarm.was_aborted
+        if now >= failure.ends_at and not is_told and nccl.may_end_the_process():
+            stop.end_process(failure.report)
+
+    def _judge(self, track: Track, call: Unfinished, now: float) -> None:
+        timeout = max([self.timeout, *(promise.seconds for promise in track.promises)])
+        due_at = track.waiting_since + timeout
+        error = self._error(track.communicator)
+        if not (error or now >= due_at) or track.oldest() != call or self.alarm.was_aborted:
+            return
+        group = self._group()
+        observer = None if group is None else observer_of(group, "cuda")
+        account = Account(call.kind)
+        if isinstance(observer, Explainer):
+            if error and observer.is_explaining_a_failure():
+                return
+            account = observer.account_of(call.kind, call.ticket)
+        if observer:
+            self.alarm = observer.alarm
+        rank = self._members[self._index]
+        report = overdue.report(self._title, self._members, rank, account, error or timeout)
+        ends_at = max(due_at, now) + stop.GRACE_SECONDS
+        if error:
+            ends_at = min(ends_at, now + self._seconds_after_an_error)
+        self._failure = _Failure(self._fail(report), ends_at)
+
+    def _error(self, communicator: int) -> str | None:
+        if self.is_closed:
+            return None
+        if nccl.has_failed(self._backend):
+            return "torch has found an NCCL error or a timeout in its group"
+        return libnccl.load().async_error(communicator)
+
+    def _fail(self, report: Report) -> Report:
+        """Returns the report that stops the group, which may be an earlier one."""
+        if error := self.alarm.error:
+            report = report._replace(text=str(error))
+        else:
+            delivery.hand_over(report)
+            stop.Stop([self.alarm], report, self.alarm.was_raised).start()
+        self.is_closed = True
+        return report
+
+    def _abort(self) -> None:
+        if (group := self._group()) is not None:
+            groups.abort_backend(group, "cuda")
+
+
+_deadlines: list[Deadline] = []
+_by_group: weakref.WeakKeyDictionary[Any, Deadline] = weakref.WeakKeyDictionary()
+_lock = threading.RLock()
+_warnings = Warnings()
+
+
+def deadline_of(group: Any) -> Deadline:
+    """Raises OSError, saying why, if there can be none."""
+    if group not in _by_group:
+        _by_group.setdefault(group, Deadline(group))
+    return _by_group[group]
+
+
+def unfinished_on(group: Any) -> set[tuple[int, int]]:
+    """Something that tells apart the oldest unfinished direct call of each of its streams."""
+    deadline = _by_group.get(group)
+    tracks = list(deadline.tracks.values()) if deadline else []
+    oldest = {track: track.oldest() for track in tracks}
+    return {(id(track), call.number) for track, call in oldest.items() if call}
+
+
+def _watch(deadline: Deadline) -> None:
+    _listen()
+    with _lock:
+        if not _deadlines:
+            try:
+                threading.Thread(target=_run, name="safecoll-deadline", daemon=True).start()
+            except RuntimeError as error:  # Python is shutting down.
+                raise OSError(str(error)) from None
+        _deadlines.append(deadline)
+
+
+def _run() -> None:
+    while True:
+        time.sleep(TICK_SECONDS)
+        with _lock:
+            _step()
+            if not _deadlines:
+                return
+
+
+def _step() -> None:
+    for deadline in list(_deadlines):
+        try:
+            if not deadline.step(time.monotonic()):
+                _deadlines.remove(deadline)
+        except Exception as error:
+            _warnings.once("deadline", "a direct call could not be looked after.", repr(error))
+
+
+@functools.cache
+def _listen() -> None:
+    def ending(call: Callable[[], Any], owner: object, *_: object) -> Any:
+        for deadline in list(_deadlines):
+            if deadline.serves(owner):
+                deadline.close()
+        return call()
+
+    def aborting(owner: object) -> None:
+        for deadline in list(_deadlines):
+            if deadline.serves(owner) and not stop.is_aborting():
+                deadline.alarm.note_abort()
+
+    def timing(
+        is_extension: bool, call: Callable[[], Any], owner: object, timeout: Any, *_: object
+    ) -> Any:
+        returned = call()
+        for deadline in list(_deadlines):
+            if deadline.serves(owner):
+                deadline.change_timeout(nccl.seconds_in(timeout), is_extension)
+        return returned
+
+    nccl.follow_lives(ending, functools.partial(timing, False), functools.partial(timing, True))
+    nccl.follow_aborts(aborting)
+    exiting.before_shutdown(_step)  # The thread cannot cancel the timers after that.
+    os.register_at_fork(after_in_child=_leave_to_the_parent)
+
+
+def _leave_to_the_parent() -> None:
+    global _lock
+    _lock = threading.RLock()
+    for deadline in _deadlines:
+        deadline._lock, deadline.is_entered = threading.RLock(), False
+    _deadlines.clear()

@@ -1,0 +1,101 @@
+"""Ends a process whose direct call is stuck while Python cannot run, as when the GIL is held.
+
+If the deadline's thread misses its turn, a kernel timer starts `standby.py` as a process. That
+needs neither the GIL nor a thread of ours, and reads the GPU's marks from a page that both share.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import mmap
+import os
+import shlex
+import sys
+import time
+from ctypes import byref, c_int, c_long, c_void_p
+from typing import Any
+
+import torch
+
+from safecoll._nccl import standby
+from safecoll._nccl.standby import Page
+
+_SIGEV_THREAD = 2
+STANDBY_AFTER_SECONDS = 2
+
+# Pages are used again and never unregistered, since that CUDA call could spoil a graph's capture.
+_spare: list[tuple[int, Page]] = []
+
+
+class _Event(ctypes.Structure):
+    """A `sigevent` that has a new thread call `function(argument)`."""
+
+    _fields_ = (
+        *(("argument", c_void_p), ("signal", c_int), ("kind", c_int)),
+        *(("function", c_void_p), ("rest", c_int * 12)),
+    )
+
+
+@functools.cache
+def _libc() -> Any:
+    return ctypes.PyDLL("librt.so.1", use_errno=True)  # Nothing that is called here blocks.
+
+
+def _new_page() -> tuple[int, Page]:
+    """A file's descriptor, and its memory, to which every GPU can write."""
+    descriptor = os.memfd_create("safecoll-marks")
+    os.ftruncate(descriptor, mmap.PAGESIZE)
+    page = Page.from_buffer(mmap.mmap(descriptor, mmap.PAGESIZE))
+    portable = 1
+    runtime: Any = torch.cuda.cudart()
+    if result := int(runtime.cudaHostRegister(ctypes.addressof(page), mmap.PAGESIZE, portable)):
+        os.close(descriptor)
+        raise OSError(f"cudaHostRegister gave error {result}")
+    return descriptor, page
+
+
+class KillTimer:
+    """One group's. Its `Deadline` guards it."""
+
+    def __init__(self, message: str, may_kill: bool) -> None:
+        """Raises OSError, saying why, if there can be none. Not while a graph is being captured."""
+        if not sys.executable:
+            raise OSError("Python does not know its own executable")
+        self._descriptor, self.page = _spare.pop() if _spare else _new_page()
+        ctypes.memset(ctypes.addressof(self.page), 0, ctypes.sizeof(self.page))
+        self._pid, self._timer = os.getpid(), c_void_p()
+        self._has_timer = False
+        if not may_kill:
+            return
+        words = sys.executable, "-I", "-S", standby.__file__, self._pid, self._descriptor, message
+        # In the background, because `system` ignores Ctrl-C for as long as it waits.
+        self._command = ctypes.create_string_buffer(os.fsencode(shlex.join(map(str, words)) + " &"))
+        system = ctypes.cast(_libc().system, c_void_p)
+        event = _Event(ctypes.addressof(self._command), 0, _SIGEV_THREAD, system)
+        if _libc().timer_create(time.CLOCK_MONOTONIC, byref(event), byref(self._timer)):
+            raise OSError(f"a kernel timer could not be made ({os.strerror(ctypes.get_errno())})")
+        self._has_timer = True
+
+    def start(self, timeout: float) -> None:
+        """Starting it again moves it on."""
+        self.page.timeout = timeout
+        self.page.started_at = time.monotonic()
+        self._set(STANDBY_AFTER_SECONDS)
+
+    def cancel(self) -> None:
+        self.page.started_at = 0
+        self._set(0)
+
+    def discard(self) -> None:
+        """No mark may be queued for its page."""
+        if os.getpid() == self._pid:  # A forked child has no timers.
+            self.cancel()
+            if self._has_timer:
+                _libc().timer_delete(self._timer)
+            self._has_timer = False
+            _spare.append((self._descriptor, self.page))
+
+    def _set(self, seconds: int) -> None:
+        if self._has_timer:
+            _libc().timer_settime(self._timer, 0, (c_long * 4)(0, 0, seconds, 0), None)

@@ -18,7 +18,7 @@ from safecoll._core.settings import STRICT_LEVELS, settings
 from safecoll._core.signals import is_interruption
 from safecoll._faults.alarm import raise_unraised, wait_for_aborts
 from safecoll._faults.logs import Warnings
-from safecoll._torch import c10d, groups, nccl
+from safecoll._torch import c10d, features, groups, nccl
 
 if TYPE_CHECKING:
     from safecoll._checks.monitor.inbox import How
@@ -76,11 +76,11 @@ def watch() -> None:
 def _start(*, is_new: bool) -> None:
     """`is_new` says that no group has been used yet."""
     group = groups.default_group()
-    if c10d.is_nccl_available():
-        nccl.listen_for_the_direct_path(are_groups_new=is_new)
+    nccl.listen_for_the_direct_path(are_groups_new=is_new)
     if settings.checks == "off":
         return
     try:
+        features.CHECKS.require()
         from safecoll._checks import session
 
         session.start(group, is_new)

@@ -15,7 +15,7 @@ from safecoll._core.patched import patched
 from safecoll._faults import site
 from safecoll._faults.logs import warn_user
 from safecoll._safe_calls import SAFE_CALLS
-from safecoll._torch import c10d, compiler, groups, operations, torch_dist
+from safecoll._torch import c10d, compiler, features, groups, operations, torch_dist
 
 # Torch compares these by identity, and none of them can go direct.
 _UNWRAPPED = ("isend", "irecv", "init_process_group", "init_device_mesh", "destroy_process_group")
@@ -96,7 +96,10 @@ def patch() -> _Scope:
             _replace(vars(torch_dist), name, call)
         # A DeviceMesh initialises the default group through its own reference.
         _replace(vars(torch_dist.device_mesh), "init_process_group", _CALLS["init_process_group"])
-        _replace(vars(c10d), groups.P2P_OP_CHECK, p2p.check_op)
+        if features.PATCHED_BATCHES.works:
+            _replace(vars(c10d), groups.P2P_OP_CHECK, p2p.check_op)
+        else:
+            _replace(vars(torch_dist), "P2POp", p2p.P2POp)
         _keep_originals_compilable()
         patched.update(id(call.__code__) for call in _CALLS.values())
         _were_checks_running = _lifecycle.are_checks_running()
@@ -150,7 +153,9 @@ def _keep_originals_compilable() -> None:
 def _naming_its_op(traceable: Callable[..., Any]) -> Callable[..., Any]:
     def remap(*args: Any, **kwargs: Any) -> Any:
         if "op" in kwargs:
-            kwargs["op"] = (compiler.op_name(kwargs["op"]) or "premul_sum").lower()
+            from safecoll._torch import tracing
+
+            kwargs["op"] = (tracing.op_name(kwargs["op"]) or "premul_sum").lower()
         return traceable(*args, **kwargs)
 
     return remap

@@ -30,6 +30,7 @@ OWN_NAMES = {
     "unpatch",
     "is_patched",
     "functional",
+    "Report",
 }
 OWN_NAMES |= {"setup", "is_main", "assert_same", "assert_distinct", "DivergenceError"}
 OWN_NAMES |= {"run_on_main", "main_first", "any_rank", "all_ranks", "in_lockstep"}
@@ -38,7 +39,7 @@ REPLACED = sorted(name for name in TORCH_NAMES if getattr(dist, name) is not var
 
 
 def test_every_public_name_is_there_and_no_stray_one():
-    assert {name for name in vars(dist) if not name.startswith("_")} - {
+    assert {name for name in dir(dist) if not name.startswith("_")} - {
         *TORCH_NAMES,
         "testing",
     } == OWN_NAMES

@@ -90,13 +90,46 @@ def test_private_torch_names_and_versions_are_in_one_package():
     assert outside == {"safecoll._unexported"}
 
 
-def test_what_a_job_does_not_use_is_not_imported():
-    python("""
+@pytest.mark.parametrize("checks", ["on", "off"])
+def test_what_a_job_does_not_use_is_not_imported(checks):
+    program = """
         import sys, torch, safecoll
-        assert not [name for name in sys.modules if name.startswith("safecoll._checks.detectors")]
+        assert not [name for name in sys.modules if name.startswith("safecoll._checks")]
         safecoll.init_process_group("gloo", store=safecoll.HashStore(), rank=0, world_size=1)
         safecoll.all_reduce(torch.ones(2, 2).t())
-        unused = ("_compile", "_cli", "_backends.direct", "_backends.libnccl", "testing")
-        unused += ("_replicas.assertions", "_buffers.checksum", "_checks.record.nans")
-        assert not {f"safecoll.{name}" for name in unused} & sys.modules.keys()
-    """)
+        print(*sys.modules)
+    """
+    loaded = python(program, env={"SAFECOLL_CHECKS": checks}).split()
+    unused = ["_core.compiling", "_core.buffers.checksum", "_nccl.direct", "_nccl.libnccl", "_cli"]
+    unused += ["testing", "functional", "_coordination", "_replicas", "_patch", "_torch.tracing"]
+    unused += (
+        ["_checks", "_nccl"] if checks == "off" else ["_checks.record.nans", "_checks.in_flight"]
+    )
+    assert {f"safecoll.{name}" for name in unused} <= SOURCES.keys() - set(loaded)
+
+
+# Within the checks too.
+ROWS_OF_THE_CHECKS = ["times", "record", "detectors", "exchange", "compare", "monitor"]
+
+
+def test_the_checks_have_layers_of_their_own():
+    def row(module):
+        part = [*module.split("."), ""][2]
+        return [*ROWS_OF_THE_CHECKS, part].index(part)
+
+    inside = {module for module in SOURCES if module.startswith("safecoll._checks.")}
+    assert not [
+        (m, other) for m in inside for other in imports_of(m) & inside if row(other) > row(m)
+    ]
+
+
+def test_only_the_lifecycle_and_the_command_line_import_the_checks():
+    importing = {m for m in SOURCES for other in imports_of(m) if "._checks" in other}
+    outside = {module for module in importing if not module.startswith("safecoll._checks")}
+    assert outside == {"safecoll._lifecycle", "safecoll._cli.status", "safecoll._cli.supervisor"}
+
+
+def test_every_class_says_what_it_is():
+    nodes = [(m, node) for m, source in SOURCES.items() for node in ast.walk(ast.parse(source))]
+    classes = [(module, node) for module, node in nodes if isinstance(node, ast.ClassDef)]
+    assert not [(module, node.name) for module, node in classes if not ast.get_docstring(node)]

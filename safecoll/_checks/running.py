@@ -36,7 +36,7 @@ from safecoll._core.signals import Postponed
 from safecoll._faults import delivery, exiting, site, stop, threads
 from safecoll._faults.alarm import Alarm
 from safecoll._faults.logs import Warnings
-from safecoll._torch import devices, groups, nccl, stores
+from safecoll._torch import devices, features, groups, nccl, stores
 from safecoll._torch.devices import Accelerator
 
 
@@ -155,7 +155,7 @@ class Session:
         return found
 
     def _progress_on(self, device: Accelerator) -> Progress | None:
-        if self.registry.progress is None:
+        if self.registry.progress is None and features.RAW_CUDA.works:
             self.registry.progress = Progress(device)
         return self.registry.progress
 

@@ -11,10 +11,13 @@ import torch
 from torch import Tensor
 
 from safecoll._configure import configure
+from safecoll._torch import features
 
 
 @dataclass(frozen=True)
 class Rank:
+    """The one that runs a case, and the library that it runs it through."""
+
     dist: Any
     rank: int
     size: int
@@ -26,21 +29,24 @@ class Rank:
 
 @dataclass(frozen=True)
 class Hazard:
+    """One case."""
+
     title: str
     run: Callable[[Rank], Any]
     # From the rank and the number of ranks: a list of numbers, or the name of an exception.
     right: Callable[[int, int], Any]
     # It can damage plain torch's process without ending it.
     is_corrupting: bool = False
+    needs_the_checks: bool = False
 
 
 HAZARDS: list[Hazard] = []
 
 
 def _hazard(
-    title: str, right: Callable[[int, int], Any], *, is_corrupting: bool = False
+    title: str, right: Callable[[int, int], Any], **traits: bool
 ) -> Callable[[Callable[[Rank], Any]], None]:
-    return lambda run: HAZARDS.append(Hazard(title, run, right, is_corrupting))
+    return lambda run: HAZARDS.append(Hazard(title, run, right, **traits))
 
 
 @_hazard("gather a column", lambda rank, n: [0, 1] * n if rank == 0 else [])
@@ -158,7 +164,10 @@ def _(r: Rank) -> Any:
 
 
 @_hazard(
-    "barrier against DDP", lambda rank, n: "MismatchError" if n > 1 else [0], is_corrupting=True
+    "barrier against DDP",
+    lambda rank, n: "MismatchError" if n > 1 else [0],
+    is_corrupting=True,
+    needs_the_checks=True,
 )
 def _(r: Rank) -> Any:
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.BatchNorm1d(2).to(r.device))
@@ -174,3 +183,7 @@ def _(r: Rank) -> Any:
             break  # A rank that was blocked in C++ learns the reason from its next call.
     r.dist.barrier()
     return r.tensor([0])
+
+
+if not features.CHECKS.is_there:  # Such a case would only hang, and the self-test says why.
+    HAZARDS[:] = [each for each in HAZARDS if not each.needs_the_checks]

@@ -14,7 +14,7 @@ import safecoll
 from safecoll._cli.hazards import HAZARDS, Hazard
 from safecoll._cli.supervisor import DIRECT, PATIENCE, TIMEOUT_SECONDS, CannotStart, Job, Supervisor
 from safecoll._faults.text import aligned, name_ranks
-from safecoll._torch import nccl, torch_dist
+from safecoll._torch import features, nccl, torch_dist
 from safecoll.testing._rank import LOOPBACK, SHARED_GPU
 
 
@@ -57,6 +57,7 @@ def _in_the_launched_job(gpus: int) -> int:
 def _run(supervisor: Supervisor, has_gpus: bool) -> int:
     size, lines, status = supervisor.job.size, [], 0
     lines.append(f"safecoll {safecoll.__version__}, torch {torch.__version__}, {size} ranks")
+    lines += _lost_features()
     for backend in ["gloo", "nccl"] if has_gpus else ["gloo"]:
         try:
             plain, safe = (supervisor.outcomes(backend, name) for name in ("torch", "safecoll"))
@@ -78,6 +79,11 @@ def _run(supervisor: Supervisor, has_gpus: bool) -> int:
     if 0 in supervisor.job.local_ranks:
         print("\n".join(lines), flush=True)
     return status
+
+
+def _lost_features() -> list[str]:
+    lost = [f"Off: {each.problem}, so {each.loss}." for each in features.ALL if each.problem]
+    return lost or ["This torch has all that safecoll uses."]
 
 
 def _deadline(outcome: str, seconds: float) -> tuple[str, bool]:

@@ -115,7 +115,7 @@ _own: Rank
 def _join(job: Job, prefix: str, backend: str, library: str, rank: int) -> str:
     global _own
     safecoll.unpatch()  # Under `safecoll run`, plain torch must still be plain.
-    if settings.checks == "off":
+    if settings.checks in ("off", "warn"):
         safecoll.configure(checks="on")
     dist: Any = safecoll if library == "safecoll" else torch_dist
     try:

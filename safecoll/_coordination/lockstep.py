@@ -13,8 +13,8 @@ from safecoll._core.collectives.overrides import is_non_member
 from safecoll._faults import site
 from safecoll._faults.logs import log
 from safecoll.functional._agreement import exchange
+from safecoll.functional._eager import run
 from safecoll.functional._group_info import GroupInfo, info_of
-from safecoll.functional._primitives import run
 
 _T = TypeVar("_T")
 _HAS_ITEM, _ENDED, _FAILED = range(3)

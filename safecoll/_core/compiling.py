@@ -20,10 +20,11 @@ from torch.fx import Graph, Node
 from safecoll._core.buffers import reductions
 from safecoll._core.buffers.layout import WIRE_DTYPES
 from safecoll._core.communicator import communicator_of
-from safecoll._torch import c10d, coalescing, compiler, groups, pytree, untyped_torch
+from safecoll._torch import c10d, coalescing, compiler, groups, pytree, tracing, untyped_torch
 from safecoll._torch import operations as ops
-from safecoll._torch.compiler import collectives, example_of, hint_of, run_eagerly, while_tracing
+from safecoll._torch.compiler import run_eagerly
 from safecoll._torch.tensors import StandIn, Touched
+from safecoll._torch.tracing import collectives, example_of, hint_of, while_tracing
 
 # The op and dtype to send, what to divide by, and the group's size and name.
 _Plan = tuple[str | None, torch.dtype, int, int, str]
@@ -48,7 +49,7 @@ def trace(
     given = {**{names[index]: value for index, value in enumerate(args)}, **keywords}
     group, async_op = given.pop("group"), given.pop("async_op", False)
     if "op" in given:
-        given["op"] = compiler.op_name(given["op"]) or given["op"]
+        given["op"] = tracing.op_name(given["op"]) or given["op"]
     is_a_group = not isinstance(group, (str, list, tuple))
     if async_op or unknown or not is_a_group or not _is_traceable(list(given.values())):
         return run_eagerly(function, *args, **keywords, **unknown)
@@ -159,7 +160,7 @@ def exchange(kind: str, plan: _Plan, tensor: Tensor, splits: Any = None) -> Tens
 def in_order(tensor: Tensor) -> Tensor:
     """The input of a functional call, which the compiler cannot now move before an earlier call."""
     follows_functional, follows_opaque = while_tracing(_earlier_calls)
-    if follows_functional and not compiler.KEEPS_COLLECTIVES_IN_ORDER:
+    if follows_functional and not tracing.KEEPS_COLLECTIVES_IN_ORDER:
         return _after_functional_calls(_operators.after, tensor)
     return _operators.after_on_host([order], tensor) if follows_opaque else tensor
 
@@ -243,7 +244,7 @@ def _copy(_: object, tensor: Tensor) -> Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
-def _define(schema: str, real: Any, fake: Any, tags: Any = compiler.UNSAFE_IN_CUDA_GRAPHS) -> None:
+def _define(schema: str, real: Any, fake: Any, tags: Any = tracing.UNSAFE_IN_CUDA_GRAPHS) -> None:
     name = _library.define(schema, tags=tags)
     _library.impl(name, real, "CompositeExplicitAutograd")
     torch.library.register_fake(f"safecoll::{name}", fake, lib=_library)
@@ -257,7 +258,6 @@ def _remember(ctx: Any, inputs: tuple[Any, Tensor], output: Tensor) -> None:
     ctx.count = len(inputs[0])
 
 
-compiler.traceable_remaps()  # Importing that module tells the compiler what its operators do.
 _library = torch.library.Library("safecoll", "FRAGMENT")
 _define(
     "call(str description, Tensor token, Tensor[] tensors, SymInt[] numbers) -> Tensor[]",
@@ -304,7 +304,7 @@ def _stand_in(value: Any) -> Any:
     """None for a subclass, and for what has a size that only the data will tell."""
     if not isinstance(value, Tensor):
         return hint_of(value)
-    if not compiler.is_plain_fake(value):
+    if not tracing.is_plain_fake(value):
         return None
     shape, strides = (
         [hint_of(number) for number in each] for each in (value.shape, value.stride())

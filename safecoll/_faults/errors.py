@@ -24,7 +24,7 @@ class _Reported(RuntimeError):
     """An error that carries a report."""
 
     # Empty in one that safecoll did not raise.
-    report = cast(ReportDict, {})
+    report: ReportDict = cast(ReportDict, {})
 
     def __str__(self) -> str:
         """The traceback that ends a process does not repeat what is printed above it."""

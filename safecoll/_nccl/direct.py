@@ -75,7 +75,9 @@ class Direct(Transport):
                 return self._decline(works, step, async_op, watcher)
         buffers = step.buffers
         if step.operation is BARRIER:
-            buffers = ([devices.new_cuda_float()],)  # One that was kept could outlive its pool.
+            buffers = (
+                [torch.empty(1, dtype=torch.float32, device="cuda")],
+            )  # One that was kept could outlive its pool.
         tensor = buffers[-1]
         if type(tensor) is list:
             tensor = tensor[0]

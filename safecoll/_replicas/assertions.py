@@ -19,8 +19,8 @@ from safecoll._replicas import differences, parts
 from safecoll._replicas.parts import Part
 from safecoll._torch import groups
 from safecoll.functional._agreement import exchange_json
+from safecoll.functional._eager import run
 from safecoll.functional._group_info import GroupInfo, carrying_device, info_of
-from safecoll.functional._primitives import run
 
 _MAX_TWINS = 8
 

@@ -15,8 +15,8 @@ from safecoll._core.buffers import checksum
 from safecoll._faults.text import MAX_NAMES, minority_of, name_ranks
 from safecoll._replicas.parts import Part
 from safecoll.functional._agreement import broadcast_bytes, exchange
+from safecoll.functional._eager import run
 from safecoll.functional._group_info import GroupInfo
-from safecoll.functional._primitives import run
 
 # Ranks with one checksum hold one value, so only one of each kind describes it.
 _MAX_KINDS = 16

@@ -9,15 +9,19 @@ from typing import Any
 
 import torch
 
-from safecoll._torch import c10d
+from safecoll._torch import c10d, features, find
 from safecoll._torch.living import instances_of
 
 # Not empty while any group is in such a block.
-queues: dict[Any, list[Any]] = c10d._world.pg_coalesce_state
+queues: dict[Any, list[Any]] = find(
+    "torch.distributed.distributed_c10d:_world.pg_coalesce_state", {}
+)
 
 
 def queue_of(group: Any) -> list[Any] | None:
     """The calls queued so far inside the block; None outside it."""
+    if not features.COALESCING.works:
+        return None
     queue: list[Any] | None = c10d._world.pg_coalesce_state.get(group)
     return queue
 

@@ -1,4 +1,4 @@
-"""Dynamo, and the functional collectives that it traces."""
+"""Whether Dynamo is at work, and how safecoll's own code stays out of its way."""
 
 from __future__ import annotations
 
@@ -8,23 +8,18 @@ from typing import Any, TypeVar, cast
 
 import torch
 
-from safecoll._torch import VERSION, C, ReduceOp, untyped_torch
+from safecoll._torch import VERSION, features, find
 
-_R = TypeVar("_R")
 _F = TypeVar("_F", bound=Callable[..., Any])
-_frames = C._dynamo.eval_frame
+_frames = find("torch._C:_dynamo.eval_frame")
+_CAN_SKIP = features.SKIPPING_FRAMES.is_there
 
-# Earlier versions keep a whole function out of CUDA graphs if it has a CPU tensor.
-UNSAFE_IN_CUDA_GRAPHS = tuple(filter(None, [getattr(C.Tag, "cudagraph_unsafe", None)]))
-# Earlier, Inductor moves a collective down to its first use, past others.
-KEEPS_COLLECTIVES_IN_ORDER = VERSION >= (2, 8)
 # Without this, Dynamo goes on to compile the inner frames of a call that it has given up on.
-SKIPS_INNER_FRAMES = hasattr(_frames, "set_code_exec_strategy")
+SKIPS_INNER_FRAMES = _CAN_SKIP and VERSION >= (2, 7)
 # Earlier, `fullgraph=True` does not mind if nothing was compiled.
 _NEEDS_A_FRAME = hasattr(_frames, "set_fullgraph_compiled_frame_count")
 # By any optimizer and by DDP, which takes seconds.
 IMPORTED_BY_TRAINING = "torch._dynamo"
-collectives: Any = untyped_torch.ops._c10d_functional
 
 # Unlike `torch.compiler.is_compiling`, this is false in a thread that runs while another compiles.
 is_tracing: Callable[[], bool] = torch.compiler.is_dynamo_compiling
@@ -38,93 +33,16 @@ def _is_tracing_or_would_compile_inner_frames() -> bool:
 
 
 # Whether a call must go by `traced` or `run_eagerly`.
-is_compiling = is_tracing if SKIPS_INNER_FRAMES else _is_tracing_or_would_compile_inner_frames
+is_compiling = is_tracing
+if _CAN_SKIP and not SKIPS_INNER_FRAMES:
+    is_compiling = _is_tracing_or_would_compile_inner_frames
 
 
-def while_tracing(function: Callable[..., _R], *args: Any) -> _R:
-    """From traced code: really run `function(graph, *args)` now. Its result is a constant.
-
-    A tensor or a symbolic number arrives as its node in the graph, and a tuple as a list.
-    """
-    from torch._dynamo.comptime import comptime
-
-    result: Any = None
-    comptime(_fill_in_result)
-    return result  # type: ignore[no-any-return]
+# Torch's private form does not import Dynamo until the first call.
+_disable = find("torch:_disable_dynamo", torch.compiler.disable)
 
 
-def _fill_in_result(context: Any) -> None:
-    from torch._dynamo.variables import ConstantVariable
-
-    tracer = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
-    variables = tracer.symbolic_locals
-    result = _value_of(variables["function"])(context.graph(), *_value_of(variables["args"]))
-    variables["result"] = ConstantVariable.create(result)
-
-
-def _value_of(variable: Any) -> Any:
-    from torch._dynamo import variables
-
-    variable = variable.realize()
-    if isinstance(variable, variables.UserFunctionVariable):
-        return variable.fn
-    if isinstance(variable, variables.lists.BaseListVariable):
-        return [_value_of(item) for item in variable.items]
-    value = variable.as_proxy()
-    return value.node if isinstance(value, torch.fx.Proxy) else value
-
-
-def example_of(value: Any) -> Any:
-    """The fake tensor or symbolic number of a node."""
-    return value.meta["example_value"] if isinstance(value, torch.fx.Node) else value
-
-
-def is_plain_fake(tensor: torch.Tensor) -> bool:
-    return type(tensor) is untyped_torch._subclasses.FakeTensor and tensor.layout is torch.strided
-
-
-def hint_of(number: Any) -> Any:
-    """The value that a symbolic number has in this run, at no guard. None if data decides it."""
-    return number.node.hint if isinstance(number, torch.SymInt) else number
-
-
-def op_name(op: Any) -> str | None:
-    """In traced code: the op if it is a string, the name of a plain one, and otherwise None."""
-    if isinstance(op, str):
-        return op
-    if VERSION < (2, 13) and is_compiling():
-        _recompile_if_replaced(op)
-    for name in ("SUM", "AVG", "PRODUCT", "MIN", "MAX", "BAND", "BOR", "BXOR"):
-        if op is getattr(ReduceOp, name):
-            return name
-    return None
-
-
-def _recompile_if_replaced(op: object) -> None:
-    """Older Dynamo guards a reduce op by type, and would run MIN's graph for SUM."""
-    from torch._dynamo.comptime import comptime
-
-    comptime(_guard_identity_of_op)
-
-
-def _guard_identity_of_op(context: Any) -> None:
-    from torch._dynamo.guards import GuardBuilder, install_guard
-
-    source = context.get_local("op")._i_will_not_complain_if_bc_breaks_VariableTracker().source
-    if source is not None:
-        install_guard(source.make_guard(GuardBuilder.ID_MATCH))
-
-
-def traceable_remaps() -> tuple[dict[str, Any], dict[Any, Any]]:
-    """The namespace of torch's functional collectives, and what Dynamo swaps for which call."""
-    from torch.distributed import _functional_collectives
-
-    namespace = vars(_functional_collectives)
-    return namespace, namespace["traceable_collective_remaps"]
-
-
-# Like `torch.compiler.disable`, but it does not import Dynamo until the first call.
-@untyped_torch._disable_dynamo  # type: ignore[misc, untyped-decorator, unused-ignore]
+@_disable  # type: ignore[misc, untyped-decorator, unused-ignore]
 def run_eagerly(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Break the graph, as torch does for async calls."""
     return function(*args, **kwargs)
@@ -138,7 +56,7 @@ def run_uncompiled_after_graph_break(function: _F) -> _F:
     if SKIPS_INNER_FRAMES:
         skip = _frames._FrameAction.SKIP
         _frames.set_code_exec_strategy(function.__code__, _frames._FrameExecStrategy(skip, skip))
-    else:
+    elif _CAN_SKIP:
         _frames.skip_code(function.__code__)
     return function
 
@@ -171,3 +89,11 @@ def traced_whole_or_eager(function: _F) -> _F:
         return function(*args, **kwargs)
 
     return cast("_F", run_uncompiled_after_graph_break(asking))
+
+
+def traceable_remaps() -> tuple[dict[str, Any], dict[Any, Any]]:
+    """The namespace of torch's functional collectives, and what Dynamo swaps for which call."""
+    if not features.EARLIER_REFERENCES.works:
+        return {}, {}
+    namespace = vars(find("torch.distributed._functional_collectives"))
+    return namespace, namespace["traceable_collective_remaps"]

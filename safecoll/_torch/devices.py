@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from typing_extensions import override
 
-from safecoll._torch import C, untyped_torch
+from safecoll._torch import C, features, untyped_torch
 from safecoll._torch.tensors import without_neg_bit
 
 _AS_IT_IS = nullcontext()
@@ -108,18 +108,12 @@ def raw_cuda_getters() -> tuple[Callable[[], int], Callable[[int], int], Callabl
     return C._cuda_getDevice, C._cuda_getCurrentRawStream, C._cuda_isCurrentStreamCapturing
 
 
-def new_cuda_float() -> Tensor:
-    """On the current device, by Inductor's way round the dispatcher."""
-    made: Tensor = C._dynamo.guards._empty_strided_cuda((1,), (1,), torch.float32)
-    return made
-
-
 @functools.cache
 def accelerator(device_type: str) -> Accelerator | None:
     """None for the CPU, and for device types without streams."""
     module = None if device_type == "cpu" else getattr(torch, device_type, None)
     has_streams = hasattr(module, "current_stream") and hasattr(module, "is_initialized")
-    if device_type == "cuda" and torch.backends.cuda.is_built():
+    if device_type == "cuda" and features.RAW_CUDA.works:
         return _Cuda()
     return Accelerator(device_type) if has_streams else None
 

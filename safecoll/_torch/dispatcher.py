@@ -8,16 +8,22 @@ from datetime import timedelta
 from typing import Any, NamedTuple
 
 import torch
-from torch._subclasses.fake_tensor import UnsupportedOperatorException
+from torch.overrides import has_torch_function_unary
 
-from safecoll._torch import C, ReduceOp, c10d, untyped_torch
+from safecoll._torch import C, ReduceOp, c10d, features, find, untyped_torch
 from safecoll._torch.groups import GROUPS_HAVE_HOOKS
 
-has_torch_function: Callable[[object], bool] = C._has_torch_function_unary
-dispatch_modes: Callable[[], int] = C._len_torch_dispatch_stack
+has_torch_function: Callable[[object], bool] = has_torch_function_unary
+dispatch_modes: Callable[[], int] = features.FAST_PATHS.function(
+    "torch._C:_len_torch_dispatch_stack", fallback=1
+)
 # Under `torch.func`, a tensor of the plain type may be a wrapper with no memory of its own.
-is_transforming: Callable[[], bool] = C._are_functorch_transforms_active
-is_jit_tracing: Callable[[], bool] = getattr(C, "_is_tracing", bool)
+is_transforming: Callable[[], bool] = features.FAST_PATHS.function(
+    "torch._C:_are_functorch_transforms_active", fallback=True
+)
+is_jit_tracing: Callable[[], bool] = find(
+    "torch._C:_is_tracing", find("torch.jit:is_tracing", bool)
+)
 # Without the flag it is taken to be running, which only costs time.
 is_profiling: Callable[[], bool] = functools.partial(
     getattr, torch.autograd.profiler, "_is_profiler_enabled", True
@@ -28,12 +34,14 @@ _OP_NAMES = {int(op): name for name, op in c10d.ReduceOp.RedOpType.__members__.i
 _seen_boxed_ops: dict[str | None, Any] | None = (
     {} if GROUPS_HAVE_HOOKS and not hasattr(ReduceOp, "boxed") else None
 )
-unbox_group: Callable[[Any], Any] = c10d.ProcessGroup.unbox
+unbox_group: Callable[[Any], Any] = getattr(c10d.ProcessGroup, "unbox", id)
 _unbox_op = getattr(ReduceOp, "unbox", None)
-unbox_work: Callable[[Any], Any] = c10d.Work.unbox
+unbox_work: Callable[[Any], Any] = getattr(c10d.Work, "unbox", id)
 
 
 class Operator(NamedTuple):
+    """One of the dispatcher's. Only the checks, and calls under them, need it."""
+
     arguments: list[str]
     redispatch: Callable[..., Any]
     returns_tensors: bool  # Before its work.
@@ -45,13 +53,15 @@ def c10d_operator(name: str) -> Operator | None:
         return None
     operator = getattr(untyped_torch.ops.c10d, name).default
     names = [argument.name for argument in operator._schema.arguments]
+    if "process_group" not in names:
+        raise RuntimeError(f"torch's operator {name} has no argument process_group")
     return Operator(names, operator._handle.redispatch_boxed, len(operator._schema.returns) > 1)
 
 
 def trailing_arguments(
     operator: Operator, op: str | None, root: int | None, async_op: bool
 ) -> list[Any] | None:
-    """Those after the group. None if the op cannot be boxed yet."""
+    """Those after the group. None if one is unknown, or the op cannot be boxed yet."""
     values = {"sparse_indices": None, "root_rank": root, "root_tensor": 0, "async_op": async_op}
     if op is not None:
         if _seen_boxed_ops is None:
@@ -61,9 +71,10 @@ def trailing_arguments(
         else:
             return None
     names = operator.arguments
-    return [
-        values[n] for n in names[names.index("process_group") + 1 : names.index("async_op") + 1]
-    ]
+    names = names[names.index("process_group") + 1 : names.index("async_op") + 1]
+    if not values.keys() >= set(names):
+        return None
+    return [values[name] for name in names]
 
 
 @functools.lru_cache(maxsize=16)
@@ -96,7 +107,10 @@ def boxed_op_name(op: Any) -> str | None:
 
 @functools.cache
 def can_read_boxed_ops() -> bool:
-    return bool(untyped_torch.classes.c10d.ReduceOp()._has_method("op"))
+    boxed = untyped_torch.classes.c10d.ReduceOp()
+    return (
+        hasattr(boxed, "_get_method") and hasattr(boxed, "_has_method") and boxed._has_method("op")
+    )
 
 
 def destroy_library(library: Any) -> None:
@@ -108,5 +122,9 @@ def is_only_unable_to_fake(error: BaseException) -> bool:
 
     A tracer does need them, or its graph would lack the call.
     """
-    is_unsupported = isinstance(error, UnsupportedOperatorException)
-    return is_unsupported and C._get_dispatch_mode(C._TorchDispatchModeKey.PROXY) is None
+    unsupported = find("torch._subclasses.fake_tensor:UnsupportedOperatorException", ())
+    mode_of = find("torch._C:_get_dispatch_mode")
+    tracer = find("torch._C:_TorchDispatchModeKey.PROXY")
+    if mode_of is None or tracer is None:
+        return False
+    return isinstance(error, unsupported) and mode_of(tracer) is None

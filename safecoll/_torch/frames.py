@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from safecoll._torch import C, c10d
+from safecoll._torch import c10d, features
 
 FOLDER = os.path.dirname(torch.__file__) + os.sep
 # Frames in these say how torch got somewhere, not what it was doing.
@@ -21,7 +21,9 @@ PLUMBING = ("module.py", "_contextlib.py", "c10d_logger.py", "_ops.py", "eval_fr
 BACKWARD = ("backward",)
 WAITS_FOR_PEERS = ("distributed_c10d.py", "_functional_collectives.py", "distributed.py")
 # Its number, or -1 outside one.
-current_backward_pass: Callable[[], int] = C._current_graph_task_id
+current_backward_pass: Callable[[], int] = features.BACKWARD_PASSES.function(
+    "torch._C:_current_graph_task_id", fallback=-1
+)
 
 
 def is_generated(file: str) -> bool:

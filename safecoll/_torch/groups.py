@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from safecoll._torch import VERSION, C, ProcessGroup, c10d, untyped_torch
+from safecoll._torch import VERSION, ProcessGroup, c10d, c10d_bindings, features, untyped_torch
 
 GLOO_AVERAGES = VERSION >= (2, 8)
 GLOO_REDUCE_SCATTER_HONOURS_OP = VERSION >= (2, 10)
@@ -23,6 +23,7 @@ BARRIER_FOLLOWS_DEVICE = VERSION >= (2, 8)
 GROUPS_HAVE_HOOKS = hasattr(ProcessGroup, "register_pre_hook")
 
 NON_MEMBER: int = c10d.GroupMember.NON_GROUP_MEMBER
+_GROUP_TYPES = ProcessGroup, getattr(c10d_bindings, "Backend", ProcessGroup)
 NO_TIMEOUT = timedelta(0)
 P2P_OP_CHECK = "_check_op"
 _CONNECTION_LOSS = re.compile(
@@ -46,64 +47,86 @@ def default_group() -> Any:
     return default_group_or_none()
 
 
+def all_groups() -> list[Any]:
+    """Only for the checks and the direct path, whose features have this name."""
+    return list(c10d._world.pg_map)
+
+
 def served_by(owner: object, device_type: str) -> list[Any]:
     """The live groups that are `owner`, or have it as a backend."""
     return [
-        group
-        for group in list(c10d._world.pg_map)
-        if group is owner or backend_of(group, device_type) is owner
+        group for group in all_groups() if group is owner or backend_of(group, device_type) is owner
     ]
 
 
 def group_named(name: str) -> Any:
-    return C._distributed_c10d._resolve_process_group(name)
+    return c10d_bindings._resolve_process_group(name)
 
 
 def is_group(value: object) -> bool:
-    return isinstance(value, (ProcessGroup, C._distributed_c10d.Backend))
+    return isinstance(value, _GROUP_TYPES)
 
 
 def group_ranks(group: Any) -> dict[int, int] | None:
     """Map global ranks to the group's; None for a group that torch has not registered."""
-    if group is c10d._world.default_pg:
+    if group is default_group_or_none():
         return {rank: rank for rank in range(group.size())}
-    ranks: dict[int, int] | None = c10d._world.pg_group_ranks.get(group)
-    return ranks
+    try:
+        return {rank: index for index, rank in enumerate(c10d.get_process_group_ranks(group))}
+    except (KeyError, ValueError):
+        return None
 
 
 def group_title(group: Any) -> str:
-    if group is c10d._world.default_pg:
+    if group is default_group_or_none():
         return "the default group"
     purpose = getattr(group, "group_desc", "undefined")
     return f"group {group.group_name[:12]}" + ("" if purpose == "undefined" else f" ({purpose})")
 
 
 def is_resizable(group: Any) -> bool:
-    """Whether the group's size and this rank's place in it can change, as for fault tolerance."""
-    return type(group) is not ProcessGroup or any(
-        _backend_option(group, served, "enable_reconfigure", False)
-        for served in device_types(group)
+    """Whether its size and this rank's place in it may change, as for fault tolerance."""
+    if type(group) is not ProcessGroup or not features.BACKENDS.works:
+        return True
+    return any(
+        _backend_option(group, each, "enable_reconfigure", False) for each in device_types(group)
     )
 
 
 def needs_torch_functions(group: Any) -> bool:
     """Only torch's functions know how to call a group written in Python, or one of torchcomms."""
-    return type(group) is not ProcessGroup or getattr(c10d, "_use_torchcomms_enabled", bool)()
+    if type(group) is not ProcessGroup or not (
+        features.FAST_PATHS.works and features.BACKENDS.works
+    ):
+        return True
+    return bool(getattr(c10d, "_use_torchcomms_enabled", bool)())
 
 
 def device_types(group: Any) -> list[str]:
     """The device types that the group has a backend for; empty if it does not say."""
+    if not features.BACKENDS.works:
+        return list(_configured_backends(group))
     return [device.type for device in getattr(group, "_device_types", ())]
+
+
+def _configured_backends(group: Any) -> dict[str, str]:
+    """Their names, by device type."""
+    try:
+        return dict(pair.split(":") for pair in c10d.get_backend_config(group).split(","))
+    except (AssertionError, RuntimeError, ValueError):  # It is not registered.
+        return {}
 
 
 def backend_of(group: Any, device_type: str) -> Any:
     """The object that carries the group's tensors of one device type."""
-    if device_type in device_types(group):
+    if features.BACKENDS.works and device_type in device_types(group):
         return group._get_backend(torch.device(device_type))
     return group
 
 
 def backend_name(group: Any, device_type: str) -> str:
+    if not features.BACKENDS.works:
+        return _configured_backends(group).get(device_type, "custom")
     try:
         return str(backend_of(group, device_type).name()).lower()
     except RuntimeError:  # A group written in Python need not have a name.
@@ -118,15 +141,23 @@ def _backend_option(group: Any, device_type: str, name: str, default: Any) -> An
 
 
 def group_timeout(group: Any, device_type: str) -> timedelta:
-    timeout: timedelta = _backend_option(group, device_type, "_timeout", c10d.default_pg_timeout)
+    return known_timeout(group, device_type) or c10d.default_pg_timeout
+
+
+def known_timeout(group: Any, device_type: str) -> timedelta | None:
+    timeout: timedelta | None = _backend_option(group, device_type, "_timeout", None)
     return timeout
 
 
 def set_timeout(group: Any, timeout: timedelta) -> None:
+    """For the self-test."""
     (getattr(c10d, "set_timeout", None) or c10d._set_pg_timeout)(timeout, group)
 
 
 def has_run_a_collective(group: Any, device_type: str) -> bool:
+    """True in doubt."""
+    if not (features.CALL_COUNTS.works and features.BACKENDS.works):
+        return True
     return bool(backend_of(group, device_type)._get_sequence_number_for_group())
 
 
@@ -137,7 +168,7 @@ def that_may_have_been_used() -> list[Any]:
         is_gloo = {backend_name(group, each) for each in device_types(group)} == {"gloo"}
         return is_gloo and not has_run_a_collective(group, device_types(group)[0])
 
-    return [group for group in list(c10d._world.pg_map) if not is_unused(group)]
+    return [group for group in all_groups() if not is_unused(group)]
 
 
 def abort_backend(group: Any, device_type: str) -> None:
@@ -168,23 +199,23 @@ WORK_QUERIES = (
     *("_get_duration", "_get_op_type", "_get_sequence_number"),
 )
 # True under `allow_inflight_collective_as_graph_input_ctx`.
-registers_works: Callable[[], bool] = getattr(
-    C._distributed_c10d, "_allow_inflight_collective_as_graph_input", bool
+registers_works: Callable[[], bool] = features.REGISTERED_WORKS.function(
+    "torch._C._distributed_c10d:_allow_inflight_collective_as_graph_input", fallback=False
 )
 
 
 @contextlib.contextmanager
 def not_registering() -> Iterator[None]:
-    C._distributed_c10d._set_allow_inflight_collective_as_graph_input(False)
+    c10d_bindings._set_allow_inflight_collective_as_graph_input(False)
     try:
         yield
     finally:
-        C._distributed_c10d._set_allow_inflight_collective_as_graph_input(True)
+        c10d_bindings._set_allow_inflight_collective_as_graph_input(True)
 
 
 def register_work(tensor: Tensor, work: Any) -> None:
     """Have `wait_tensor(tensor)` wait for the work. Nothing else takes it off the register."""
-    C._distributed_c10d._register_work(tensor, work)
+    c10d_bindings._register_work(tensor, work)
 
 
 def make_stream_wait(work: Any) -> None:
@@ -214,12 +245,14 @@ def follow_new_groups(on_new: Callable[[Sequence[int]], None]) -> Callable[[], N
 
     Returns the function that ends this.
     """
+    if not features.NEW_GROUPS.works:
+        return lambda: None
     original = c10d._process_group_name
 
-    def naming(ranks: Sequence[int], use_hashed_name: bool) -> Any:
+    def naming(ranks: Sequence[int], use_hashed_name: bool, *args: Any, **kwargs: Any) -> Any:
         if ranks and not use_hashed_name:
             on_new([int(rank) for rank in ranks])  # They may be NumPy's.
-        return original(ranks, use_hashed_name)
+        return original(ranks, use_hashed_name, *args, **kwargs)
 
     def undo() -> None:
         if c10d._process_group_name is naming:

@@ -25,7 +25,7 @@ def of(group: Any) -> set[object]:
 
 @functools.cache
 def follow() -> None:
-    for group in c10d._world.pg_map:
+    for group in groups.all_groups():
         if groups.GROUPS_HAVE_HOOKS:
             of(group).add(UNKNOWN)
         if type(group) is c10d.ProcessGroup and group._has_hooks():
@@ -63,7 +63,8 @@ def find_out(known: set[object], call: Callable[[], object], is_own: Callable[[s
 
 def _change(change: Any, kind: str, call: Callable[[], Any], group: Any, *arguments: Any) -> Any:
     returned = call()
-    change(of(group), (kind, *(int(each) for each in arguments if not callable(each))))
+    numbers = [int(each) for each in arguments if hasattr(each, "__index__")]
+    change(of(group), (kind, *numbers))
     return returned
 
 

@@ -5,14 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from safecoll._torch import C
+from safecoll._torch import c10d, c10d_bindings
 
 # Given the call itself, to make once, and then its object and arguments. Returns the call's result.
 Listener = Callable[..., Any]
-_CLASSES = {kind for kind in vars(C._distributed_c10d).values() if isinstance(kind, type)}
+_CLASSES = {kind for kind in vars(c10d_bindings or c10d).values() if isinstance(kind, type)}
 
 
 class _Heard:
+    """A method in its class, behind a listener."""
+
     def __init__(self, original: Any, listener: Listener) -> None:
         self.original, self._listener = original, listener
 

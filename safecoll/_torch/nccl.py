@@ -11,7 +11,16 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, Literal, NamedTuple, SupportsInt
 
-from safecoll._torch import VERSION, C, groups, hooks, switches, untyped_torch
+from safecoll._torch import (
+    VERSION,
+    c10d,
+    c10d_bindings,
+    features,
+    groups,
+    hooks,
+    switches,
+    untyped_torch,
+)
 from safecoll._torch.listening import Listener, listen
 from safecoll._torch.switches import is_set
 
@@ -37,6 +46,8 @@ def has_one_queue(group: Any, backend_name: str) -> bool:
 
 
 class Internals(NamedTuple):
+    """What the direct path reads of a backend."""
+
     # The current device's, or 0 if there is none. After an abort, some backends raise instead.
     communicator: Callable[[], int]
     calls_so_far: Callable[[], int]
@@ -49,6 +60,10 @@ def internals(group: Any) -> Internals:
     backend, name = groups.backend_of(group, "cuda"), groups.backend_name(group, "cuda")
     if not SHOWS_COMMUNICATOR:
         raise OSError("torch before 2.8 does not show its communicator")
+    if not features.DIRECT_PATH.works:
+        raise OSError(features.DIRECT_PATH.problem)
+    if groups.known_timeout(group, "cuda") is None:
+        raise OSError(f"this torch's {name} backend does not show its timeout")
     if type(backend).__name__ == "_ProcessGroupWrapper":
         raise OSError("TORCH_DISTRIBUTED_DEBUG is DETAIL")
     for variable in switches.OF_THE_NCCL_BACKEND:
@@ -81,7 +96,9 @@ def loss_by_going_direct(group: Any) -> str | None:
 
 def version() -> tuple[int, ...]:
     """The version that torch was built with; empty if it has no NCCL."""
-    return tuple(untyped_torch.cuda.nccl.version()[:3]) if hasattr(C, "_nccl_version") else ()
+    if not c10d.is_nccl_available():
+        return ()
+    return tuple(untyped_torch.cuda.nccl.version()[:3])
 
 
 def may_end_the_process() -> bool:
@@ -108,9 +125,9 @@ def unfinished_collectives(group: Any) -> set[int]:
     name = groups.backend_name(group, "cuda")
     try:
         if name in ONE_DEVICE_BACKENDS:
-            dump = C._distributed_c10d._dump_fr_trace_json(True, True, name)
+            dump = c10d_bindings._dump_fr_trace_json(True, True, name)
         else:
-            dump = C._distributed_c10d._dump_nccl_trace_json(True, True)
+            dump = c10d_bindings._dump_nccl_trace_json(True, True)
     except (AttributeError, TypeError, RuntimeError):
         return set()
     return {
@@ -162,6 +179,8 @@ early_extensions: weakref.WeakKeyDictionary[Any, float] = weakref.WeakKeyDiction
 
 def listen_for_the_direct_path(*, are_groups_new: bool) -> None:
     """From now on, hear what a group's first direct call will have to know."""
+    if not features.DIRECT_PATH.is_there:
+        return
     _follow_early_extensions()
     hooks.follow()
     if are_groups_new:

@@ -8,8 +8,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from safecoll._torch import C, ReduceOp, c10d
+from safecoll._torch import VERSION, ReduceOp, c10d
 
+# Whether torch's functions have `group_src` and its like.
+NAMES_GROUP_RANKS = VERSION >= (2, 6)
 # Torch renamed these functions.
 RENAMED = {
     "all_gather_into_tensor": "all_gather_single",
@@ -99,7 +101,7 @@ COALESCIBLE = (ALL_REDUCE, ALL_REDUCE_INTO, ALL_GATHER_FLAT, REDUCE_SCATTER_FLAT
 
 
 def new_options(kind: str, async_op: bool, op: str | None = None, root: int | None = None) -> Any:
-    built = getattr(C._distributed_c10d, kind + "Options")()
+    built = getattr(c10d, kind + "Options")()
     if hasattr(built, "asyncOp"):
         built.asyncOp = async_op
     if op is not None:
@@ -111,7 +113,7 @@ def new_options(kind: str, async_op: bool, op: str | None = None, root: int | No
 
 def root_keyword(group: Any, name: str, group_rank: int) -> dict[str, int]:
     """How to name a group rank to one of torch's functions."""
-    if "group_src" in parameters_of("broadcast"):
+    if NAMES_GROUP_RANKS:
         return {f"group_{name}": group_rank}
     return {name: c10d.get_global_rank(group, group_rank)}
 
@@ -119,6 +121,12 @@ def root_keyword(group: Any, name: str, group_rank: int) -> dict[str, int]:
 @functools.cache
 def parameters_of(function: str) -> frozenset[str]:
     return frozenset(inspect.signature(getattr(c10d, function)).parameters)
+
+
+def accepts(function: str, keyword: str) -> bool:
+    if keyword in parameters_of(function):
+        return True
+    return inspect.getfullargspec(inspect.unwrap(getattr(c10d, function))).varkw is not None
 
 
 @functools.cache

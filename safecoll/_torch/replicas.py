@@ -10,9 +10,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from safecoll._torch import untyped_torch
+from safecoll._torch import find
 from safecoll._torch.living import instances_of
 
+_norms = find("torch:_foreach_norm", lambda tensors, order: [t.norm(order) for t in tensors])
 _LOCAL_HOOKS = ("post_localSGD_hook", "noop_hook", "PostLocalSGDState")
 
 
@@ -25,7 +26,9 @@ def is_dtensor(value: object) -> bool:
 
 def local_part(dtensor: Any) -> tuple[Tensor, list[Any]]:
     """Also returns this rank's group in each replicated dimension of the mesh."""
-    mesh, local = dtensor.device_mesh, dtensor._local_tensor
+    mesh = dtensor.device_mesh
+    with torch.no_grad():
+        local = dtensor.to_local()
     if hasattr(local, "trigger_wait"):
         local = local.trigger_wait()
     dims = [dim for dim, placement in enumerate(dtensor.placements) if placement.is_replicate()]
@@ -52,7 +55,15 @@ def is_a_flat_shard(tensor: Tensor) -> bool:
 
 def live_modules() -> list[nn.Module]:
     """Slow, so no step may pay for it again."""
-    return [each for each in instances_of(nn.Module) if "_modules" in vars(each)]
+    return [each for each in instances_of(nn.Module) if _is_built(each)]
+
+
+def _is_built(module: nn.Module) -> bool:
+    try:
+        next(nn.Module.children(module), None)
+    except AttributeError:
+        return False
+    return True
 
 
 def wrappers_in(modules: Sequence[nn.Module]) -> list[DistributedDataParallel]:
@@ -64,9 +75,10 @@ def may_differ(ddp: Any) -> bool:
     hooks = [part for pair in getattr(ddp, "_comm_hooks", ()) for part in pair]
     is_local = any(getattr(h, "__name__", type(h).__name__) in _LOCAL_HOOKS for h in hooks)
     is_synced = ddp.require_backward_grad_sync and ddp.require_forward_param_sync
-    return is_local or ddp._join_config.enable or not is_synced
+    is_joining = getattr(getattr(ddp, "_join_config", None), "enable", True)
+    return is_local or is_joining or not is_synced
 
 
 def sizes_of(tensors: list[Tensor]) -> Tensor:
     """One number for each, which is finite only if all of its elements are."""
-    return torch.stack([size.float() for size in untyped_torch._foreach_norm(tensors, 1)])
+    return torch.stack([size.float() for size in _norms(tensors, 1)])

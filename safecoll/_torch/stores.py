@@ -8,7 +8,7 @@ import struct
 from collections.abc import Callable
 from typing import Any
 
-from safecoll._torch import VERSION, c10d, torch_dist
+from safecoll._torch import VERSION, c10d, find, torch_dist
 
 # From torch's TCPStoreBackend.hpp, as seen up to 2.16.
 QUERIES = {"VALIDATE": 0, "SET": 1, "COMPARE_SET": 2, "ADD": 4, "DELETE_KEY": 8, "APPEND": 9}
@@ -17,7 +17,8 @@ _NUMBER = struct.Struct("=q")
 
 
 def default_store() -> Any:
-    return c10d._get_default_store()
+    private = find("torch.distributed.distributed_c10d:_get_default_store")
+    return private() if private else c10d.GroupMember.WORLD.get_group_store()
 
 
 def bare_store(store: Any) -> Any:

@@ -7,7 +7,18 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from safecoll._torch import C, untyped_torch
+from safecoll._torch import features, find, untyped_torch
+
+
+def _has_an_address(tensor: Tensor) -> bool:
+    try:
+        return tensor.data_ptr() != 0 or not tensor.numel()
+    except RuntimeError:
+        return False
+
+
+_has_storage = find("torch._C:_has_storage", _has_an_address)
+_is_functional = find("torch:_is_functional_tensor", lambda tensor: not _has_an_address(tensor))
 
 
 def owns_plain_memory(tensor: Tensor) -> bool:
@@ -16,8 +27,8 @@ def owns_plain_memory(tensor: Tensor) -> bool:
         tensor.layout is torch.strided
         and type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
         and tensor.device.type not in ("meta", "xla", "lazy")
-        and not (tensor.is_quantized or tensor.is_nested or torch._is_functional_tensor(tensor))
-        and C._has_storage(tensor)
+        and not (tensor.is_quantized or tensor.is_nested or _is_functional(tensor))
+        and _has_storage(tensor)
     )
 
 
@@ -32,18 +43,30 @@ def untracked_alias(tensor: Tensor) -> Tensor:
     if not tensor.is_inference():
         return tensor.data
     with torch.inference_mode(False):
-        alias = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
-        untyped_torch.Tensor.set_(
-            alias, tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride()
-        )
-        C._set_conj(alias, tensor.is_conj())
-        C._set_neg(alias, tensor.is_neg())
+        alias = _memory_of(tensor)
+        if tensor.is_conj():
+            alias = alias.conj()
+        if tensor.is_neg():
+            features.NEGATED_INFERENCE_TENSORS.require()
+            alias = torch._neg_view(alias)
         return alias if type(tensor) is Tensor else alias.as_subclass(type(tensor))
+
+
+def _memory_of(tensor: Tensor) -> Tensor:
+    """A plain view of it, with no conj or neg bit."""
+    view = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+    storage = tensor.untyped_storage()
+    untyped_torch.Tensor.set_(view, storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+    return view
 
 
 def without_neg_bit(tensor: Tensor) -> Tensor:
     """The same memory, which holds the negated values if the tensor had the bit."""
-    return torch._neg_view(tensor) if tensor.is_neg() else tensor
+    if not tensor.is_neg():
+        return tensor
+    with torch.inference_mode(False):
+        view = _memory_of(tensor)
+        return view.conj() if tensor.is_conj() else view
 
 
 class Touched(BaseException):
@@ -54,7 +77,7 @@ class StandIn(Tensor):
     """The dtype, device and layout of a tensor, on which a call can check its arguments."""
 
     address: int
-    __torch_function__ = C._disabled_torch_function_impl
+    __torch_function__ = find("torch._C:_disabled_torch_function_impl")
 
     @classmethod
     def like(cls, tensor: Tensor, shape: list[int], strides: list[int], offset: int) -> StandIn:
@@ -71,4 +94,4 @@ class StandIn(Tensor):
 
 def version_of(tensor: Tensor) -> int:
     """It changes with each write in place that autograd could see, through any view."""
-    return int(tensor._version)
+    return int(tensor._version) if features.TENSOR_VERSIONS.works else 0

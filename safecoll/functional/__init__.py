@@ -11,7 +11,7 @@ gradient of the sum of all ranks' losses. The backward pass is a collective too.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal, TypeVar, overload
 
 import torch
 from torch import Tensor
@@ -32,6 +32,9 @@ from safecoll.functional import _packing as packing
 from safecoll.functional._group_info import info_of
 from safecoll.functional._objects import all_gather_object, broadcast_object, gather_object
 from safecoll.functional._primitives import primitive
+from safecoll.functional._types import Value, keeps_structure
+
+_T = TypeVar("_T")
 
 __all__ = [
     "all_gather",
@@ -51,6 +54,7 @@ __all__ = [
 ]
 
 
+@keeps_structure
 def all_reduce(
     data: Any,
     op: Op | None = None,
@@ -106,6 +110,7 @@ def all_reduce(
     return mapping.elementwise(call, data, info, send, name if dtype is None else None)
 
 
+@keeps_structure
 def reduce_scatter(
     data: Any, op: Op = "sum", *, dtype: torch.dtype | None = None, group: Group = None
 ) -> Any:
@@ -155,6 +160,7 @@ def reduce_scatter(
     )
 
 
+@keeps_structure
 def all_gather(data: Any, *, group: Group = None) -> Any:
     """Every rank's `data`, stacked along a new dimension 0.
 
@@ -177,6 +183,7 @@ def all_gather(data: Any, *, group: Group = None) -> Any:
     )
 
 
+@keeps_structure
 def gather(data: Any, dst: int | None = None, *, group: Group = None) -> Any:
     """As `all_gather` on one rank.
 
@@ -197,6 +204,7 @@ def gather(data: Any, dst: int | None = None, *, group: Group = None) -> Any:
     return _rooted("gather", data, "dst", dst, group)
 
 
+@keeps_structure
 def broadcast(data: Any, src: int | None = None, *, group: Group = None) -> Any:
     """The `data` of one rank. The others pass the same keys, dtypes and shapes.
 
@@ -215,6 +223,46 @@ def broadcast(data: Any, src: int | None = None, *, group: Group = None) -> Any:
     return _rooted("broadcast", data, "src", src, group)
 
 
+@overload
+def all_gather_cat(
+    data: Value,
+    dim: int = 0,
+    *,
+    pad: float | None = None,
+    return_lengths: Literal[False] = False,
+    group: Group = None,
+) -> Tensor: ...
+@overload
+def all_gather_cat(
+    data: Value,
+    dim: int = 0,
+    *,
+    pad: float | None = None,
+    return_lengths: Literal[True],
+    group: Group = None,
+) -> tuple[Tensor, list[int]]: ...
+@overload
+def all_gather_cat(
+    data: _T,
+    dim: int = 0,
+    *,
+    pad: float | None = None,
+    return_lengths: Literal[False] = False,
+    group: Group = None,
+) -> _T: ...
+@overload
+def all_gather_cat(
+    data: _T,
+    dim: int = 0,
+    *,
+    pad: float | None = None,
+    return_lengths: Literal[True],
+    group: Group = None,
+) -> tuple[_T, Any]: ...
+@overload
+def all_gather_cat(
+    data: Any, dim: int = 0, *, pad: float | None = None, return_lengths: bool, group: Group = None
+) -> Any: ...
 def all_gather_cat(
     data: Any,
     dim: int = 0,
@@ -243,6 +291,56 @@ def all_gather_cat(
     return joining.cat("all_gather", data, None, dim, pad, return_lengths, group)
 
 
+@overload
+def gather_cat(
+    data: Value,
+    dst: int | None = None,
+    dim: int = 0,
+    *,
+    pad: float | None = None,
+    return_lengths: Literal[False] = False,
+    group: Group = None,
+) -> Tensor: ...
+@overload
+def gather_cat(
+    data: Value,
+    dst: int | None = None,
+    dim: int = 0,
+    *,
+    pad: float | None = None,
+    return_lengths: Literal[True],
+    group: Group = None,
+) -> tuple[Tensor, list[int]]: ...
+@overload
+def gather_cat(
+    data: _T,
+    dst: int | None = None,
+    dim: int = 0,
+    *,
+    pad: float | None = None,
+    return_lengths: Literal[False] = False,
+    group: Group = None,
+) -> _T: ...
+@overload
+def gather_cat(
+    data: _T,
+    dst: int | None = None,
+    dim: int = 0,
+    *,
+    pad: float | None = None,
+    return_lengths: Literal[True],
+    group: Group = None,
+) -> tuple[_T, Any]: ...
+@overload
+def gather_cat(
+    data: Any,
+    dst: int | None = None,
+    dim: int = 0,
+    *,
+    pad: float | None = None,
+    return_lengths: bool,
+    group: Group = None,
+) -> Any: ...
 def gather_cat(
     data: Any,
     dst: int | None = None,
@@ -299,6 +397,10 @@ def all_to_all(parts: Sequence[Tensor], *, group: Group = None) -> list[Tensor]:
     return routing.exchanged(parts, info_of("all_to_all", group))
 
 
+@overload
+def shift(x: Value, by: int = 1, *, group: Group = None) -> Tensor: ...
+@overload
+def shift(x: _T, by: int = 1, *, group: Group = None) -> _T: ...
 @run_uncompiled_after_graph_break
 def shift(x: Any, by: int = 1, *, group: Group = None) -> Any:
     """Pass `x` round the ring of ranks, and return what arrives. It cannot deadlock.

@@ -17,8 +17,8 @@ from torch import Tensor
 
 from safecoll._faults import site
 from safecoll._faults.errors import MismatchError
+from safecoll.functional._eager import run
 from safecoll.functional._group_info import GroupInfo, info_of
-from safecoll.functional._primitives import run
 
 _INLINE_LENGTHS = 31
 _MAX_KEYS = 8

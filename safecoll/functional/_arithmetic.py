@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from safecoll._core.buffers import reductions
-from safecoll._torch import compiler
 from safecoll._torch.compiler import is_compiling
 from safecoll.functional._group_info import GroupInfo
 from safecoll.functional._primitives import primitive
@@ -16,7 +15,9 @@ from safecoll.functional._primitives import primitive
 
 def op_name(call: str, op: Any) -> str:
     if is_compiling():
-        name = (compiler.op_name(op) or "").strip().upper()
+        from safecoll._torch import tracing
+
+        name = (tracing.op_name(op) or "").strip().upper()
         name = "AVG" if name == "MEAN" else name
     else:
         name = reductions.op_name(call, op)

@@ -35,7 +35,9 @@ def cat(
         return run_eagerly(_uneven_cat, *arguments) if is_compiling() else _uneven_cat(*arguments)
     if not is_compiling():
         return _uneven_cat(kind, call, data, info, root, dim, with_lengths)
-    if with_lengths or not isinstance(data, Tensor):
+    from safecoll._torch import tracing
+
+    if with_lengths or not (isinstance(data, Tensor) and tracing.WORKS):
         return run_eagerly(_uneven_cat, kind, call, data, info, root, dim, with_lengths)
     tensor = torch.atleast_1d(data)
     if tensor.shape != (0,) and not -tensor.dim() <= dim < tensor.dim():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import io
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, overload
 
 import torch
 
@@ -14,8 +14,8 @@ from safecoll._faults import site
 from safecoll._faults.errors import with_message
 from safecoll._torch.compiler import is_compiling, run_eagerly, run_uncompiled_after_graph_break
 from safecoll.functional._agreement import exchange, exchange_json
+from safecoll.functional._eager import run
 from safecoll.functional._group_info import GroupInfo, info_of, own_device
-from safecoll.functional._primitives import run
 
 _T = TypeVar("_T")
 
@@ -55,6 +55,10 @@ def gather_object(obj: _T, dst: int | None = None, *, group: Group = None) -> li
     return _share("gather", obj, "dst", dst, group)
 
 
+@overload
+def broadcast_object(obj: None = None, src: int | None = None, *, group: Group = None) -> Any: ...
+@overload
+def broadcast_object(obj: _T | None, src: int | None = None, *, group: Group = None) -> _T: ...
 def broadcast_object(obj: Any = None, src: int | None = None, *, group: Group = None) -> Any:
     """A copy of one rank's `obj`. Tensors from a GPU land on this rank's device.
 

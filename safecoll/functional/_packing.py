@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from safecoll._torch import pytree
+from safecoll._torch import features, pytree
 from safecoll.functional import _keys
 from safecoll.functional._agreement import Leaf
 
@@ -27,6 +27,7 @@ _NUMBERS: list[tuple[Any, torch.dtype]] = [
 
 def flatten(call: str, data: Any, ranks: int) -> tuple[list[Leaf], Rebuild]:
     """The leaves in an order that ignores the order of keys, and the way back."""
+    features.NESTED_DATA.require()
     found, rebuild_in_order = _walk(data)
     if ranks > 1:
         _keys.require_matchable(call, [path for path, _ in found])

@@ -12,7 +12,7 @@ import math
 import sys
 import unittest
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar, cast
 
 import torch
 
@@ -32,7 +32,7 @@ def run(
     ranks: int = 2,
     *,
     timeout: float = 60,
-    backend: str = "gloo",
+    backend: Literal["gloo", "nccl"] = "gloo",
     patch: bool | None = None,
 ) -> list[_T]:
     """Call `fn()` on new ranks, under the checks, and return each one's result.
@@ -57,7 +57,7 @@ def run(
         [0, 1, 2]
     """
     __tracebackhide__ = True
-    backend = _checked("run", [ranks], timeout, backend, patch)
+    backend = cast(Any, _checked("run", [ranks], timeout, backend, patch))
     if not callable(fn):
         raise TypeError(f"run: fn is of type {type(fn).__name__}. Pass the function itself.")
     if backend == "nccl" and not (
@@ -79,7 +79,7 @@ def on_ranks(
     ranks: int | Iterable[int] = 2,
     *,
     timeout: float = 60,
-    backend: str = "gloo",
+    backend: Literal["gloo", "nccl"] = "gloo",
     patch: bool | None = None,
 ) -> Callable[[Callable[..., object]], Callable[..., None]]:
     """Make a test's body `run` on every rank. It works with pytest, unittest, or neither.

@@ -29,7 +29,7 @@ from safecoll._torch.compiler import IMPORTED_BY_TRAINING
 from safecoll.testing import _habits, _pickling
 
 _IS_POSIX = sys.platform != "win32"
-_PRELOADED = ["safecoll.testing", "safecoll._checks.running", IMPORTED_BY_TRAINING]
+_PRELOADED = ["safecoll.testing", "safecoll._checks.session", IMPORTED_BY_TRAINING]
 # After a failure the other ranks get this long to end, or longer if it may be only a consequence.
 _MOMENT_SECONDS, _CAUSE_SECONDS = 0.2, 3.0
 _lock = threading.Lock()

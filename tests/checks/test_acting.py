@@ -28,10 +28,10 @@ def mismatch(rank):
     return caught.value
 
 
-def spec_of(value):
+def types_in(value):
     if isinstance(value, dict):
-        return {key: spec_of(each) for key, each in value.items()}
-    return [spec_of(value[0])] if isinstance(value, list) else type(value)
+        return {key: types_in(each) for key, each in value.items()}
+    return [types_in(value[0])] if isinstance(value, list) else type(value)
 
 
 @pytest.mark.parametrize("hosts", [1, 3])
@@ -45,7 +45,7 @@ def test_the_error_the_callback_and_the_one_file_hold_the_same(rank, join, tmp_p
     [path] = folder.glob("*.json")
     report = json.loads(path.read_text())
     assert eventually(lambda: seen) == [report] == [error.report]
-    assert spec_of(report) == spec_of(json.loads(STORED.read_text()))
+    assert types_in(report) == types_in(json.loads(STORED.read_text()))
     assert (report["format"], report["kind"], report["suspects"]) == (1, "mismatch", [1])
     assert report["text"] == str(error)
     own = report["ranks"][rank]

@@ -11,6 +11,7 @@ from safecoll._checks.record.board import ENTRIES, FENCE, NEWS, WORDS, Board, La
 from safecoll._checks.record.events import ANY_RANK, Call, Event, Issued, Receipt, Route
 from safecoll._checks.record.fingerprint import difference
 from safecoll._checks.record.wildcards import Ended, Wildcard, Wildcards
+from safecoll._torch import features
 from safecoll._torch.operations import Step
 
 # The last words of the lane: the two of an open wildcard, the count of all transfers, and the word
@@ -247,7 +248,7 @@ class Transfers:
     def _post_wildcard(self, event: Event, terms: int, receipt: Receipt | Step) -> Call | None:
         tag = receipt.ticket.tag
         self.has_had_wildcards = True
-        if self._is_closed or len(self.wildcards) >= _MAX_WILDCARDS:
+        if self._is_closed or len(self.wildcards) >= _MAX_WILDCARDS or not features.WILDCARDS.works:
             self._unpair(tag)
         if self._is_closed or tag in self._unpaired_tags:
             return None

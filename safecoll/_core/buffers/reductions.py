@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import torch
 
 from safecoll._faults.errors import DtypeError
 from safecoll._torch import ReduceOp
 
-Op: TypeAlias = ReduceOp | ReduceOp.RedOpType | str
+OpName: TypeAlias = Literal["sum", "mean", "avg", "product", "min", "max", "band", "bor", "bxor"]
+_Capitals: TypeAlias = Literal["SUM", "MEAN", "AVG", "PRODUCT", "MIN", "MAX", "BAND", "BOR", "BXOR"]
+Op: TypeAlias = "ReduceOp | ReduceOp.RedOpType | OpName | _Capitals"
 
 BITWISE = ("BAND", "BOR", "BXOR")
 OP_NAMES = ("SUM", "AVG", "PRODUCT", "MIN", "MAX", *BITWISE)

@@ -26,7 +26,7 @@ def resolve_group(call: str, group: Any) -> Any:
 
 def check_keywords(call: str, keywords: Mapping[str, Any]) -> None:
     for keyword in keywords:
-        if keyword not in operations.parameters_of(call):
+        if not operations.accepts(call, keyword):
             raise TypeError(f"{call}() got an unexpected keyword argument {keyword!r}")
 
 

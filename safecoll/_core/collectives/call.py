@@ -40,7 +40,11 @@ def traced(
     """Stands for `function(*args, **keywords, **unknown)`, which writes to `written`."""
     if not is_tracing():  # Dynamo has given up on this call.
         return run_eagerly(function, *args, **keywords, **unknown)
-    from safecoll._core import compiling
+    from safecoll._torch import tracing
+
+    if not tracing.WORKS:
+        return run_eagerly(function, *args, **keywords, **unknown)
+    from safecoll._core import compiling  # Importing it registers operators.
 
     return compiling.trace(function, written, args, keywords, unknown)
 

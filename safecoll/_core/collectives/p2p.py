@@ -263,14 +263,13 @@ class P2POp(c10d.P2POp):  # type: ignore[misc]
         **kwargs: Any,
     ) -> None:
         check_op(op)
-        check_keywords("P2POp", kwargs)
         if not isinstance(tensor, Tensor):
             raise TypeError(
                 f"P2POp: tensor is of type {type(tensor).__name__}. Pass a torch.Tensor."
             )
         if (peer is None) == (group_peer is None):
             raise ValueError("P2POp: pass exactly one of peer and group_peer.")
-        if "group_peer" in operations.parameters_of("P2POp"):
+        if operations.NAMES_GROUP_RANKS:
             super().__init__(op, tensor, peer, group, tag, group_peer, **kwargs)
         else:
             if peer is None:

@@ -79,6 +79,8 @@ def _start(*, is_new: bool) -> None:
     nccl.listen_for_the_direct_path(are_groups_new=is_new)
     if settings.checks == "off":
         return
+    if settings.checks not in STRICT_LEVELS and not features.CHECKS.works:
+        return
     try:
         features.CHECKS.require()
         from safecoll._checks import session

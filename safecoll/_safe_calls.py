@@ -19,11 +19,7 @@ from safecoll._core.collectives.reduce_scatter import (
     reduce_scatter_tensor,
 )
 from safecoll._core.collectives.scatter import broadcast, scatter
-from safecoll._lifecycle import (
-    destroy_process_group,
-    init_device_mesh,
-    init_process_group,
-)
+from safecoll._lifecycle import destroy_process_group, init_device_mesh, init_process_group
 from safecoll._torch import torch_dist
 from safecoll._torch.compiler import allow_compiling_directly, run_uncompiled_after_graph_break
 

@@ -47,7 +47,9 @@ class WatchedStage(Stage):
         """Take a last look, and from here on be a stage like any other."""
         with self._lock:
             self._look()
-            self._versions, self._contents, self._is_held = [], [], False
+            self._versions = []
+            self._contents = []
+            self._is_held = False
             self.copy_back_if_due()
 
     @override
@@ -83,7 +85,9 @@ class WatchedStage(Stage):
     def _alias(self, tensor: Tensor) -> Tensor:
         """A backend's own writes must not count."""
         buffer = super()._alias(tensor)
-        return untracked_alias(buffer) if any(t is buffer for t, _ in self._versions) else buffer
+        if any(t is buffer for t, _ in self._versions):
+            return untracked_alias(buffer)
+        return buffer
 
 
 def _has_its_own_version(tensor: Tensor) -> bool:
@@ -96,11 +100,14 @@ def _bits(tensor: Tensor) -> Tensor:
 
 
 class WatchedWork(CheckedWork):
+    """The handle of an async call under "debug". The program's threads use it."""
+
     def __init__(self, work: Any, stage: Stage | None, name: str, queue: object) -> None:
         """Calls with one `queue`, if that is not None, end in order."""
         super().__init__([work])
         self.watched = stage if isinstance(stage, WatchedStage) else None
-        self._call, self.queue = f"{name} at {site.of_caller()}", queue
+        self._call = f"{name} at {site.of_caller()}"
+        self.queue = queue
         message = f"the handle of the async {self._call} was never waited for."
         self._unwaited = weakref.finalize(self, _warnings.once, self._call, message)
         if self.watched:
@@ -134,7 +141,8 @@ class WatchedWork(CheckedWork):
 
     @override
     def is_completed(self) -> bool:
-        if is_done := bool(self._works[0].is_completed()):
+        is_done = bool(self._works[0].is_completed())
+        if is_done:
             self.land(is_waited_for=True)
         return is_done
 

@@ -96,13 +96,18 @@ class _Kernel:
         _callers.add(get_ident())
         group = dispatcher.unbox_group(args[self._group_at])
         announced = announcement.take(group)
-        op = dispatcher.boxed_op_name(args[self._op_at]) if self._op_at else None
+        op = None
+        if self._op_at:
+            op = dispatcher.boxed_op_name(args[self._op_at])
         tensors = tensors_in(args[: self._group_at])
         observer = None
         call, is_sound = _UNSEEN
         if tensors and (not announced or announced.fingerprint):
             specs = tuple(map(spec_of, tensors))
-            device_type = tensors[0].device.type if specs[0] is UNUSUAL else specs[0].device_type
+            if specs[0] is UNUSUAL:
+                device_type = tensors[0].device.type
+            else:
+                device_type = specs[0].device_type
             observer = self._observer_of(group, device_type)
         if observer and announced and not self._is_transfer:
             call = announced.fingerprint

@@ -201,7 +201,8 @@ class GroupObserver:
     def _pair(self, ours: Issued, theirs: Call, is_certain: bool) -> None:
         """Raise if the other half of a transfer proves to differ."""
         call_log = self.call_log
-        earlier = call_log.transfers.earlier_tags(ours) if call_log.transfers else ()
+        assert call_log.transfers
+        earlier = call_log.transfers.earlier_tags(ours)
         conflict = conflict_of_pair(
             call_log, ours, theirs, earlier, self._precheck.channel.warnings
         )
@@ -298,7 +299,10 @@ class GroupObserver:
         request = Request(call_log)
         if not call_log.error and groups.is_connection_loss(failure):
             raise_unraised()  # The peer may have left because of that.
-            peers = call_log.ranges if peer is None else to_ranges([call_log.members[peer]])
+            if peer is None:
+                peers = call_log.ranges
+            else:
+                peers = to_ranges([call_log.members[peer]])
             request.broken = broken_call(call_log, peers)
         self._precheck.raise_if_at_fault(request)
 

@@ -38,7 +38,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     running.add_argument("words", nargs=argparse.REMAINDER, metavar="COMMAND")
     parsed = parser.parse_args(_with_switches(sys.argv[1:] if arguments is None else arguments))
     if parsed.command == "run":
-        command = parsed.words[1:] if parsed.words[:1] == ["--"] else parsed.words
+        if parsed.words[:1] == ["--"]:
+            command = parsed.words[1:]
+        else:
+            command = parsed.words
         if not command:
             running.error("give a command, such as: safecoll run torchrun train.py")
         given = {name: text for name in PARSERS if (text := getattr(parsed, name)) is not None}

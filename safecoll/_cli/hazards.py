@@ -51,9 +51,13 @@ def _hazard(
 
 @_hazard("gather a column", lambda rank, n: [0, 1] * n if rank == 0 else [])
 def _(r: Rank) -> Any:
-    outputs = [r.tensor([9, 9]) for _ in range(r.size)] if r.rank == 0 else None
+    outputs = None
+    if r.rank == 0:
+        outputs = [r.tensor([9, 9]) for _ in range(r.size)]
     r.dist.gather(r.tensor([[0, 0], [1, 1]])[:, 0], outputs, dst=0)
-    return torch.cat(outputs) if outputs else r.tensor([])
+    if outputs:
+        return torch.cat(outputs)
+    return r.tensor([])
 
 
 @_hazard("all_reduce a column", lambda rank, n: [0, 1, 2 * n, 3, 4 * n, 5])
@@ -65,7 +69,10 @@ def _(r: Rank) -> Any:
 
 @_hazard("all_reduce, rank 0 transposed", lambda rank, n: [0, n, 2 * n, 3 * n])
 def _(r: Rank) -> Any:
-    matrix = r.tensor([[0, 2], [1, 3]]).t() if r.rank == 0 else r.tensor([[0, 1], [2, 3]])
+    if r.rank == 0:
+        matrix = r.tensor([[0, 2], [1, 3]]).t()
+    else:
+        matrix = r.tensor([[0, 1], [2, 3]])
     r.dist.all_reduce(matrix)
     return matrix
 

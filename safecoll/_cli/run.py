@@ -27,4 +27,6 @@ def run(command: Sequence[str], settings: Mapping[str, object]) -> int:
         os.execvpe(command[0], list(command), environment)
     except OSError as error:
         print(f"safecoll: cannot run {command[0]}: {error.strerror}", file=sys.stderr)
-        return 127 if isinstance(error, FileNotFoundError) else 126
+        if isinstance(error, FileNotFoundError):
+            return 127
+        return 126

@@ -19,7 +19,10 @@ from safecoll.testing._rank import LOOPBACK, SHARED_GPU
 
 
 def selftest() -> int:
-    gpus = torch.cuda.device_count() if torch_dist.is_nccl_available() else 0
+    if torch_dist.is_nccl_available():
+        gpus = torch.cuda.device_count()
+    else:
+        gpus = 0
     if all(name in os.environ for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")):
         return _in_the_launched_job(gpus)
     with tempfile.TemporaryDirectory() as folder:
@@ -33,7 +36,8 @@ def _file_store(path: str) -> Any:
 
 
 def _job_store(prefix: str) -> Any:
-    host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+    host = os.environ["MASTER_ADDR"]
+    port = int(os.environ["MASTER_PORT"])
     return torch_dist.PrefixStore(prefix, torch_dist.TCPStore(host, port, timeout=PATIENCE))
 
 
@@ -55,7 +59,9 @@ def _in_the_launched_job(gpus: int) -> int:
 
 
 def _run(supervisor: Supervisor, has_gpus: bool) -> int:
-    size, lines, status = supervisor.job.size, [], 0
+    size = supervisor.job.size
+    lines = []
+    status = 0
     lines.append(f"safecoll {safecoll.__version__}, torch {torch.__version__}, {size} ranks")
     lines += _lost_features()
     for backend in ["gloo", "nccl"] if has_gpus else ["gloo"]:
@@ -88,7 +94,10 @@ def _lost_features() -> list[str]:
 
 def _deadline(outcome: str, seconds: float) -> tuple[str, bool]:
     is_right = outcome == "crash (1)" and seconds >= TIMEOUT_SECONDS
-    ending = "ok, it ended its process" if is_right else f"WRONG, the outcome was a {outcome}"
+    if is_right:
+        ending = "ok, it ended its process"
+    else:
+        ending = f"WRONG, the outcome was a {outcome}"
     case = f"a direct call with no peer and a timeout of {TIMEOUT_SECONDS} s"
     return f"Deadline of {case}: {ending} after {seconds:.0f} s.", is_right
 
@@ -103,7 +112,8 @@ def _paths(by_rank: list[str]) -> list[str]:
 
 def report(backend: str, plain: list[list[Any]], safe: list[list[Any]]) -> tuple[list[str], bool]:
     """The lines of one backend's table, and whether safecoll got every case right."""
-    rows, right = [(backend, "right answer", "plain torch", "safecoll")], [0, 0]
+    rows = [(backend, "right answer", "plain torch", "safecoll")]
+    right = [0, 0]
     for hazard, *outcomes in zip(HAZARDS, plain, safe, strict=True):
         wrong = [_wrong_ranks(hazard, outcome) for outcome in outcomes]
         # Show a rank that went wrong: safecoll's if there is one.
@@ -115,7 +125,8 @@ def report(backend: str, plain: list[list[Any]], safe: list[list[Any]]) -> tuple
         title = hazard.title + (f" (rank {shown})" if shown else "")
         rows.append((title, _cell(hazard.right(shown, len(outcomes[0]))), cells[0], cells[1]))
         right = [count + (not ranks) for count, ranks in zip(right, wrong, strict=True)]
-    lines, total = aligned(rows, is_headed=True), len(HAZARDS)
+    lines = aligned(rows, is_headed=True)
+    total = len(HAZARDS)
     lines.append(f"Right: plain torch {right[0]} of {total}, safecoll {right[1]} of {total}.")
     return lines, right[1] == total
 

@@ -43,7 +43,8 @@ def _read(path: str) -> dict[int, tuple[str, Snapshot]]:
     seen: dict[int, tuple[str, Snapshot]] = {}
     with contextlib.suppress(OSError):
         for name in os.listdir(path):
-            if (rank := name.removesuffix(folder.SUFFIX)).isdigit():
+            rank = name.removesuffix(folder.SUFFIX)
+            if rank.isdigit():
                 with contextlib.suppress(OSError, ValueError):
                     file = File(os.open(os.path.join(path, name), os.O_RDONLY), mmap.ACCESS_READ)
                     seen[int(rank)] = file.state, snapshot.of(file)
@@ -53,7 +54,8 @@ def _read(path: str) -> dict[int, tuple[str, Snapshot]]:
 def _rank(
     rank: int, state: str, own: Snapshot, seen: dict[int, tuple[str, Snapshot]]
 ) -> dict[str, Any]:
-    note, latest = own.note, own.latest
+    note = own.note
+    latest = own.latest
     furthest: dict[int, int] = {}
     for _, other in seen.values():
         for key, lane in other.collectives.items():
@@ -64,7 +66,10 @@ def _rank(
     )
     if state == "alive":
         is_frozen = time.time() - note.time > times.FROZEN
-        state = "frozen" if is_frozen else "waiting" if note.is_waiting else "running"
+        if is_frozen:
+            state = "frozen"
+        else:
+            state = "waiting" if note.is_waiting else "running"
     return {
         "rank": rank,
         "pid": note.pid,
@@ -80,7 +85,10 @@ def _rank(
 def _text(job: dict[str, Any]) -> str:
     rows = [["rank", "pid", "state", "calls", "behind", "latest call", "now at"]]
     for rank in job["ranks"]:
-        call = f"{rank['call']}, {rank['call_line']}" if rank["call"] else "none"
+        if rank["call"]:
+            call = f"{rank['call']}, {rank['call_line']}"
+        else:
+            call = "none"
         numbers = [str(rank[name]) for name in ("rank", "pid", "state", "calls", "behind")]
         rows.append([*numbers, call, rank["line"] or "unknown"])
     heading = f"job {job['job']}: {len(job['ranks'])} of {job['world_size']} ranks are on this host"

@@ -47,8 +47,11 @@ class Job:
 
 
 class Supervisor:
+    """That of one process's ranks. Under torchrun, supervisors share results through a store."""
+
     def __init__(self, job: Job, store: Any) -> None:
-        self.job, self._store = job, store
+        self.job = job
+        self._store = store
         self._rounds = itertools.count()
         # By backend: the path that each rank's safecoll took, and why.
         self.paths: dict[str, list[str]] = {}
@@ -99,12 +102,15 @@ class Supervisor:
 
 
 def _in_a_word(outcome: Outcome) -> Any:
-    kind, value = outcome.kind, outcome.value
+    kind = outcome.kind
+    value = outcome.value
     if kind == "crashed":
         return f"crash ({signal.Signals(-value).name if value < 0 else value})"
     if kind == "hung":
         return "hang"
-    return value[1] if kind == "raised" else value
+    if kind == "raised":
+        return value[1]
+    return value
 
 
 # On a rank
@@ -140,19 +146,23 @@ def _try(index: int, rank: int) -> Any:
 def _path_of_a_call(rank: int) -> str:
     device = _own.device
     for _ in range(2):  # The first may only start the self-check.
-        safecoll.all_reduce(value := torch.zeros(1, device=device))
+        value = torch.zeros(1, device=device)
+        safecoll.all_reduce(value)
         value.item()
-    if reason := communicator_of(groups.default_group(), device.type).transport.why_not_direct:
+    reason = communicator_of(groups.default_group(), device.type).transport.why_not_direct
+    if reason:
         return f"through torch, because {reason}"
-    reason = (
-        "nothing is lost by that" if settings.nccl == "auto" else 'the setting nccl is "direct"'
-    )
+    if settings.nccl == "auto":
+        reason = "nothing is lost by that"
+    else:
+        reason = 'the setting nccl is "direct"'
     return f"{DIRECT}, because {reason}"
 
 
 def _call_alone(rank: int) -> str:
     if rank == 0:
         groups.set_timeout(groups.default_group(), timedelta(seconds=TIMEOUT_SECONDS))
-        safecoll.all_reduce(value := torch.zeros(1, device=_own.device))
+        value = torch.zeros(1, device=_own.device)
+        safecoll.all_reduce(value)
         value.item()
     return "return"

@@ -54,8 +54,10 @@ _OF_OTHER_LAUNCHERS = ("PMIX_RANK", "PMI_ID", "MV2_COMM_WORLD_RANK", "PALS_RANKI
 def variables() -> dict[str, str]:
     """As torchrun would set them. There are none in a plain process."""
     found = _from_torchrun() or _from_mpi() or _from_slurm()
-    if not found and (name := next(filter(_get, _OF_OTHER_LAUNCHERS), None)):
-        raise RuntimeError(f"setup: {name} is set, but nothing gives the job's size. {_REMEDY}")
+    if not found:
+        name = next(filter(_get, _OF_OTHER_LAUNCHERS), None)
+        if name:
+            raise RuntimeError(f"setup: {name} is set, but nothing gives the job's size. {_REMEDY}")
     return found
 
 
@@ -64,7 +66,8 @@ def _get(name: str) -> str:
 
 
 def _number(name: str, because: str, below: float = float("inf")) -> int:
-    if not (text := _get(name)):
+    text = _get(name)
+    if not text:
         raise RuntimeError(f"setup: {because} is set, but {name} is not. {_REMEDY}")
     if not (text.isascii() and text.isdigit() and int(text) < below):
         limit = f" below {below}" if isinstance(below, int) else ""
@@ -73,11 +76,13 @@ def _number(name: str, because: str, below: float = float("inf")) -> int:
 
 
 def _from_torchrun() -> dict[str, str]:
-    if not (because := next(filter(_get, _OF_A_RANK), None)):
+    because = next(filter(_get, _OF_A_RANK), None)
+    if not because:
         return {}
-    if missing := [
+    missing = [
         name for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT") if not _get(name)
-    ]:
+    ]
+    if missing:
         if "RANK" in missing and (_mpi_launcher() or _is_a_slurm_task()):
             return {}
         raise RuntimeError(f"setup: {because} is set, but not {' or '.join(missing)}. {_REMEDY}")
@@ -94,7 +99,9 @@ def _from_torchrun() -> dict[str, str]:
 
 def _port(job: int) -> int:
     """Unless one is given: below those that the system hands out, and another for each job."""
-    return _number("MASTER_PORT", "", 65536) if _get("MASTER_PORT") else 20000 + job % 10000
+    if _get("MASTER_PORT"):
+        return _number("MASTER_PORT", "", 65536)
+    return 20000 + job % 10000
 
 
 def _mpi_launcher() -> _Mpi | None:
@@ -102,7 +109,9 @@ def _mpi_launcher() -> _Mpi | None:
     if _get(_OPEN_MPI.rank):
         return _OPEN_MPI
     is_sruns = _is_a_slurm_task() and not _get(_HYDRA.local_rank)  # With --mpi=pmi2.
-    return _HYDRA if _get(_HYDRA.rank) and not is_sruns else None
+    if _get(_HYDRA.rank) and not is_sruns:
+        return _HYDRA
+    return None
 
 
 def _from_mpi() -> dict[str, str]:
@@ -128,7 +137,8 @@ def _from_mpi() -> dict[str, str]:
 
 def _is_a_slurm_task() -> bool:
     """A batch script or a shell has the variables of its whole job, though it is one process."""
-    task, step = _get("SLURM_PROCID"), _get("SLURM_STEP_ID")
+    task = _get("SLURM_PROCID")
+    step = _get("SLURM_STEP_ID")
     if not task:
         return False
     if not step:
@@ -170,11 +180,15 @@ def _from_slurm() -> dict[str, str]:
     hosts = _get("SLURM_STEP_NODELIST") or _get("SLURM_JOB_NODELIST") or _get("SLURM_NODELIST")
     # The first of a list such as "gpu[07-09,12],cpu3".
     first = re.sub(r"\[(\d+)[^\]]*\]", r"\1", hosts).partition(",")[0]
-    if not (address := _get("MASTER_ADDR") or first):
+    address = _get("MASTER_ADDR") or first
+    if not address:
         raise RuntimeError(
             f"setup: SLURM_PROCID is set, but not SLURM_JOB_NODELIST or MASTER_ADDR. {_REMEDY}"
         )
-    job = 0 if _get("MASTER_PORT") else _number("SLURM_JOB_ID", "SLURM_PROCID")
+    if _get("MASTER_PORT"):
+        job = 0
+    else:
+        job = _number("SLURM_JOB_ID", "SLURM_PROCID")
     port = _port(job * 16 + int(_get("SLURM_STEP_ID") or 0))
     numbers = {"RANK": _number("SLURM_PROCID", "", size), "WORLD_SIZE": size, "MASTER_PORT": port}
     numbers |= {"LOCAL_RANK": _number("SLURM_LOCALID", "")} if _get("SLURM_LOCALID") else {}
@@ -183,8 +197,12 @@ def _from_slurm() -> dict[str, str]:
 
 def gpu_of(variables: dict[str, str]) -> torch.device:
     """A launcher may show each rank only its own GPU."""
-    count, local_rank = torch.cuda.device_count(), variables.get("LOCAL_RANK")
-    index = int(variables["RANK"]) % count if local_rank is None else int(local_rank)
+    count = torch.cuda.device_count()
+    local_rank = variables.get("LOCAL_RANK")
+    if local_rank is None:
+        index = int(variables["RANK"]) % count
+    else:
+        index = int(local_rank)
     needed = max(int(variables.get("LOCAL_WORLD_SIZE", 0)), index + 1)
     if 1 < count < needed:
         raise RuntimeError(

@@ -12,6 +12,7 @@ from safecoll._core.collectives.call import Group
 from safecoll._core.collectives.overrides import is_non_member
 from safecoll._faults import site
 from safecoll._faults.logs import log
+from safecoll._faults.text import name_ranks
 from safecoll.functional._agreement import exchange
 from safecoll.functional._eager import run
 from safecoll.functional._group_info import GroupInfo, info_of
@@ -81,14 +82,20 @@ def in_lockstep(iterable: Iterable[_T], *, group: Group = None) -> Iterable[_T]:
 
 
 class _Lockstep(Generic[_T]):
+    """What `in_lockstep` returns."""
+
     def __init__(self, iterable: Iterable[_T], group: Group) -> None:
-        self._iterable, self._group, self._has_logged = iterable, group, False
+        self._iterable = iterable
+        self._group = group
+        self._has_logged = False
 
     def __iter__(self) -> Iterator[_T]:
         if is_non_member("in_lockstep", self._group):
             yield from self._iterable
             return
-        info, iterator, count = info_of("in_lockstep", self._group), None, 0
+        info = info_of("in_lockstep", self._group)
+        iterator = None
+        count = 0
         while True:
             held: list[_T] = []
             try:
@@ -106,8 +113,6 @@ class _Lockstep(Generic[_T]):
             yield held.pop()
 
     def _end(self, states: list[int], info: GroupInfo, count: int) -> None:
-        from safecoll._faults.text import name_ranks
-
         def ranks_in(wanted: int) -> str:
             return name_ranks(
                 [r for r, s in zip(info.members(), states, strict=True) if s == wanted]

@@ -43,9 +43,12 @@ def run_on_main(fn: Callable[..., _T], /, *args: Any, per_node: bool = False, **
     saved = b""
     with meeting.turn(meeting.mains) as is_ours:
         if is_ours:
-            saved = _objects.dumps(result := fn(*args, **kwargs))
+            result = fn(*args, **kwargs)
+            saved = _objects.dumps(result)
     shared = meeting.share(saved)
-    return result if is_ours else cast("_T", _objects.loads(shared))
+    if is_ours:
+        return result
+    return cast("_T", _objects.loads(shared))
 
 
 @contextlib.contextmanager

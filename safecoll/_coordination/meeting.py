@@ -41,6 +41,8 @@ _MAX_TRACEBACK = 20_000
 
 
 class _Thread(threading.local):
+    """Each thread's own."""
+
     is_in_a_turn = False
 
 
@@ -52,12 +54,18 @@ def meet(call: str, per_node: bool, group: Group) -> Meeting | None:
     if is_non_member(call, group):
         return None
     info = info_of(call, group)
-    return None if _thread.is_in_a_turn or info.size == 1 else Meeting(call, per_node, info)
+    if _thread.is_in_a_turn or info.size == 1:
+        return None
+    return Meeting(call, per_node, info)
 
 
 class Meeting:
+    """One call of a helper, on the thread that makes it."""
+
     def __init__(self, call: str, per_node: bool, info: GroupInfo) -> None:
-        self._call, self.info, self._turns = call, info, 0
+        self._call = call
+        self.info = info
+        self._turns = 0
         barrier(info.group, name=f"{call} per node" if per_node else call)
         is_later = os.environ.get("LOCAL_RANK", "").strip() not in ("", "0")
         is_first = os.environ.get("LOCAL_RANK", "").strip() == "0"
@@ -109,7 +117,8 @@ class Meeting:
         return own
 
     def _tell(self, store: Any, error: BaseException, working: int) -> None:
-        kind, text = type(error), "".join(traceback.format_exception(error))[-_MAX_TRACEBACK:]
+        kind = type(error)
+        text = "".join(traceback.format_exception(error))[-_MAX_TRACEBACK:]
         if store.add("failing", 1) == 1:  # Not every store has compare_set or check.
             store.set(
                 "error", json.dumps([torch_dist.get_rank(), kind.__module__, kind.__name__, text])
@@ -121,15 +130,19 @@ class Meeting:
 
     def _wait(self, store: Any, ranks: Sequence[int]) -> None:
         # Pauses are added up, since a clock would also count the time that the job is suspended.
-        pause, pulse, silence = 0.001, 0, 0.0
+        pause = 0.001
+        pulse = 0
+        silence = 0.0
         while store.add("done", 0) < len(ranks):
             if store.add("failing", 0):
                 rank, module, name, text = json.loads(store.get("error"))
                 store.add("left", 1)
                 kind = getattr(sys.modules.get(module), name, None)
                 raise with_message(kind, f"{self._call} failed on rank {rank}:\n{text}")
-            if (latest := store.add("pulse", 0)) != pulse:
-                pulse, silence = latest, 0.0
+            latest = store.add("pulse", 0)
+            if latest != pulse:
+                pulse = latest
+                silence = 0.0
             _alarm().raise_error()
             if silence > _SILENCE_SECONDS:
                 raise RuntimeError(f"{self._call}: a rank died while the others waited for it.")
@@ -155,7 +168,8 @@ def _pulsing(store: Any) -> Iterator[None]:
             while not finished.wait(_PULSE_SECONDS):
                 store.add("pulse", 1)
 
-    finished, thread = threading.Event(), threading.Thread(target=pulse, daemon=True)
+    finished = threading.Event()
+    thread = threading.Thread(target=pulse, daemon=True)
     thread.start()
     try:
         yield

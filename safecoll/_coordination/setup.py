@@ -42,13 +42,19 @@ def setup(*, backend: str | None = None, timeout: timedelta | None = None) -> to
         return own_device()
     from safecoll._coordination import launchers
 
-    if not (variables := launchers.variables()):
+    variables = launchers.variables()
+    if not variables:
         return own_device()
     has_gpus = torch.cuda.is_available() and c10d.is_nccl_available()
-    backend = ("nccl" if has_gpus else "gloo") if backend is None else str(backend).strip().lower()
-    device, options = torch.device("cpu"), dict[str, Any]()
+    if backend is None:
+        backend = "nccl" if has_gpus else "gloo"
+    else:
+        backend = str(backend).strip().lower()
+    device = torch.device("cpu")
+    options = dict[str, Any]()
     if has_gpus and "nccl" in backend:
-        torch.cuda.set_device(device := launchers.gpu_of(variables))
+        device = launchers.gpu_of(variables)
+        torch.cuda.set_device(device)
         options = groups.binding_to(device)
     os.environ.update(variables)
     init_process_group(backend, timeout=timeout, **options)

@@ -26,7 +26,8 @@ from safecoll._torch.compiler import run_eagerly
 from safecoll._torch.tensors import StandIn, Touched
 from safecoll._torch.tracing import collectives, example_of, hint_of, while_tracing
 
-# The op and dtype to send, what to divide by, and the group's size and name.
+# The op and dtype to send, what to divide by, and the group's size and name. It has no named
+# fields, because Dynamo takes only a plain tuple for a constant.
 _Plan = tuple[str | None, torch.dtype, int, int, str]
 # By the call's name: its functional form, and its input.
 _FUNCTIONAL = {
@@ -47,7 +48,8 @@ def trace(
 ) -> Any:
     names = while_tracing(_parameters, function)
     given = {**{names[index]: value for index, value in enumerate(args)}, **keywords}
-    group, async_op = given.pop("group"), given.pop("async_op", False)
+    group = given.pop("group")
+    async_op = given.pop("async_op", False)
     if "op" in given:
         given["op"] = tracing.op_name(given["op"]) or given["op"]
     is_a_group = not isinstance(group, (str, list, tuple))
@@ -62,11 +64,13 @@ def trace(
     if refusal is not None:
         if not compiler.SKIPS_INNER_FRAMES:
             return run_eagerly(function, *args, **keywords)
-        if refusal[0]:
-            raise TypeError(refusal[1])
-        raise ValueError(refusal[1])
+        is_of_a_type, message = refusal
+        if is_of_a_type:
+            raise TypeError(message)
+        raise ValueError(message)
 
-    kind, destinations = function.__name__, _tensors_in(given.get(written))
+    kind = function.__name__
+    destinations = _tensors_in(given.get(written))
     plan = None
     if kind in _FUNCTIONAL:
         source = given[_FUNCTIONAL[kind][1]]
@@ -104,7 +108,9 @@ def _tensors_in(value: Any) -> list[Tensor]:
 
 
 def _detached(tensor: Tensor) -> Tensor:
-    return tensor.detach() if tensor.requires_grad else tensor
+    if tensor.requires_grad:
+        return tensor.detach()
+    return tensor
 
 
 # Functional collectives
@@ -121,7 +127,9 @@ def _suit_each_other(kind: str, source: Tensor, destinations: list[Tensor]) -> b
 def _functional_results(
     kind: str, plan: _Plan, source: Tensor, destinations: list[Tensor], given: dict[str, Any]
 ) -> list[Tensor]:
-    size, first, source = plan[3], destinations[0], in_order(_detached(source))
+    _, _, _, size, _ = plan
+    first = destinations[0]
+    source = in_order(_detached(source))
     splits = None
     if kind == "reduce_scatter_tensor":  # In the shape by which the checks know an eager call.
         source = source.reshape((size * first.shape[0], *first.shape[1:]) if first.dim() else size)
@@ -130,14 +138,20 @@ def _functional_results(
         splits = rows, list(given["input_split_sizes"] or [source.shape[0] // size] * size)
     result = exchange(kind, plan, source, splits)
     note_functional_call(result)
-    parts = result.reshape(size, source.numel()).unbind() if kind == "all_gather" else [result]
+    if kind == "all_gather":
+        parts = list(result.reshape(size, source.numel()).unbind())
+    else:
+        parts = [result]
     return [parts[index].reshape(each.shape) for index, each in enumerate(destinations)]
 
 
 def exchange(kind: str, plan: _Plan, tensor: Tensor, splits: Any = None) -> Tensor:
     """Gathers join, and the others split, along dimension 0."""
     op, dtype, divisor, size, group = plan
-    real = torch.view_as_real(tensor.resolve_conj()) if tensor.dtype.is_complex else tensor
+    if tensor.dtype.is_complex:
+        real = torch.view_as_real(tensor.resolve_conj())
+    else:
+        real = tensor
     wire = (
         real if real.dtype == dtype else real.view(dtype) if op is None else real.to(dtype)
     ).contiguous()
@@ -153,8 +167,13 @@ def exchange(kind: str, plan: _Plan, tensor: Tensor, splits: Any = None) -> Tens
     if divisor != 1:
         result = result.div(divisor, rounding_mode=None if dtype.is_floating_point else "trunc")
     if real.dtype != dtype:
-        result = result.view(real.dtype) if op is None else result.to(real.dtype)
-    return torch.view_as_complex(result) if tensor.dtype.is_complex else result
+        if op is None:
+            result = result.view(real.dtype)
+        else:
+            result = result.to(real.dtype)
+    if tensor.dtype.is_complex:
+        return torch.view_as_complex(result)
+    return result
 
 
 def in_order(tensor: Tensor) -> Tensor:
@@ -162,7 +181,9 @@ def in_order(tensor: Tensor) -> Tensor:
     follows_functional, follows_opaque = while_tracing(_earlier_calls)
     if follows_functional and not tracing.KEEPS_COLLECTIVES_IN_ORDER:
         return _after_functional_calls(_operators.after, tensor)
-    return _operators.after_on_host([order], tensor) if follows_opaque else tensor
+    if follows_opaque:
+        tensor = _operators.after_on_host([order], tensor)
+    return tensor
 
 
 def _after_functional_calls(operator: Any, tensor: Tensor) -> Tensor:
@@ -192,11 +213,9 @@ def opaque(
 
 def next_token() -> Tensor:
     """For an opaque call, which the compiler cannot now move before a functional one."""
-    return (
-        _after_functional_calls(_operators.after_on_host, order)
-        if while_tracing(_earlier_calls)[0]
-        else order
-    )
+    if while_tracing(_earlier_calls)[0]:
+        return _after_functional_calls(_operators.after_on_host, order)
+    return order
 
 
 def finish_opaque_call(token: Tensor) -> None:
@@ -213,7 +232,9 @@ def _fill(outline: Any, tensors: Iterator[Tensor], numbers: Iterator[int]) -> An
         return [_fill(entry, tensors, numbers) for entry in outline]
     if isinstance(outline, dict):
         return next(tensors)
-    return next(numbers) if type(outline) is int else outline
+    if type(outline) is int:
+        return next(numbers)
+    return outline
 
 
 def _prepare(
@@ -310,16 +331,20 @@ def _stand_in(value: Any) -> Any:
         [hint_of(number) for number in each] for each in (value.shape, value.stride())
     )
     offset = hint_of(value.storage_offset())
-    return (
-        None if None in (*shape, *strides, offset) else StandIn.like(value, shape, strides, offset)
-    )
+    if None in (*shape, *strides, offset):
+        return None
+    return StandIn.like(value, shape, strides, offset)
 
 
 def plan_of(_: Graph, kind: str, node: Node, op: str | None, group_name: str) -> _Plan | None:
     """None if only the eager call can send it."""
-    tensor, group = example_of(node), groups.group_named(group_name)
-    backend, dtype = communicator_of(group, tensor.device.type).backend, tensor.dtype
-    sent_op, wire, divides = None, reductions.real_dtype(dtype), False
+    tensor = example_of(node)
+    group = groups.group_named(group_name)
+    backend = communicator_of(group, tensor.device.type).backend
+    dtype = tensor.dtype
+    sent_op = None
+    wire = reductions.real_dtype(dtype)
+    divides = False
     if op is not None:
         try:
             sent_op, wire, divides = backend.plan(kind, reductions.op_name(kind, op), dtype)
@@ -349,9 +374,11 @@ def _describe(
 
     def placeholder(leaf: Any) -> Any:
         value = example_of(leaf)
-        return (
-            {} if isinstance(value, Tensor) else 0 if type(value) in (int, torch.SymInt) else value
-        )
+        if isinstance(value, Tensor):
+            return {}
+        if type(value) in (int, torch.SymInt):
+            return 0
+        return value
 
     _functions[name := f"{function.__module__}.{function.__name__}"] = function
     outline = dict(zip(names, pytree.tree_map(placeholder, values), strict=True))
@@ -368,7 +395,8 @@ def _functional_calls(graph: Graph) -> tuple[list[Node], bool]:
     for node in reversed(graph.nodes):
         if node.meta.get("safecoll") == "opaque":
             return found, True
-        found += [node] * ("safecoll" in node.meta)
+        if "safecoll" in node.meta:
+            found.append(node)
     return found, False
 
 

@@ -60,7 +60,8 @@ class Settings:
 
 def _one_of(choices: Mapping[str, object]) -> Callable[[str, object], object]:
     def parse(name: str, value: object) -> object:
-        if (word := str(value).strip().lower()) not in choices:
+        word = str(value).strip().lower()
+        if word not in choices:
             raise ValueError(f"{name} is {value!r}; use one of {', '.join(choices)}.")
         return choices[word]
 
@@ -71,7 +72,10 @@ def _seconds(name: str, value: Any) -> float:
     if value is False or (isinstance(value, str) and value.strip().lower() == "off"):
         return math.inf
     with contextlib.suppress(TypeError, ValueError, OverflowError):
-        seconds = value.total_seconds() if isinstance(value, timedelta) else float(value)
+        if isinstance(value, timedelta):
+            seconds = value.total_seconds()
+        else:
+            seconds = float(value)
         if seconds > 0 and value is not True:
             return seconds
     is_huge = isinstance(value, int) and abs(value) > sys.float_info.max
@@ -82,7 +86,8 @@ def _seconds(name: str, value: Any) -> float:
 
 
 def _steps(name: str, value: object) -> int:
-    if (word := str(value).strip().lower()) in ("off", "false"):
+    word = str(value).strip().lower()
+    if word in ("off", "false"):
         return 0
     if not (word.isascii() and word.isdigit()):
         raise ValueError(
@@ -99,7 +104,9 @@ def _folder(name: str, value: object) -> str:
 
 def _callback(name: str, value: object) -> object:
     if callable(value) or value is False:
-        return None if value is False else value
+        if value is False:
+            return None
+        return value
     if not (isinstance(value, str) and re.fullmatch(r"[\w.]+:[\w.]+", value.strip())):
         raise ValueError(
             f'{name} is {value!r}; use a function, its name as "module:function", or False.'

@@ -17,7 +17,8 @@ class Alarm:
 
     def __init__(self, abort: Callable[[], object], device: Accelerator | None) -> None:
         """`device` is set if the backend only queues calls there, as NCCL does."""
-        self.abort, self.device = abort, device
+        self.abort = abort
+        self.device = device
         # Only copies are raised: a traceback would keep the caller's tensors alive.
         self.error: RuntimeError | None = None
         self.was_raised = threading.Event()

@@ -87,7 +87,10 @@ def run_aside(work: Callable[..., object], *args: object) -> threading.Thread | 
 
 def _call(callback: Callback | str, report: ReportDict) -> None:
     try:
-        function = pkgutil.resolve_name(callback) if isinstance(callback, str) else callback
+        if isinstance(callback, str):
+            function = pkgutil.resolve_name(callback)
+        else:
+            function = callback
         function(report)
     except BaseException as error:
         _warnings.once("on_report", "on_report failed, and the job goes on.", repr(error))

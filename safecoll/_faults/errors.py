@@ -94,7 +94,9 @@ class MismatchError(_Reported):
         ranks: tuple[int, ...] = (),
     ) -> None:
         super().__init__(message)
-        self.calls, self.number, self.ranks = calls or {}, number, ranks
+        self.calls = calls or {}
+        self.number = number
+        self.ranks = ranks
 
 
 class DivergenceError(MismatchError):
@@ -106,7 +108,9 @@ class DivergenceError(MismatchError):
 def with_message(kind: object, message: str) -> Exception:
     """A RuntimeError that is of the class `kind` too, so that one `except` serves all ranks."""
     if isinstance(kind, type) and issubclass(kind, Exception):
-        bases = (kind,) if issubclass(kind, RuntimeError) else (kind, RuntimeError)
+        bases: tuple[type, ...] = (kind,)
+        if not issubclass(kind, RuntimeError):
+            bases = (kind, RuntimeError)
         methods = {
             "__module__": kind.__module__,
             "__init__": lambda self, *args: None,

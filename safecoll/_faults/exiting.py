@@ -40,7 +40,9 @@ def uncaught_error() -> BaseException | None:
 def is_failing() -> bool:
     """Whether the process is known to end with a status other than 0."""
     error = uncaught_error()
-    return bool(error.code) if isinstance(error, SystemExit) else error is not None
+    if isinstance(error, SystemExit):
+        return bool(error.code)
+    return error is not None
 
 
 class _AfterAllHandlers:

@@ -25,9 +25,11 @@ def warn_user(message: str) -> None:
 
 def _user_frame() -> tuple[FrameType, int]:
     """The innermost frame outside safecoll and torch, and its distance from our caller."""
-    frame, depth = sys._getframe(1), 1
+    frame = sys._getframe(1)
+    depth = 1
     while frame.f_back and frame.f_code.co_filename.startswith(LIBRARY_FOLDERS):
-        frame, depth = frame.f_back, depth + 1
+        frame = frame.f_back
+        depth = depth + 1
     return frame, depth
 
 

@@ -41,7 +41,9 @@ def owner_of(file: str) -> Owner:
     if any(folder in file for folder in _PACKAGES):
         return "package"
     is_python = file.startswith(("<frozen", _PYTHON)) or frames.is_generated(file)
-    return "python" if is_python else "user"
+    if not is_python:
+        return "user"
+    return "python"
 
 
 def name_in_sites(*helpers: Callable[..., object]) -> None:
@@ -151,7 +153,9 @@ def key_of_caller(skipped: int) -> tuple[object, ...]:
             return key
         frame = frame.f_back
     waiting = _of_waiting_backward()
-    return key + waiting.identity() if waiting else key
+    if waiting:
+        return key + waiting.identity()
+    return key
 
 
 def _of_waiting_backward() -> Site | None:

@@ -88,10 +88,12 @@ class Stop:
             return
         places = threads.places_of_callers()
         while not self._told.wait(_TICK_SECONDS):
-            now, current = time.monotonic(), threads.places_of_callers()
+            now = time.monotonic()
+            current = threads.places_of_callers()
             places &= current
             if not places:
-                places, since = current, now
+                places = current
+                since = now
             if now - start >= GRACE_SECONDS and self._must_end(now - since >= GRACE_SECONDS):
                 end_process(self._report)
 
@@ -129,7 +131,10 @@ def is_aborting() -> bool:
 def end_process(report: Report) -> NoReturn:
     try:
         # Not through logging, which may be silenced, or held by the blocked thread.
-        reason = "of the report above." if report.text in logged_faults else report.text
+        if report.text in logged_faults:
+            reason = "of the report above."
+        else:
+            reason = report.text
         message = f"safecoll: ending this process with status 1, because {reason}\n"
         os.write(2, message.encode(errors="replace"))
         delivery.run_aside(sys.stdout.flush)

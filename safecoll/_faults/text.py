@@ -29,7 +29,9 @@ def name_ranks(ranks: Iterable[int]) -> str:
 
 
 def _range_text(first: int, last: int) -> str:
-    return str(first) if first == last else f"{first}-{last}"
+    if first == last:
+        return str(first)
+    return f"{first}-{last}"
 
 
 def minority_of(values: Mapping[int, Hashable]) -> tuple[int, ...]:

@@ -21,7 +21,9 @@ callers: set[int] = set()
 
 def frames_of(thread: int | None) -> list[FrameType]:
     top = site.current_frames().get(thread or threading.main_thread().ident or 0)
-    return [frame for frame, _ in traceback.walk_stack(top)] if top else []
+    if not top:
+        return []
+    return [frame for frame, _ in traceback.walk_stack(top)]
 
 
 def is_making_a_group() -> bool:
@@ -51,4 +53,6 @@ def first_of(error: BaseException | None) -> BaseException | None:
     chain = [
         each for each in contexts_of(error) if not isinstance(each, (SystemExit, GeneratorExit))
     ]
-    return chain[-1] if chain else None
+    if not chain:
+        return None
+    return chain[-1]

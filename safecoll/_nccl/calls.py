@@ -29,7 +29,8 @@ class NcclCalls:
 
     def __init__(self, rank: int, list_form: str | None) -> None:
         """Without a `list_form`, it is not known how this torch builds its composite calls."""
-        self._rank, self._list_form = rank, list_form
+        self._rank = rank
+        self._list_form = list_form
         composite: Any = {ops.ALL_GATHER: self._all_gather, ops.BARRIER: _barrier}
         self.by_operation: dict[Operation, Callable[[Any, Any, Any], Call | Batch]] = {
             ops.ALL_REDUCE: _all_reduce,
@@ -83,7 +84,8 @@ def _barrier(_: None, __: None, buffers: tuple[list[Tensor]]) -> Call:
 
 
 def _all_reduce(op: str, _: None, buffers: tuple[list[Tensor]]) -> Call:
-    address = (tensor := buffers[0][0]).data_ptr()
+    tensor = buffers[0][0]
+    address = tensor.data_ptr()
     return "ncclAllReduce", address, address, tensor.numel(), tensor.dtype, op
 
 

@@ -96,7 +96,8 @@ class Deadline:
     """
 
     def __init__(self, group: Any) -> None:
-        self._group, self._title = weakref.ref(group), groups.group_title(group)
+        self._group = weakref.ref(group)
+        self._title = groups.group_title(group)
         self._backend = groups.backend_of(group, "cuda")
         self._members = list(groups.group_ranks(group) or range(group.size()))
         self._index = group.rank()
@@ -106,7 +107,8 @@ class Deadline:
             groups.backend_name(group, "cuda")
         )
         self._extended_at: dict[Track, int] = {}
-        self._lock, self._looked_at = threading.RLock(), time.monotonic()
+        self._lock = threading.RLock()
+        self._looked_at = time.monotonic()
         self._failure: _Failure | None = None
         self.tracks: dict[tuple[int, int], Track] = {}
         self.alarm = Alarm(self._abort, devices.accelerator("cuda"))
@@ -148,7 +150,8 @@ class Deadline:
     def close(self) -> None:
         """The communicator is about to be aborted or destroyed. Its marks are still read."""
         with self._lock:
-            self.is_closed, self._backend = True, None
+            self.is_closed = True
+            self._backend = None
         until = time.monotonic() + _LEAVING_SECONDS  # A call may be blocked until the abort.
         while self.is_entered and time.monotonic() < until:
             time.sleep(0.001)
@@ -251,7 +254,8 @@ class Deadline:
 
     def _fail(self, report: Report) -> Report:
         """Returns the report that stops the group, which may be an earlier one."""
-        if error := self.alarm.error:
+        error = self.alarm.error
+        if error:
             report = report._replace(text=str(error))
         else:
             delivery.hand_over(report)
@@ -260,7 +264,8 @@ class Deadline:
         return report
 
     def _abort(self) -> None:
-        if (group := self._group()) is not None:
+        group = self._group()
+        if group is not None:
             groups.abort_backend(group, "cuda")
 
 
@@ -346,5 +351,6 @@ def _leave_to_the_parent() -> None:
     global _lock
     _lock = threading.RLock()
     for deadline in _deadlines:
-        deadline._lock, deadline.is_entered = threading.RLock(), False
+        deadline._lock = threading.RLock()
+        deadline.is_entered = False
     _deadlines.clear()

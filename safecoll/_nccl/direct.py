@@ -170,7 +170,8 @@ class Direct(Transport):
 
     def _adopt(self, key: tuple[int, int, int, int]) -> _BoundStream | None:
         """The self-check, for a communicator and a stream. It does not communicate."""
-        (communicator, stream, index, is_captured), tracks = key, self._deadline.tracks
+        communicator, stream, index, is_captured = key
+        tracks = self._deadline.tracks
         # Torch's first call also tells the backend which device later barriers belong on.
         if not (communicator and self._calls_so_far()):
             self.why_not_direct = "the group has no communicator in use yet"
@@ -203,7 +204,8 @@ class Direct(Transport):
             self._give_up(error)
 
     def _give_up(self, error: Exception) -> None:
-        self.why_not_direct, self._calls = f"the self-check failed: {error}", {}
+        self.why_not_direct = f"the self-check failed: {error}"
+        self._calls = {}
         log.info("safecoll: NCCL calls go through torch, because %s.", self.why_not_direct)
 
     def _settle(self, works: list[Any], result: int, symbol: str) -> None:

@@ -49,7 +49,8 @@ def _new_page() -> tuple[int, Page]:
     page = Page.from_buffer(mmap.mmap(descriptor, mmap.PAGESIZE))
     portable = 1
     runtime: Any = torch.cuda.cudart()
-    if result := int(runtime.cudaHostRegister(ctypes.addressof(page), mmap.PAGESIZE, portable)):
+    result = int(runtime.cudaHostRegister(ctypes.addressof(page), mmap.PAGESIZE, portable))
+    if result:
         os.close(descriptor)
         raise OSError(f"cudaHostRegister gave error {result}")
     return descriptor, page
@@ -64,7 +65,8 @@ class KillTimer:
             raise OSError("Python does not know its own executable")
         self._descriptor, self.page = _spare.pop() if _spare else _new_page()
         ctypes.memset(ctypes.addressof(self.page), 0, ctypes.sizeof(self.page))
-        self._pid, self._timer = os.getpid(), c_void_p()
+        self._pid = os.getpid()
+        self._timer = c_void_p()
         self._has_timer = False
         if not may_kill:
             return

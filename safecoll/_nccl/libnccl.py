@@ -13,7 +13,8 @@ import torch
 
 from safecoll._torch import nccl
 
-SUCCESS, IN_PROGRESS = 0, 7
+SUCCESS = 0
+IN_PROGRESS = 7
 _RTLD_DL_LINKMAP = 2  # RTLD_DI_LINKMAP too.
 # Torch numbers its ops differently.
 OPS = {"SUM": 0, "PRODUCT": 1, "MAX": 2, "MIN": 3, "AVG": 4}
@@ -65,7 +66,8 @@ class Library:
     def __init__(self, find: Callable[[str], Any]) -> None:
         for symbol, (result, *arguments) in SIGNATURES.items():
             function = vars(self)[symbol] = find(symbol)
-            function.restype, function.argtypes = result, arguments
+            function.restype = result
+            function.argtypes = arguments
         self._unchecked = {symbol: find(symbol) for symbol in SIGNATURES}
 
     if TYPE_CHECKING:
@@ -88,7 +90,9 @@ class Library:
 
     def async_error(self, communicator: int) -> str | None:
         result = self.ask(self.ncclCommGetAsyncError, communicator)
-        return None if result in (SUCCESS, IN_PROGRESS) else self._explain(result, "")
+        if result in (SUCCESS, IN_PROGRESS):
+            return None
+        return self._explain(result, "")
 
     def check(self, symbol: str, result: int) -> None:
         if result != SUCCESS:
@@ -115,18 +119,25 @@ def load() -> Library:
 
 
 class _LinkMap(ctypes.Structure):
+    """The loader's record of one shared library."""
+
     _fields_ = [(name, c_void_p) for name in ("base", "name", "dynamic", "next", "previous")]
 
 
 def _as_linked(caller: ctypes.CDLL, symbol: str) -> Any:
     """A global one that was loaded earlier, as by LD_PRELOAD, comes before the caller's own."""
-    own, process = caller[symbol], ctypes.CDLL(None)
+    own = caller[symbol]
+    process = ctypes.CDLL(None)
     if not hasattr(process, symbol):
         return own
-    libdl, found, entry = ctypes.CDLL("libdl.so.2"), c_void_p(), c_void_p()
+    libdl = ctypes.CDLL("libdl.so.2")
+    found = c_void_p()
+    entry = c_void_p()
     libdl.dladdr1(process[symbol], (c_void_p * 4)(), ctypes.byref(found), _RTLD_DL_LINKMAP)
     libdl.dlinfo(c_void_p(caller._handle), _RTLD_DL_LINKMAP, ctypes.byref(entry))
     earlier = entry.value
     while earlier and earlier != found.value:
         earlier = _LinkMap.from_address(earlier).previous
-    return process[symbol] if earlier else own
+    if earlier:
+        return process[symbol]
+    return own

@@ -52,7 +52,9 @@ def write_again(result: int, write: Writer, value: int) -> None:
 def landed(word: c_uint32, count: int) -> int:
     """How many of `count` marks, whose values wrap round. A later one may have landed too."""
     behind = (count - word.value) & MASK
-    return count - behind if behind <= MASK // 2 else count
+    if behind <= MASK // 2:
+        return count - behind
+    return count
 
 
 def new_word() -> c_uint32:
@@ -61,7 +63,8 @@ def new_word() -> c_uint32:
         page = torch.empty(_WORDS_PER_PAGE, dtype=torch.int32, device="cpu", pin_memory=True)
         _pages.append(page)
         _spare.extend(range(page.data_ptr(), page.data_ptr() + page.nbytes, 4))
-    (word := c_uint32.from_address(_spare.pop())).value = 0
+    word = c_uint32.from_address(_spare.pop())
+    word.value = 0
     return word
 
 
@@ -72,12 +75,15 @@ def have_worked(index: int, stream: int) -> bool:
     """
     patience = 0.0
     if index not in _probes:
-        word, event, patience = new_word(), torch.cuda.Event(), _PROBE_SECONDS
+        word = new_word()
+        event = torch.cuda.Event()
+        patience = _PROBE_SECONDS
         write = writer(stream, word)
         write_again(write(MASK, 0), write, MASK)
         event.record()
         _probes[index] = word, event
-    (word, event), until = _probes[index], time.monotonic() + patience
+    word, event = _probes[index]
+    until = time.monotonic() + patience
     while word.value != MASK:
         if event.query() and word.value != MASK:
             raise OSError("a mark that the GPU has passed is not in the host's memory")

@@ -50,7 +50,10 @@ def report(
     title: str, members: Sequence[int], rank: int, account: Account, fault: str | float
 ) -> Report:
     """`fault` is NCCL's error, or the timeout that has passed."""
-    what = f"collective #{account.number}" if account.number else "a collective"
+    if account.number:
+        what = f"collective #{account.number}"
+    else:
+        what = "a collective"
     if isinstance(fault, str):
         kind = "failure"
         outcome = f"failed: {fault}"

@@ -28,7 +28,8 @@ _MAX_TWINS = 8
 def assert_same(value: object, group: Any, name: object) -> None:
     if is_non_member("assert_same", group):
         return
-    info, found = info_of("assert_same", group), _parts_of(value, name)
+    info = info_of("assert_same", group)
+    found = _parts_of(value, name)
     if info.size == 1:
         return _require_comparable("assert_same", [_refusal(found)], info)
     own, by_mesh = _by_group(found, info)
@@ -38,7 +39,7 @@ def assert_same(value: object, group: Any, name: object) -> None:
     has_parted = [(totals != totals[0]).any().to(total.device) for totals in meshes.values()]
     flag = torch.stack(has_parted).any() if has_parted else 0
     rows = _gather([total + _digest_of_forms(found), flag, bool(_refusal(found))], info).tolist()
-    if any(row[2] for row in rows):
+    if any(is_refused for _, _, is_refused in rows):
         _require_comparable("assert_same", exchange_json(_refusal(found), info), info)
     if any(row != [rows[0][0], 0, 0] for row in rows):
         held = [(by_mesh[each], totals.tolist(), each) for each, totals in meshes.items()]
@@ -54,25 +55,28 @@ def assert_same(value: object, group: Any, name: object) -> None:
 def assert_distinct(value: object, group: Any, name: object) -> None:
     if is_non_member("assert_distinct", group):
         return
-    info, found = info_of("assert_distinct", group), _parts_of(value, name)
+    info = info_of("assert_distinct", group)
+    found = _parts_of(value, name)
     if info.size == 1:
         return _require_comparable("assert_distinct", [_refusal(found)], info)
     rows = _gather(
         [_total(found, info) + _digest_of_forms(found), bool(_refusal(found))], info
     ).tolist()
-    if any(row[1] for row in rows):
+    if any(is_refused for _, is_refused in rows):
         _require_comparable("assert_distinct", exchange_json(_refusal(found), info), info)
     alike = collections.defaultdict(list)
     for rank, (total, _) in zip(info.members(), rows, strict=True):
         alike[total].append(rank)
-    if twins := [ranks for ranks in alike.values() if len(ranks) > 1]:
+    twins = [ranks for ranks in alike.values() if len(ranks) > 1]
+    if twins:
         report_id, line = exchange_json([new_id(), str(site.of_caller())], info)[0]
         lines = [
             f"ranks hold the same {name or 'batch'}, at {line}",
             *(f"  {name_ranks(ranks)}" for ranks in twins[:_MAX_TWINS]),
-            *[f"  and {len(twins) - _MAX_TWINS} more sets of ranks"] * (len(twins) > _MAX_TWINS),
-            "Try: give the loader a DistributedSampler, or seed its data by rank.",
         ]
+        if len(twins) > _MAX_TWINS:
+            lines.append(f"  and {len(twins) - _MAX_TWINS} more sets of ranks")
+        lines.append("Try: give the loader a DistributedSampler, or seed its data by rank.")
         _raise(lines, [rank for ranks in twins for rank in ranks], report_id, info)
     return None
 
@@ -85,7 +89,8 @@ def _parts_of(value: object, name: object) -> list[Part]:
 
 def _by_group(found: list[Part], info: GroupInfo) -> tuple[list[Part], dict[GroupInfo, list[Part]]]:
     """Those to compare on the call's own group, and on each other one."""
-    own, members = [], set(info.members())
+    own = []
+    members = set(info.members())
     by_mesh: dict[GroupInfo, list[Part]] = collections.defaultdict(list)
     for part in found:
         if part.groups is None:
@@ -121,7 +126,8 @@ def _refusal(found: Sequence[Part]) -> str | None:
 
 
 def _require_comparable(call: str, refusals: Sequence[str | None], info: GroupInfo) -> None:
-    if refusal := next(filter(None, refusals), None):
+    refusal = next(filter(None, refusals), None)
+    if refusal:
         ranks = [r for r, own in zip(info.members(), refusals, strict=True) if own == refusal]
         raise TypeError(
             f"{call}: on {name_ranks(ranks)}, {refusal.rstrip('.')}. Pass modules, optimizers, "
@@ -133,15 +139,16 @@ def _explain(
     own: list[differences.Difference], total: int, name: object, info: GroupInfo
 ) -> NoReturn:
     said = exchange_json([new_id(), str(site.of_caller()), differences.summary(own)], info)
-    rows, count, suspects = differences.merged([each[2] for each in said])
+    report_id, line, _ = said[0]
+    rows, count, suspects = differences.merged([differences.Summary(*own) for _, _, own in said])
     prefix = str(name or "")
-    named = [((prefix + path).removeprefix(".") or "the value", text) for path, text in rows]
+    named = [((prefix + path).removeprefix(".") or "the value", text) for path, text, _ in rows]
     lines = [
-        f"ranks hold different values of {name or 'what assert_same was given'}, at {said[0][1]}",
+        f"ranks hold different values of {name or 'what assert_same was given'}, at {line}",
         *differing_names(named, count, total),
         REMEDY_FOR_DIVERGENCE,
     ]
-    _raise(lines, suspects, said[0][0], info)
+    _raise(lines, suspects, report_id, info)
 
 
 def _raise(lines: list[str], suspects: Sequence[int], report_id: str, info: GroupInfo) -> NoReturn:

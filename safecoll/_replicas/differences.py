@@ -6,7 +6,7 @@ import collections
 import json
 import math
 from collections.abc import Collection, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -24,6 +24,8 @@ _MAX_TEXT = 50
 
 
 class Difference(NamedTuple):
+    """One part that is not the same on all ranks."""
+
     path: str
     text: str
     # Infinite where there is no number for it, so that it is shown first.
@@ -41,17 +43,21 @@ def find(
     kinds = [total for total, _ in collections.Counter(totals).most_common(_MAX_KINDS)]
     if len(kinds) == 1:
         return []
-    members, own = info.members(), json.dumps(_described(held)).encode()
+    members = info.members()
+    own = json.dumps(_described(held)).encode()
     tables = {kind: json.loads(broadcast_bytes(own, totals.index(kind), info)) for kind in kinds}
     by_rank = {r: tables[kind] for r, kind in zip(members, totals, strict=True) if kind in tables}
     left_out = [rank for rank in members if rank not in by_rank]
-    tensors, found = {part.path: part for part in held}, []
+    tensors = {part.path: part for part in held}
+    found = []
     for path in sorted({path for table in tables.values() for path in table}):
         if len({str(table.get(path)) for table in tables.values()}) == 1:
             continue
         values = {r: tuple(table.get(path, ("nothing", None))) for r, table in by_rank.items()}
-        odd, forms = minority_of(values), {rank: form for rank, (form, _) in values.items()}
-        root, own_part = next((r for r in values if r not in odd), odd[0]), tensors.get(path)
+        odd = minority_of(values)
+        forms = {rank: form for rank, (form, _) in values.items()}
+        root = next((r for r in values if r not in odd), odd[0])
+        own_part = tensors.get(path)
         is_alike = len(set(forms.values())) == 1
         if is_alike and left_out:  # Such a rank may have another shape, or no such part.
             has_it = own_part is not None and own_part.form == forms[root]
@@ -62,11 +68,14 @@ def find(
                 ", with NaN" if math.isnan(size) else f", by up to {size:.3g}"
             )
         else:
-            text, size = _forms(forms), math.nan
+            text = _forms(forms)
+            size = math.nan
         found.append(
             Difference(path, text, math.inf if math.isnan(size) else size, [*odd, *left_out])
         )
-    return found if members[info.rank] == next(r for r in members if r in listeners) else []
+    if members[info.rank] == next(r for r in members if r in listeners):
+        return found
+    return []
 
 
 def _described(held: Sequence[Part]) -> dict[str, tuple[str, int | None]]:
@@ -85,7 +94,10 @@ def _forms(forms: dict[int, str]) -> str:
         f"{form[:_MAX_TEXT]}{'...' * (len(form) > _MAX_TEXT)} on {name_ranks(ranks)}"
         for form, ranks in (ordered[0], ordered[-1])
     ]
-    return ", but ".join(shown) + ", and others" * (len(ordered) > 2)
+    text = ", but ".join(shown)
+    if len(ordered) > 2:
+        text += ", and others"
+    return text
 
 
 def _largest(tensor: Tensor, root: int, info: GroupInfo) -> float:
@@ -100,16 +112,26 @@ def _largest(tensor: Tensor, root: int, info: GroupInfo) -> float:
     return float(run("all_gather", largest, info, "SUM", 0).max())
 
 
-def summary(found: Sequence[Difference]) -> list[Any]:
-    """What this rank passes on, as JSON."""
+class Summary(NamedTuple):
+    """What one rank passes on, or all ranks' together."""
+
+    # A path, what is wrong with it, and by how much. The largest come first.
+    rows: list[tuple[str, str, float]]
+    # How many paths differ, at least.
+    paths: int
+    suspects: list[int]
+
+
+def summary(found: Sequence[Difference]) -> Summary:
     told = sorted(found, key=lambda each: -each.size)
+    rows = [(each.path, each.text, each.size) for each in told[:MAX_NAMES]]
     suspects = sorted({rank for each in told for rank in each.suspects})
-    return [[each[:3] for each in told[:MAX_NAMES]], len({each.path for each in told}), suspects]
+    return Summary(rows, len({each.path for each in told}), suspects)
 
 
-def merged(summaries: Sequence[Any]) -> tuple[list[tuple[str, str]], int, list[int]]:
-    """The rows with the largest difference first, how many paths differ at least, and the ranks."""
-    rows = sorted((row for each in summaries for row in each[0]), key=lambda row: -row[2])
-    count = max(len({row[0] for row in rows}), *(each[1] for each in summaries))
-    suspects = sorted({rank for each in summaries for rank in each[2]})
-    return [(path, text) for path, text, _ in rows], count, suspects
+def merged(summaries: Sequence[Summary]) -> Summary:
+    found = [Difference(*row, suspects=[]) for each in summaries for row in each.rows]
+    found.sort(key=lambda each: -each.size)
+    paths = max(len({each.path for each in found}), *(each.paths for each in summaries))
+    suspects = sorted({rank for each in summaries for rank in each.suspects})
+    return Summary([(each.path, each.text, each.size) for each in found], paths, suspects)

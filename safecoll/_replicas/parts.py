@@ -22,6 +22,8 @@ _PLAIN = (type(None), bool, str, bytes, bytearray, range, torch.dtype, torch.dev
 
 
 class Part(NamedTuple):
+    """One tensor or plain value."""
+
     path: str
     # A plain value, or a tensor's dtype and shape. If it is refused, why.
     form: str
@@ -61,14 +63,17 @@ def _text_of(value: Any) -> str | None:
         return text
     if isinstance(value, os.PathLike):
         return repr(os.fspath(value))
-    return repr(value) if isinstance(value, (*_PLAIN, numbers.Number)) else None
+    if isinstance(value, (*_PLAIN, numbers.Number)):
+        return repr(value)
+    return None
 
 
 def _children(value: Any) -> dict[str, Any]:
     if isinstance(value, torch.nn.Module):
         return {f".{name}": each for name, each in replicas.parameters_of(value).items()}
     if isinstance(value, Mapping):
-        _keys.require_matchable("", steps := [f"[{_keys.text_of(key)}]" for key in value])
+        steps = [f"[{_keys.text_of(key)}]" for key in value]
+        _keys.require_matchable("", steps)
         return dict(zip(steps, value.values(), strict=True))
     if isinstance(value, (list, tuple)):
         return {f"[{index}]": each for index, each in enumerate(value)}
@@ -84,7 +89,8 @@ def _children(value: Any) -> dict[str, Any]:
 def _of_tensor(path: str, value: Any) -> Part:
     if not isinstance(value, Tensor):
         value = torch.from_numpy(value.__array__().copy())
-    form, groups = f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}", None
+    form = f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}"
+    groups = None
     if replicas.is_a_flat_shard(value):
         raise TypeError("is a shard of FullyShardedDataParallel; pass a full state dict")
     if replicas.is_dtensor(value):

@@ -32,7 +32,8 @@ def end_with_its_block(group: Any) -> None:
     Torch's manager has no `finally`: after an exception it queues every later all_reduce for
     ever. Its generator is the only sign of whether the block is still open. Slow: for errors only.
     """
-    state, queue = c10d._world.pg_coalesce_state, queue_of(group)
+    state = c10d._world.pg_coalesce_state
+    queue = queue_of(group)
     code = inspect.unwrap(c10d._coalescing_manager).__code__
 
     def leave(device: torch.device | None) -> None:

@@ -28,7 +28,8 @@ is_tracing: Callable[[], bool] = torch.compiler.is_dynamo_compiling
 def _is_tracing_or_would_compile_inner_frames() -> bool:
     if is_tracing():
         return True
-    _frames.set_eval_frame(callback := _frames.set_eval_frame(None))
+    callback = _frames.set_eval_frame(None)
+    _frames.set_eval_frame(callback)
     return bool(callback)
 
 

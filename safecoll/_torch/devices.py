@@ -36,7 +36,10 @@ class Accelerator:
         return self.is_in_use()
 
     def using(self, index: int) -> AbstractContextManager[object]:
-        return _AS_IT_IS if self.current() == index else self._module.device(index)
+        if self.current() == index:
+            return _AS_IT_IS
+        chosen: AbstractContextManager[object] = self._module.device(index)
+        return chosen
 
     def new_side_stream(self, index: int | None) -> Any:
         """Torch hands out streams from a ring. Programs rarely use that of the high priority."""
@@ -91,7 +94,8 @@ class _Cuda(Accelerator):
     @override
     def finish_stream(self, index: int) -> None:
         if not self.is_capturing():
-            latest, key = self._latest_stream, C._cuda_getCurrentStream(index)
+            latest = self._latest_stream
+            key = C._cuda_getCurrentStream(index)
             if latest[0] != key:
                 latest = self._latest_stream = key, self.stream(index)
             latest[1].synchronize()
@@ -111,20 +115,29 @@ def raw_cuda_getters() -> tuple[Callable[[], int], Callable[[int], int], Callabl
 @functools.cache
 def accelerator(device_type: str) -> Accelerator | None:
     """None for the CPU, and for device types without streams."""
-    module = None if device_type == "cpu" else getattr(torch, device_type, None)
+    if device_type == "cpu":
+        module = None
+    else:
+        module = getattr(torch, device_type, None)
     has_streams = hasattr(module, "current_stream") and hasattr(module, "is_initialized")
     if device_type == "cuda" and features.RAW_CUDA.works:
         return _Cuda()
-    return Accelerator(device_type) if has_streams else None
+    if not has_streams:
+        return None
+    return Accelerator(device_type)
 
 
 @functools.cache
 def default_accelerator() -> Accelerator | None:
     """The one that this build of torch has. Creates no context."""
     if not hasattr(torch, "accelerator"):
-        return accelerator("cuda") if torch.backends.cuda.is_built() else None
+        if torch.backends.cuda.is_built():
+            return accelerator("cuda")
+        return None
     try:
         device = untyped_torch.accelerator.current_accelerator()
     except RuntimeError:  # 2.6 raises where later versions return None.
         return None
-    return None if device is None else accelerator(device.type)
+    if device is None:
+        return None
+    return accelerator(device.type)

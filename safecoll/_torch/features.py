@@ -54,7 +54,9 @@ class Feature:
         """For a call too frequent to ask first. Without the feature it gives `fallback`."""
 
         def stand_in() -> Any:
-            return find(name)() if self.works else fallback
+            if self.works:
+                return find(name)()
+            return fallback
 
         found: Callable[[], Any] = find(name) if self.is_there else stand_in
         return found

@@ -34,7 +34,9 @@ _CONNECTION_LOSS = re.compile(
 
 def binding_to(device: torch.device) -> dict[str, Any]:
     """For `init_process_group`. Earlier, making a subgroup of a bound group can hang."""
-    return {"device_id": device} if VERSION >= (2, 6) else {}
+    if VERSION >= (2, 6):
+        return {"device_id": device}
+    return {}
 
 
 default_group_or_none: Callable[[], Any] = functools.partial(getattr, c10d.GroupMember, "WORLD")
@@ -236,7 +238,10 @@ def wait_tensor(tensor: Tensor) -> None:
 
 def is_connection_loss(error: BaseException) -> bool:
     """Whether a backend raised this because a peer's end of a connection has closed."""
-    text = str(error.args[0]) if isinstance(error, RuntimeError) and error.args else ""
+    if isinstance(error, RuntimeError) and error.args:
+        text = str(error.args[0])
+    else:
+        text = ""
     return bool(_CONNECTION_LOSS.search(text))
 
 

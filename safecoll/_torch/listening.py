@@ -16,7 +16,8 @@ class _Heard:
     """A method in its class, behind a listener."""
 
     def __init__(self, original: Any, listener: Listener) -> None:
-        self.original, self._listener = original, listener
+        self.original = original
+        self._listener = listener
 
     def __get__(self, instance: Any, owner: type) -> Any:
         bound = self.original.__get__(instance, owner)

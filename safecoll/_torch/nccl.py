@@ -36,7 +36,9 @@ def list_form(backend_name: str) -> Literal["flat", "broadcasts"] | None:
     """How a backend sends a list all_gather of equal sizes, as seen up to torch 2.16."""
     if VERSION >= (2, 17):
         return None
-    return "broadcasts" if backend_name in ONE_DEVICE_BACKENDS else "flat"
+    if backend_name in ONE_DEVICE_BACKENDS:
+        return "broadcasts"
+    return "flat"
 
 
 def has_one_queue(group: Any, backend_name: str) -> bool:
@@ -57,7 +59,8 @@ class Internals(NamedTuple):
 
 def internals(group: Any) -> Internals:
     """Raises OSError, saying why, if calls must not go round the group's backend."""
-    backend, name = groups.backend_of(group, "cuda"), groups.backend_name(group, "cuda")
+    backend = groups.backend_of(group, "cuda")
+    name = groups.backend_name(group, "cuda")
     if not SHOWS_COMMUNICATOR:
         raise OSError("torch before 2.8 does not show its communicator")
     if not features.DIRECT_PATH.works:
@@ -82,7 +85,8 @@ def has_failed(backend: Any) -> bool:
 
 def loss_by_going_direct(group: Any) -> str | None:
     """What the user has asked of torch's backend that a direct call would not give."""
-    if setting := setting_against_ending():
+    setting = setting_against_ending()
+    if setting:
         return f"{setting} forbids ending the process"
     config = getattr(groups.backend_of(group, "cuda").options, "config", None)
     is_blocking = os.environ.get("NCCL_COMM_BLOCKING", getattr(config, "blocking", 1)) not in (
@@ -117,7 +121,9 @@ def setting_against_ending() -> str | None:
 
 def seconds_left_after_an_error(backend_name: str) -> float:
     """How long torch's watchdog lets a process live after NCCL has failed, as measured."""
-    return 15.0 if backend_name in ONE_DEVICE_BACKENDS else 60.0
+    if backend_name in ONE_DEVICE_BACKENDS:
+        return 15.0
+    return 60.0
 
 
 def unfinished_collectives(group: Any) -> set[int]:
@@ -153,7 +159,8 @@ def follow(on_batch: Callable[[Any], None]) -> Callable[[], None]:
         return returned
 
     def batching(call: Callable[[], Any], *_: object) -> Any:
-        on_batch(work := call())
+        work = call()
+        on_batch(work)
         return work
 
     start, end = (functools.partial(note, each) for each in (estimating.add, estimating.discard))
@@ -198,7 +205,9 @@ def _follow_early_extensions() -> None:
 
 
 def seconds_in(timeout: timedelta | float) -> float:
-    return timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+    if isinstance(timeout, timedelta):
+        return timeout.total_seconds()
+    return timeout
 
 
 def follow_lives(ending: Listener, new_timeout: Listener, extension: Listener) -> None:

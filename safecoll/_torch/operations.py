@@ -20,7 +20,9 @@ RENAMED = {
 
 
 def current_name(function: str) -> str:
-    return RENAMED.get(function, function) if hasattr(c10d, "all_gather_single") else function
+    if hasattr(c10d, "all_gather_single"):
+        return RENAMED.get(function, function)
+    return function
 
 
 @dataclass(frozen=True, eq=False)

@@ -18,7 +18,9 @@ _NUMBER = struct.Struct("=q")
 
 def default_store() -> Any:
     private = find("torch.distributed.distributed_c10d:_get_default_store")
-    return private() if private else c10d.GroupMember.WORLD.get_group_store()
+    if private:
+        return private()
+    return c10d.GroupMember.WORLD.get_group_store()
 
 
 def bare_store(store: Any) -> Any:
@@ -85,7 +87,8 @@ class TcpClient:
 
     def _receive(self, received: bytes, at_least: int) -> bytes:
         while len(received) < at_least:
-            if not (more := self._socket.recv(65536)):
+            more = self._socket.recv(65536)
+            if not more:
                 raise ConnectionResetError("its server has ended")
             received += more
         return received

@@ -35,7 +35,9 @@ def owns_plain_memory(tensor: Tensor) -> bool:
 def address_of(tensor: Tensor) -> int | None:
     if type(tensor) is StandIn:
         return tensor.address
-    return tensor.data_ptr() if owns_plain_memory(tensor) else None
+    if owns_plain_memory(tensor):
+        return tensor.data_ptr()
+    return None
 
 
 def untracked_alias(tensor: Tensor) -> Tensor:
@@ -49,7 +51,9 @@ def untracked_alias(tensor: Tensor) -> Tensor:
         if tensor.is_neg():
             features.NEGATED_INFERENCE_TENSORS.require()
             alias = torch._neg_view(alias)
-        return alias if type(tensor) is Tensor else alias.as_subclass(type(tensor))
+        if type(tensor) is Tensor:
+            return alias
+        return alias.as_subclass(type(tensor))
 
 
 def _memory_of(tensor: Tensor) -> Tensor:
@@ -66,7 +70,9 @@ def without_neg_bit(tensor: Tensor) -> Tensor:
         return tensor
     with torch.inference_mode(False):
         view = _memory_of(tensor)
-        return view.conj() if tensor.is_conj() else view
+        if tensor.is_conj():
+            return view.conj()
+        return view
 
 
 class Touched(BaseException):
@@ -94,4 +100,6 @@ class StandIn(Tensor):
 
 def version_of(tensor: Tensor) -> int:
     """It changes with each write in place that autograd could see, through any view."""
-    return int(tensor._version) if features.TENSOR_VERSIONS.works else 0
+    if not features.TENSOR_VERSIONS.works:
+        return 0
+    return int(tensor._version)

@@ -51,12 +51,16 @@ def _value_of(variable: Any) -> Any:
     if isinstance(variable, variables.lists.BaseListVariable):
         return [_value_of(item) for item in variable.items]
     value = variable.as_proxy()
-    return value.node if isinstance(value, torch.fx.Proxy) else value
+    if isinstance(value, torch.fx.Proxy):
+        return value.node
+    return value
 
 
 def example_of(value: Any) -> Any:
     """The fake tensor or symbolic number of a node."""
-    return value.meta["example_value"] if isinstance(value, torch.fx.Node) else value
+    if isinstance(value, torch.fx.Node):
+        return value.meta["example_value"]
+    return value
 
 
 def is_plain_fake(tensor: torch.Tensor) -> bool:
@@ -65,7 +69,9 @@ def is_plain_fake(tensor: torch.Tensor) -> bool:
 
 def hint_of(number: Any) -> Any:
     """The value that a symbolic number has in this run, at no guard. None if data decides it."""
-    return number.node.hint if isinstance(number, torch.SymInt) else number
+    if isinstance(number, torch.SymInt):
+        return number.node.hint
+    return number
 
 
 def _recompile_if_replaced(op: object) -> None:

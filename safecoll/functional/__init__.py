@@ -82,7 +82,9 @@ def all_reduce(
     """
     if weight is None and dtype is None and not is_compiling():
         name = "SUM" if op is None else reductions.known_op_name(op)
-        if (fast := for_safe(group, spec := spec_of(data), name)) and not spec.requires_grad:
+        spec = spec_of(data)
+        fast = for_safe(group, spec, name)
+        if fast and not spec.requires_grad:
             result = torch.empty_like(data)
             if name != "AVG" or not result.is_inference():
                 fast.send(Step(ALL_REDUCE_INTO, (result, data), name), spec, False)
@@ -133,7 +135,8 @@ def reduce_scatter(
     arithmetic.check_dtype("reduce_scatter", dtype, name)
     if is_non_member("reduce_scatter", group):
         return None
-    info, call = info_of("reduce_scatter", group), f"reduce_scatter(op={name}{_shown(dtype)})"
+    info = info_of("reduce_scatter", group)
+    call = f"reduce_scatter(op={name}{_shown(dtype)})"
     own_op = name if dtype is None else None  # What it means for the dtype of `data`.
 
     def parts(tensor: Tensor, path: str = "") -> Tensor:
@@ -443,7 +446,9 @@ def get_rank(group: Group = None) -> int:
     Example:
         >>> assert functional.get_rank() == rank
     """
-    return -1 if group == NON_MEMBER else info_of("get_rank", group).rank
+    if group == NON_MEMBER:
+        return -1
+    return info_of("get_rank", group).rank
 
 
 def get_world_size(group: Group = None) -> int:
@@ -459,7 +464,9 @@ def get_world_size(group: Group = None) -> int:
         >>> functional.get_world_size()
         2
     """
-    return -1 if group == NON_MEMBER else info_of("get_world_size", group).size
+    if group == NON_MEMBER:
+        return -1
+    return info_of("get_world_size", group).size
 
 
 def _rooted(kind: str, data: Any, name: str, rank: int | None, group: Group) -> Any:
@@ -473,4 +480,6 @@ def _rooted(kind: str, data: Any, name: str, rank: int | None, group: Group) -> 
 
 
 def _shown(dtype: torch.dtype | None) -> str:
-    return "" if dtype is None else f", dtype={dtype}"
+    if dtype is None:
+        return ""
+    return f", dtype={dtype}"

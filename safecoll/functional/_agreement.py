@@ -15,8 +15,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from safecoll._faults import site
+from safecoll._faults import delivery, site
 from safecoll._faults.errors import MismatchError
+from safecoll._faults.report import Report, new_id
+from safecoll._faults.text import minority_of, name_ranks, table
 from safecoll.functional._eager import run
 from safecoll.functional._group_info import GroupInfo, info_of
 
@@ -26,16 +28,30 @@ _NUMBER_DTYPES = ["bool", "int64", "float64", "complex128"]
 
 
 class Leaf(NamedTuple):
+    """One value of nested data."""
+
     path: str
     tensor: Tensor
     is_number: bool = False
 
 
 class _Entry(NamedTuple):
+    """What ranks must agree on in one leaf."""
+
     dtype: str
     shape: list[int]
     is_number: bool
     needs_gradient: bool
+
+
+class _Said(NamedTuple):
+    """A rank's whole description of its call."""
+
+    call: str
+    # By path, the fields of an `_Entry`.
+    entries: dict[str, Any]
+    site: str
+    report_id: str
 
 
 def agree(
@@ -43,7 +59,10 @@ def agree(
 ) -> tuple[list[Tensor], list[list[int]]]:
     """The leaves' tensors in a form that all ranks share, and each one's lengths along `dim`."""
     tensors = [leaf.tensor for leaf in leaves]
-    lengths = [] if dim is None else [_length(tensor, dim) for tensor in tensors]
+    if dim is None:
+        lengths = []
+    else:
+        lengths = [_length(tensor, dim) for tensor in tensors]
     if info.size == 1:
         return tensors, [[length] for length in lengths]
     entries = {leaf.path: _describe(leaf, dim) for leaf in leaves}
@@ -51,12 +70,14 @@ def agree(
     inline = [*lengths, *[0] * _INLINE_LENGTHS][:_INLINE_LENGTHS]
     rows = exchange([int.from_bytes(digest[:7], "little"), *inline], info)
     if len({row[0] for row in rows}) > 1:
-        from safecoll._faults.report import new_id
-
-        said = exchange_json([call, entries, str(site.of_caller()), new_id()], info)
+        own = _Said(call, entries, str(site.of_caller()), new_id())
+        said = [_Said(*each) for each in exchange_json(own, info)]
         shared = _reconcile(said, info, dim)
         tensors = [_conform(leaf.tensor, shared[leaf.path]) for leaf in leaves]
-    by_rank = exchange(lengths, info) if len(lengths) > _INLINE_LENGTHS else [r[1:] for r in rows]
+    if len(lengths) > _INLINE_LENGTHS:
+        by_rank = exchange(lengths, info)
+    else:
+        by_rank = [r[1:] for r in rows]
     return tensors, [[row[index] for row in by_rank] for index in range(len(lengths))]
 
 
@@ -77,7 +98,8 @@ def padded(call: str, leaves: list[Leaf], info: GroupInfo, dim: int, value: floa
     largest = map(max, zip(*exchange(own, info), strict=True))
     results = []
     for leaf, shape, n in zip(leaves, shapes, dims, strict=True):
-        wanted, tensor = list(itertools.islice(largest, n)), leaf.tensor
+        wanted = list(itertools.islice(largest, n))
+        tensor = leaf.tensor
         if len(shape) == n > 1:  # Otherwise it is empty, or `agree` will say what is wrong.
             wanted[dim] = shape[dim]
             if wanted != shape:
@@ -121,11 +143,14 @@ def broadcast_bytes(data: bytes, root: int, info: GroupInfo) -> bytes:
 
 
 def _length(tensor: Tensor, dim: int) -> int:
-    return 0 if tensor.shape == (0,) else tensor.shape[dim]
+    if tensor.shape == (0,):
+        return 0
+    return tensor.shape[dim]
 
 
 def _describe(leaf: Leaf, dim: int | None) -> _Entry:
-    tensor, shape = leaf.tensor, list(leaf.tensor.shape)
+    tensor = leaf.tensor
+    shape = list(leaf.tensor.shape)
     if dim is not None:  # torch.tensor([]) has no shape of its own, as in torch.cat.
         if shape == [0]:
             shape = []
@@ -135,11 +160,11 @@ def _describe(leaf: Leaf, dim: int | None) -> _Entry:
     return _Entry(dtype, shape, leaf.is_number, tensor.requires_grad and torch.is_grad_enabled())
 
 
-def _reconcile(said: list[Any], info: GroupInfo, dim: int | None) -> dict[str, _Entry]:
+def _reconcile(said: list[_Said], info: GroupInfo, dim: int | None) -> dict[str, _Entry]:
     """Allow for 0 against 0.5, an empty rank, and gradients on some ranks. Raise for the rest."""
-    described = [{path: _Entry(*entry) for path, entry in each[1].items()} for each in said]
-    if len({each[0] for each in said}) > 1:
-        _raise(said, info, "the call", [each[0] for each in said])
+    described = [{path: _Entry(*entry) for path, entry in each.entries.items()} for each in said]
+    if len({each.call for each in said}) > 1:
+        _raise(said, info, "the call", [each.call for each in said])
     common = set(described[0]).intersection(*described)
     if any(len(entries) > len(common) for entries in described):
         extras = [
@@ -177,23 +202,19 @@ def _conform(tensor: Tensor, entry: _Entry) -> Tensor:
         tensor = tensor.reshape(entry.shape)
     tensor = tensor.to(getattr(torch, entry.dtype))
     # The backward pass is a collective too, so every rank must be able to take part.
-    return (
-        tensor.detach().requires_grad_() if entry.needs_gradient > tensor.requires_grad else tensor
-    )
+    if entry.needs_gradient > tensor.requires_grad:
+        return tensor.detach().requires_grad_()
+    return tensor
 
 
 def _listed(paths: Sequence[str]) -> str:
     return ", ".join(paths[:_MAX_KEYS]) + (", ..." if len(paths) > _MAX_KEYS else "")
 
 
-def _raise(said: list[Any], info: GroupInfo, subject: str, forms: Sequence[str]) -> None:
-    from safecoll._faults import delivery
-    from safecoll._faults.report import Report
-    from safecoll._faults.text import minority_of, name_ranks, table
-
+def _raise(said: list[_Said], info: GroupInfo, subject: str, forms: Sequence[str]) -> None:
     members = info.members()
-    rows = {rank: (form, each[2]) for rank, form, each in zip(members, forms, said, strict=True)}
-    name = said[0][0].partition("(")[0]
+    rows = {rank: (form, each.site) for rank, form, each in zip(members, forms, said, strict=True)}
+    name = said[0].call.partition("(")[0]
     lines = [
         f"ranks disagree on {subject} of {name} on {name_ranks(members)}",
         *table(rows),
@@ -202,11 +223,11 @@ def _raise(said: list[Any], info: GroupInfo, subject: str, forms: Sequence[str])
     ]
     calls = {
         rank: dict.fromkeys(("dtype", "shape", "op", "root", "name"))
-        | {"call": each[0], "keys": list(each[1]), "site": each[2]}
+        | {"call": each.call, "keys": list(each.entries), "site": each.site}
         for rank, each in zip(members, said, strict=True)
     }
     suspects = minority_of(dict(zip(members, forms, strict=True)))
-    report = Report("mismatch", "\n".join(lines), [], suspects, is_fatal=True, id=said[0][3])
+    report = Report("mismatch", "\n".join(lines), [], suspects, is_fatal=True, id=said[0].report_id)
     delivery.hand_over(report)
     error = MismatchError(report.text, calls, None, tuple(members))
     error.report = report.as_dict()

@@ -37,13 +37,17 @@ def check_dtype(call: str, dtype: Any, op: str) -> None:
 
 
 def for_op(tensor: Tensor, op: str) -> Tensor:
-    return tensor.double() if op == "AVG" and _is_exact(tensor) else tensor
+    if op == "AVG" and _is_exact(tensor):
+        return tensor.double()
+    return tensor
 
 
 def as_result(result: Tensor, given: Tensor, op: str | None, is_number: bool) -> Tensor:
     """The mean of an integer tensor has the dtype that dividing it would give."""
     is_widened = op == "AVG" and _is_exact(given) and not is_number
-    return result.to(torch.get_default_dtype()) if is_widened else result
+    if is_widened:
+        return result.to(torch.get_default_dtype())
+    return result
 
 
 def check_weight(weight: Any) -> None:
@@ -59,7 +63,10 @@ def check_weight(weight: Any) -> None:
 def weighted_mean(tensor: Tensor, weight: float | Tensor, info: GroupInfo) -> Tensor:
     tensor = for_op(tensor, "AVG")
     wide = tensor if tensor.element_size() >= 4 else tensor.float()  # The sums must not overflow.
-    own = weight if isinstance(weight, Tensor) else wide.new_full((), weight)
+    if isinstance(weight, Tensor):
+        own = weight
+    else:
+        own = wide.new_full((), weight)
     own = own.to(wide.device, wide.dtype).reshape(1)
     weighted = torch.where(own == 0, 0, wide.reshape(-1)) * own
     sums = primitive("all_reduce", torch.cat([weighted, own]), info)

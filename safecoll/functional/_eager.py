@@ -28,7 +28,9 @@ def result_like(kind: str, tensor: Tensor, size: int, is_root: bool) -> Tensor:
 
 
 def run(kind: str, tensor: Tensor, info: GroupInfo, op: Any, root: int) -> Tensor:
-    group, is_root, home = info.group, info.rank == root, tensor.device
+    group = info.group
+    is_root = info.rank == root
+    home = tensor.device
     if info.is_alone():
         alone = result_like(kind, tensor, 1, True)
         return alone.copy_(tensor.detach().reshape(alone.shape))

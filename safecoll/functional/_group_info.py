@@ -13,6 +13,8 @@ from safecoll._torch.compiler import is_compiling
 
 
 class GroupInfo(NamedTuple):
+    """A group, and this rank's place in it. A group of None is the default one, if there is one."""
+
     group: Any
     rank: int
     size: int
@@ -45,17 +47,17 @@ def info_of(call: str, group: Any) -> GroupInfo:
 
 def own_device(*, prefers_gpu: bool = False) -> torch.device:
     """This rank's GPU if it has one, unless the default group is for the CPU alone."""
-    accelerator = devices.accelerator("cuda") if torch.cuda.is_available() else None
+    accelerator = None
+    if torch.cuda.is_available():
+        accelerator = devices.accelerator("cuda")
     if not accelerator:
         return torch.device("cpu")
     if not c10d.is_initialized():
         return torch.device("cuda", accelerator.current())
     is_for_gpus = "nccl" in groups.backend_name(world := groups.default_group(), "cuda")
-    return (
-        torch.device("cuda", device_index(accelerator, world))
-        if is_for_gpus or prefers_gpu
-        else torch.device("cpu")
-    )
+    if is_for_gpus or prefers_gpu:
+        return torch.device("cuda", device_index(accelerator, world))
+    return torch.device("cpu")
 
 
 def carrying_device(group: Any, device: torch.device) -> torch.device:

@@ -32,7 +32,9 @@ def cat(
         if not isinstance(pad, (int, float)):
             raise TypeError(f"{name}: pad is {pad!r}. Pass a number.")
         arguments = kind, f"{call} with pad", data, info, root, dim, with_lengths, pad
-        return run_eagerly(_uneven_cat, *arguments) if is_compiling() else _uneven_cat(*arguments)
+        if is_compiling():
+            return run_eagerly(_uneven_cat, *arguments)
+        return _uneven_cat(*arguments)
     if not is_compiling():
         return _uneven_cat(kind, call, data, info, root, dim, with_lengths)
     from safecoll._torch import tracing
@@ -45,7 +47,8 @@ def cat(
     if not info.is_alone():
         from safecoll._core import compiling
 
-        given, name = {"call": call, "tensor": tensor, "dim": dim}, compiling.name_of(info.group)
+        given = {"call": call, "tensor": tensor, "dim": dim}
+        name = compiling.name_of(info.group)
         _, token = compiling.opaque(agreement.require_even, compiling.next_token(), name, "", given)
         compiling.finish_opaque_call(token)
     rows = tensor.movedim(dim, 0)
@@ -95,4 +98,6 @@ def _uneven_cat(
         return [torch.cat([p.movedim(0, axis) for p in each], axis) for each, axis in parts]
 
     results = rebuild(packing.by_bucket(tensors, send))
-    return (results, rebuild(lengths)) if with_lengths else results
+    if with_lengths:
+        return (results, rebuild(lengths))
+    return results

@@ -19,7 +19,9 @@ _UNMATCHABLE = "\0"
 
 def text_of(key: Any) -> str:
     if isinstance(key, (str, bytes)):  # A subclass may print as it likes.
-        return str.__repr__(key) if isinstance(key, str) else bytes.__repr__(key)
+        if isinstance(key, str):
+            return str.__repr__(key)
+        return bytes.__repr__(key)
     if isinstance(key, numbers.Number):
         return _number_text(key)
     if isinstance(key, tuple):
@@ -49,7 +51,9 @@ def _number_text(number: Any) -> str:
     if isinstance(real, numbers.Integral) or (abs(real) != float("inf") and real == int(real)):
         return str(int(real))
     is_float = not isinstance(real, (Decimal, Fraction)) or float(real) == real
-    return repr(float(real)) if is_float else str(Fraction(real))
+    if is_float:
+        return repr(float(real))
+    return str(Fraction(real))
 
 
 def require_matchable(call: str, paths: Sequence[str]) -> None:

@@ -12,6 +12,7 @@ from safecoll._core.collectives.call import Group
 from safecoll._core.collectives.overrides import is_non_member
 from safecoll._faults import site
 from safecoll._faults.errors import with_message
+from safecoll._faults.text import name_ranks
 from safecoll._torch.compiler import is_compiling, run_eagerly, run_uncompiled_after_graph_break
 from safecoll.functional._agreement import exchange, exchange_json
 from safecoll.functional._eager import run
@@ -83,7 +84,8 @@ site.name_in_sites(all_gather_object, gather_object, broadcast_object)
 
 
 def dumps(value: object) -> bytes:
-    torch.save(value, saved := io.BytesIO())
+    saved = io.BytesIO()
+    torch.save(value, saved)
     return saved.getvalue()
 
 
@@ -95,19 +97,22 @@ def _on_own_device(storage: Any, location: str) -> Any:
     """Loading onto the sender's GPU would create a context there."""
     if not location.startswith("cuda"):
         return None
-    return (
-        storage.cuda(own_device(prefers_gpu=True).index) if torch.cuda.is_available() else storage
-    )
+    if torch.cuda.is_available():
+        return storage.cuda(own_device(prefers_gpu=True).index)
+    return storage
 
 
 @run_uncompiled_after_graph_break
 def _share(kind: str, value: Any, name: str, rank: int | None, group: Group) -> list[Any]:
     if is_compiling():
         return run_eagerly(_share, kind, value, name, rank, group)  # type: ignore[no-any-return]
-    if is_non_member(call := f"{kind}_object", group):
+    call = f"{kind}_object"
+    if is_non_member(call, group):
         return []
     info = info_of(call, group)
-    root, data, problem = info.root(call, name, rank), b"", None
+    root = info.root(call, name, rank)
+    data = b""
+    problem = None
     try:
         data = dumps(value) if kind != "broadcast" or info.rank == root else b""
     except Exception as error:
@@ -120,7 +125,8 @@ def _share(kind: str, value: Any, name: str, rank: int | None, group: Group) -> 
     results = []
     try:
         for row, size in zip(rows, [sizes[root]] if kind == "broadcast" else sizes, strict=False):
-            torch.frombuffer(room := bytearray(size), dtype=torch.uint8).copy_(row[:size])
+            room = bytearray(size)
+            torch.frombuffer(room, dtype=torch.uint8).copy_(row[:size])
             results.append(loads(bytes(room)))
     except Exception as error:
         problem = error
@@ -133,8 +139,6 @@ def _raise_on_all(
     call: str, verb: str, problem: Exception | None, failed: Sequence[bool], info: GroupInfo
 ) -> None:
     if any(failed):
-        from safecoll._faults.text import name_ranks
-
         reason = next(filter(None, exchange_json(problem and f"{problem!r:.300}", info)))
         ranks = name_ranks(r for r, has in zip(info.members(), failed, strict=True) if has)
         message = (

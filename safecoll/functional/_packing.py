@@ -79,7 +79,9 @@ def _with_fields(original: Any, fields: dict[str, Any], new: Iterator[Any]) -> A
 
 
 def _step_text(step: Any) -> str:
-    return f"[{_keys.text_of(step.key)}]" if isinstance(step, pytree.MappingKey) else str(step)
+    if isinstance(step, pytree.MappingKey):
+        return f"[{_keys.text_of(step.key)}]"
+    return str(step)
 
 
 def _leaf(call: str, path: str, value: Any) -> Leaf:
@@ -120,7 +122,9 @@ def by_bucket(
 
 
 def _on(device: torch.device, tensor: Tensor) -> Tensor:
-    return tensor if tensor.device == device else tensor.to(device)
+    if tensor.device == device:
+        return tensor
+    return tensor.to(device)
 
 
 def joined(tensors: list[Tensor]) -> Tensor:
@@ -135,7 +139,9 @@ def pieces(flat: Tensor, shapes: Sequence[Sequence[int]]) -> list[Tensor]:
         return list(flat.unbind())  # Metrics are mostly scalars, and this is one call for them all.
     sizes = [torch.Size(shape).numel() for shape in shapes]
     # One node for all, whose backward pass is linear. Autograd forbids changing its views in place.
-    split = torch.split_with_sizes_copy if flat.requires_grad else torch.split_with_sizes
+    split: Any = torch.split_with_sizes
+    if flat.requires_grad:
+        split = torch.split_with_sizes_copy
     parts = split(flat.narrow(-1, 0, sum(sizes)), sizes, -1)
-    pairs = zip(parts, shapes, strict=True)  # type: ignore[arg-type, unused-ignore]
+    pairs = zip(parts, shapes, strict=True)
     return [part.reshape((*flat.shape[:-1], *shape)).contiguous() for part, shape in pairs]

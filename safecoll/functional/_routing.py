@@ -43,7 +43,9 @@ def shifted(tensor: Tensor, by: int, info: GroupInfo) -> Tensor:
         [int(r == (info.rank + step) % info.size) for r in ranks] for step in (by, -by)
     )
     result: Tensor = _route(tensor.unsqueeze(0), sent, received, info)
-    return result.squeeze(0).clone() if result.requires_grad else result.squeeze(0)
+    if result.requires_grad:
+        return result.squeeze(0).clone()
+    return result.squeeze(0)
 
 
 def exchanged(parts: Any, info: GroupInfo) -> list[Tensor]:
@@ -53,7 +55,8 @@ def exchanged(parts: Any, info: GroupInfo) -> list[Tensor]:
     rows, _ = agreement.agree(f"all_to_all({problem or ''})", leaves, info, 0)
     if problem:
         raise ValueError(f"all_to_all: {problem}.")
-    sent, ones = [len(part) for part in parts], [1] * info.size
+    sent = [len(part) for part in parts]
+    ones = [1] * info.size
     received = _route(torch.tensor(sent, device="cpu"), ones, ones, info).tolist()
     arrived = _route(rows[0], sent, received, info)
     return list(untyped_torch.split_with_sizes_copy(arrived, received))
@@ -65,18 +68,15 @@ def _joined(parts: Sequence[Tensor]) -> Tensor:
 
 def _problem_with(parts: Any, size: int) -> str | None:
     if not (isinstance(parts, (list, tuple)) and len(parts) == size):
-        given = (
-            f"has {len(parts)} entries"
-            if isinstance(parts, (list, tuple))
-            else f"is of type {type(parts).__name__}"
-        )
+        if isinstance(parts, (list, tuple)):
+            given = f"has {len(parts)} entries"
+        else:
+            given = f"is of type {type(parts).__name__}"
         return f"parts {given}; pass a list of one tensor for each of the {size} ranks"
     for index, part in enumerate(parts):
         if not (isinstance(part, Tensor) and part.dim() and part.layout is torch.strided):
             return f"parts[{index}] is not a dense tensor with a dimension 0; pass one"
     forms = {(part.dtype, part.device, part.shape[1:]) for part in parts if part.shape != (0,)}
-    return (
-        "parts differ in more than dimension 0; give them one dtype, device and row"
-        if len(forms) > 1
-        else None
-    )
+    if len(forms) > 1:
+        return "parts differ in more than dimension 0; give them one dtype, device and row"
+    return None

@@ -22,7 +22,8 @@ _CALLS = {
 def primitive(kind: str, tensor: Tensor, info: GroupInfo, op: str, root: int) -> Tensor:
     if info.is_alone():
         return tensor.reshape(result_like(kind, tensor, 1, True).shape).clone()
-    name, plans = compiling.name_of(info.group), []
+    name = compiling.name_of(info.group)
+    plans = []
     is_tracked = tensor.requires_grad and torch.is_grad_enabled()
     if kind in _CALLS and (op in ("SUM", "AVG") or not is_tracked):
         kinds = [(kind, op), (ADJOINTS[kind], op if kind == "all_reduce" else "SUM")]
@@ -47,8 +48,10 @@ class _Functional(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, call: Any, plans: Any) -> Tensor:
-        ctx.call, ctx.plan = call, plans[-1]
-        return _exchanged(call[0], tensor, plans[0], call[4])
+        ctx.call = call
+        ctx.plan = plans[-1]
+        kind, _, _, _, size, _ = call
+        return _exchanged(kind, tensor, plans[0], size)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:

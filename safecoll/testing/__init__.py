@@ -144,6 +144,7 @@ def _checked(call: str, sizes: list[Any], timeout: Any, backend: object, patch: 
         raise ValueError(f"{call}: timeout is {timeout!r}. Pass a number of seconds above 0.")
     if not (patch is None or isinstance(patch, bool)):
         raise ValueError(f"{call}: patch is {patch!r}. Pass True, False or None.")
-    if (name := str(backend).strip().lower()) not in ("gloo", "nccl"):
+    name = str(backend).strip().lower()
+    if name not in ("gloo", "nccl"):
         raise ValueError(f'{call}: backend is {backend!r}. Pass "gloo" or "nccl".')
     return name

@@ -36,8 +36,10 @@ def raise_the_first(outcomes: Sequence[Outcome], timeout: float) -> None:
             f"rank {first.rank} {ending_of(first.value)}.\n{_frames(first.text)}".rstrip()
         )
     kind, name, message, attributes = first.value
-    if name in _PYTEST_OUTCOMES and (pytest := sys.modules.get("pytest")):
-        getattr(pytest, _PYTEST_OUTCOMES[name])(message)
+    if name in _PYTEST_OUTCOMES:
+        pytest = sys.modules.get("pytest")
+        if pytest:
+            getattr(pytest, _PYTEST_OUTCOMES[name])(message)
     if issubclass(kind, unittest.SkipTest):
         raise unittest.SkipTest(message)
     lines = [f"rank {first.rank} failed first:", first.text.rstrip(), *diff_of(first.comparison)]
@@ -47,11 +49,9 @@ def raise_the_first(outcomes: Sequence[Outcome], timeout: float) -> None:
 
 
 def ending_of(status: int) -> str:
-    return (
-        f"was ended by {signal.Signals(-status).name}"
-        if status < 0
-        else f"exited with status {status}"
-    )
+    if status < 0:
+        return f"was ended by {signal.Signals(-status).name}"
+    return f"exited with status {status}"
 
 
 def _is_a_skip(outcome: Outcome) -> bool:

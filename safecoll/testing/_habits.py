@@ -46,6 +46,8 @@ class _CategoryByName(type):
 
 
 class _Comparison(NamedTuple):
+    """The operands of an `assert` that has failed."""
+
     place: tuple[CodeType, int]
     operator: str
     left: object
@@ -62,7 +64,8 @@ def note_failed_comparisons() -> None:
         asserting = sys._getframe(2)
         _failed[:] = [_Comparison((asserting.f_code, asserting.f_lineno), operator, left, right)]
 
-    if assertions := sys.modules.get(_PYTEST_ASSERTIONS):
+    assertions = sys.modules.get(_PYTEST_ASSERTIONS)
+    if assertions:
         vars(assertions)["_reprcompare"] = note
 
 

@@ -33,10 +33,12 @@ _unfilled: weakref.WeakSet[type] = weakref.WeakSet()
 
 def dumps(value: object) -> bytes:
     try:
-        _Pickler(data := io.BytesIO(), tries_globals=False).dump(value)
+        data = io.BytesIO()
+        _Pickler(data, tries_globals=False).dump(value)
     except Exception:
         try:
-            _Pickler(data := io.BytesIO(), tries_globals=True).dump(value)
+            data = io.BytesIO()
+            _Pickler(data, tries_globals=True).dump(value)
         except Exception as error:
             raise TypeError(
                 f"this cannot be sent to or from a rank: {error}. Make such objects inside the "
@@ -72,9 +74,12 @@ def sendable(name: str, value: Any) -> Any:
     """A test's argument. Of a `TestCase`, what its set-up stored is sent."""
     if not isinstance(value, unittest.TestCase):
         with contextlib.suppress(TypeError):
-            return value if dumps(value) else None
+            if dumps(value):
+                return value
+            return None
         return _Unsent(name)
-    own, copy = vars(unittest.TestCase()), object.__new__(type(value))
+    own = vars(unittest.TestCase())
+    copy = object.__new__(type(value))
     shared = {
         k: v
         for k, v in vars(type(value)).items()
@@ -93,7 +98,11 @@ def portrait_of(error: BaseException) -> tuple[type, str, str, dict[str, Any]]:
     """Its class or a stand-in, that class's name, its text, and its attributes that pickle."""
     kind = type(error)
     is_pytests = any(base.__name__ == "OutcomeException" for base in kind.__mro__)
-    stand_in = AssertionError if is_pytests else kind if _can_send(kind) else RuntimeError
+    stand_in = kind
+    if is_pytests:
+        stand_in = AssertionError
+    elif not _can_send(kind):
+        stand_in = RuntimeError
     attributes = {
         k: v
         for k, v in vars(error).items()
@@ -103,6 +112,8 @@ def portrait_of(error: BaseException) -> tuple[type, str, str, dict[str, Any]]:
 
 
 class _Pickler(pickle.Pickler):
+    """It sends by value what a rank could not import."""
+
     def __init__(self, file: io.BytesIO, tries_globals: bool) -> None:
         """With `tries_globals`, a global that does not pickle is imported by the ranks."""
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
@@ -113,11 +124,9 @@ class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
         if kind is types.FunctionType:
-            return (
-                self._function(value)
-                if _is_local(value) or _is_of_a_test(value)
-                else NotImplemented
-            )
+            if _is_local(value) or _is_of_a_test(value):
+                return self._function(value)
+            return NotImplemented
         if issubclass(kind, type):
             return _class(value)
         if issubclass(kind, types.ModuleType):
@@ -175,6 +184,8 @@ _CACHED = type(functools.cache(id))
 
 
 class _Global:
+    """Stands for a global that a rank is to import."""
+
     def __init__(self, *place: Any) -> None:
         self._place = place
 
@@ -215,11 +226,9 @@ def _class(kind: Any) -> Any:
     module = sys.modules.get(kind.__module__)
     if kind.__module__ == "builtins" or (kind not in _names and not _is_local(kind)):
         is_of_a_test = "@pytest_ar" in getattr(module, "__dict__", ())
-        return (
-            (_global, (kind.__module__, module and module.__file__, kind.__qualname__))
-            if is_of_a_test
-            else NotImplemented
-        )
+        if is_of_a_test:
+            return (_global, (kind.__module__, module and module.__file__, kind.__qualname__))
+        return NotImplemented
     name = _names.setdefault(kind, secrets.token_hex(8))
     _classes[name] = kind
     body = {
@@ -251,7 +260,8 @@ def _new_class(
         for key, value in first.items():
             namespace[key] = value
 
-    if (kind := _classes.get(name)) is None:
+    kind = _classes.get(name)
+    if kind is None:
         kind = _classes[name] = types.new_class(title, bases, {"metaclass": metaclass}, fill)
         _names[kind] = name
         _unfilled.add(kind)

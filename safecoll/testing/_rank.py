@@ -53,7 +53,8 @@ def join(size: int, folder: str, backend: str, timeout: float, is_patched: bool,
         if size > (gpus := torch.cuda.device_count()):
             os.environ.update({name: value.format(rank=rank) for name, value in SHARED_GPU.items()})
         os.environ["LOCAL_RANK"] = str(rank % gpus)
-        torch.cuda.set_device(device := torch.device("cuda", rank % gpus))
+        device = torch.device("cuda", rank % gpus)
+        torch.cuda.set_device(device)
         options = groups.binding_to(device)
     configure(shm_dir=folder)
     if is_patched:

@@ -31,11 +31,14 @@ from safecoll.testing import _habits, _pickling
 _IS_POSIX = sys.platform != "win32"
 _PRELOADED = ["safecoll.testing", "safecoll._checks.session", IMPORTED_BY_TRAINING]
 # After a failure the other ranks get this long to end, or longer if it may be only a consequence.
-_MOMENT_SECONDS, _CAUSE_SECONDS = 0.2, 3.0
+_MOMENT_SECONDS = 0.2
+_CAUSE_SECONDS = 3.0
 _lock = threading.Lock()
 
 
 class Outcome(NamedTuple):
+    """What became of one rank's call."""
+
     rank: int
     kind: Literal["returned", "raised", "crashed", "hung"]
     # The result; the exception's class and attributes; or the exit status.
@@ -49,6 +52,8 @@ class Outcome(NamedTuple):
 
 
 class Team:
+    """Processes that each call what they are sent. One thread uses it."""
+
     def __init__(
         self,
         ranks: Iterable[int],
@@ -60,14 +65,13 @@ class Team:
         self._processes: dict[int, Any] = {}
         self._pipes: dict[int, Any] = {}
         self._shown: dict[Path, int] = {}
-        self.folder, self._is_quiet = tempfile.mkdtemp(prefix="safecoll-test-"), is_quiet
+        self.folder = tempfile.mkdtemp(prefix="safecoll-test-")
+        self._is_quiet = is_quiet
         context: Any = multiprocessing.get_context("forkserver" if _IS_POSIX else "spawn")
         try:
             with _lock, _without_the_main_module():
                 if _IS_POSIX:
-                    context.set_forkserver_preload(
-                        _PRELOADED + ["pytest"] * ("pytest" in sys.modules)
-                    )
+                    context.set_forkserver_preload([*_PRELOADED, *{"pytest"} & sys.modules.keys()])
                 for rank in ranks:
                     own = {k: value.format(rank=rank) for k, value in (environment or {}).items()}
                     variables = {**os.environ, **own}
@@ -92,7 +96,8 @@ class Team:
         self, function: Callable[[int], object], seconds: float, *, waits_for_all: bool = False
     ) -> list[Outcome]:
         """Each rank calls `function(rank)`. After a failure the others may be left out."""
-        request, deadline = _pickling.dumps(function), time.monotonic() + seconds
+        request = _pickling.dumps(function)
+        deadline = time.monotonic() + seconds
         for pipe in self._pipes.values():
             with contextlib.suppress(ConnectionError):  # A crash shows below.
                 pipe.send_bytes(request)
@@ -134,17 +139,21 @@ class Team:
             shutil.rmtree(self.folder, ignore_errors=True)
 
     def _outcome_of(self, rank: int) -> Outcome | None:
-        pipe, process = self._pipes[rank], self._processes[rank]
+        pipe = self._pipes[rank]
+        process = self._processes[rank]
         has_ended = not process.is_alive()
         with contextlib.suppress(EOFError, ConnectionError):
             if pipe.poll():
                 outcome: Outcome = pickle.loads(pipe.recv_bytes())
                 return outcome
-        return Outcome(rank, "crashed", process.exitcode, self._read(rank)) if has_ended else None
+        if not has_ended:
+            return None
+        return Outcome(rank, "crashed", process.exitcode, self._read(rank))
 
     def _stack_of(self, rank: int) -> str:
         """A signal gets it even from a rank that holds the GIL."""
-        text, deadline = "", time.monotonic() + 1
+        text = ""
+        deadline = time.monotonic() + 1
         with contextlib.suppress(OSError, AttributeError):
             os.kill(self._processes[rank].pid, signal.SIGUSR1)
             while not (text and text == self._read(rank)) and time.monotonic() < deadline:
@@ -154,7 +163,9 @@ class Team:
 
     def _read(self, rank: int) -> str:
         path = Path(self.folder, f"{rank}.stack")
-        return path.read_text(errors="replace") if path.exists() else ""
+        if path.exists():
+            return path.read_text(errors="replace")
+        return ""
 
     def _show_output(self, *, is_last: bool = False) -> None:
         for path in [] if self._is_quiet else sorted(Path(self.folder).glob("*.std*")):
@@ -204,7 +215,8 @@ def _serve(rank: int, pipe: Any, folder: str, environment: dict[str, str]) -> No
 
 
 def _end_with_the_owner(folder: str) -> None:
-    if owner := multiprocessing.parent_process():
+    owner = multiprocessing.parent_process()
+    if owner:
         owner.join()
         shutil.rmtree(folder, ignore_errors=True)
         os.killpg(0, signal.SIGKILL)
@@ -216,7 +228,8 @@ def _answer(rank: int, request: bytes) -> bytes:
         _habits.note_failed_comparisons()
         return _pickling.dumps(Outcome(rank, "returned", function(rank)))
     except BaseException as error:
-        when, step = time.monotonic(), error.__traceback__
+        when = time.monotonic()
+        step = error.__traceback__
         while step and step.tb_next and step.tb_frame.f_globals.get("__package__") == __package__:
             step = step.tb_next
         text = "".join(traceback.format_exception(type(error), error, step))

@@ -56,7 +56,8 @@ class Presence:
 
     def __init__(self, channel: Channel, has_left: Callable[[int], bool]) -> None:
         self.absent: set[int] = set()
-        self._channel, self._has_left = channel, has_left
+        self._channel = channel
+        self._has_left = has_left
         self._joined: set[int] = set()
         self._first_asked: float | None = None
 
@@ -90,11 +91,13 @@ class PeerWait:
 
     def ask(self, queries: list[Query], seconds: float) -> Finding | None:
         """Look once at least, and then again until all are answered or the time is up."""
-        start, waited = time.monotonic(), 0.0
+        start = time.monotonic()
+        waited = 0.0
         queries = [each for each in queries if not each.is_answered()]
         while True:
             for query in queries:
-                if conflict := self._look(query, waited):
+                conflict = self._look(query, waited)
+                if conflict:
                     return Finding(query.group.call_log, conflict)
             queries = [each for each in queries if each.is_open]
             waited = time.monotonic() - start
@@ -107,24 +110,31 @@ class PeerWait:
             time.sleep(max(min(waited / 3, times.LONGEST_PAUSE), shortest_pause(self.channel.size)))
 
     def _look(self, query: Query, waited: float) -> Conflict | None:
-        group, partner = query.group, query.partner
+        group = query.group
+        partner = query.partner
         if self._is_on_the_board_now(query):
             query.is_open = False
             return None
         is_slow = waited >= times.POSTING
         # Asked first: a partner that has come to the barrier has posted all that it made before it.
-        has_come, is_done = self._at_the_barrier(query, is_slow) if waited else (False, False)
+        if waited:
+            has_come, is_done = self._at_the_barrier(query, is_slow)
+        else:
+            has_come = False
+            is_done = False
         posted = self._posted_by(group, partner)
         if posted:
             self.presence.note_post(query.rank)
-            if conflict := group.conflict_in(partner, posted, is_posted=True):
+            conflict = group.conflict_in(partner, posted, is_posted=True)
+            if conflict:
                 return conflict
             is_done = is_done or self._says_no_more(query, posted)
         is_done = is_done or query.rank in self.presence.absent
 
         has_a_gap = posted is not None and _may_leave_out(query, posted)
         if not query.is_answered() and (is_slow or has_a_gap or is_done):
-            if conflict := self._read_from_its_watchdog(query, posted):
+            conflict = self._read_from_its_watchdog(query, posted)
+            if conflict:
                 return conflict
             if query.is_answered() and is_slow and not has_a_gap:
                 self.wait_budget.spend(min(waited, 1.0))
@@ -142,7 +152,8 @@ class PeerWait:
 
     def _read_from_its_watchdog(self, query: Query, posted: Window | None) -> Conflict | None:
         """And then the post again, which goes on from there."""
-        group, partner = query.group, query.partner
+        group = query.group
+        partner = query.partner
         self.budget.spend(1)
         window = group.read(partner)
         conflict = group.conflict_in(partner, window) if window else None
@@ -152,7 +163,8 @@ class PeerWait:
 
     def _is_on_the_board_now(self, query: Query) -> bool:
         """As a job starts, a rank of this host seems to be on another until it has joined."""
-        call_log, board = query.group.call_log, self.channel.board
+        call_log = query.group.call_log
+        board = self.channel.board
         if (
             call_log.count > 2
             or call_log.is_on_one_host
@@ -186,7 +198,8 @@ class PeerWait:
         return posted.rests.get(self.budget.name, 0) + times.CLOCK_SLACK > time.time()
 
     def _may_answer(self, query: Query) -> bool:
-        group, call_log = query.group, query.group.call_log
+        group = query.group
+        call_log = query.group.call_log
         if call_log.error or not (call_log.is_compared and group.is_trusted(query.partner)):
             return False
         self.budget.spend(1)

@@ -33,7 +33,8 @@ _OVERLAP = 5
 # How far to look along the ring for a rank that runs safecoll.
 _REACH = 3
 # In one step of the watchdog: the peers read for transfers, and for splits.
-_TRANSFER_PEERS, _SPLIT_PEERS = 2, 64
+_TRANSFER_PEERS = 2
+_SPLIT_PEERS = 64
 
 
 class _State(NamedTuple):
@@ -55,7 +56,8 @@ class Comparison:
     """One group's. Any thread may build a window and compare one; the watchdog's does the rest."""
 
     def __init__(self, call_log: CallLog, channel: Channel) -> None:
-        self.call_log, self._channel = call_log, channel
+        self.call_log = call_log
+        self._channel = channel
         self.pairing = Pairing(call_log, channel)
         self.strict = Strict(call_log, channel, self.is_trusted)
         # By group rank: the number up to which its collectives have been compared.
@@ -98,7 +100,8 @@ class Comparison:
     # This rank's windows
 
     def publish(self) -> None:
-        call_log, state = self.call_log, self._state()
+        call_log = self.call_log
+        state = self._state()
         if state == self._published_state:
             return
         window = self._window(self._published[0] - 1, WINDOW)
@@ -109,7 +112,8 @@ class Comparison:
 
     def has_paused(self) -> bool:
         """Whether no call was made since this was last asked. A peer may be waiting to hear."""
-        before, self._seen_state = self._seen_state, self._state()
+        before = self._seen_state
+        self._seen_state = self._state()
         return before == self._seen_state
 
     def unpublished(self) -> Window:
@@ -128,7 +132,8 @@ class Comparison:
 
     def _window(self, after: int, transfers: int) -> Window:
         last, events = self.call_log.recent(after)
-        own, known = self.pairing.remote(transfers), self.call_log.transfers
+        own = self.pairing.remote(transfers)
+        known = self.call_log.transfers
         distinct, order = indexed([*events, *(each.event for each in own)])
         sites, site_of = indexed([event.origin.text for event in distinct])
         halves = [
@@ -158,7 +163,8 @@ class Comparison:
 
     def find_conflict(self, both_ways: bool) -> Conflict | None:
         """The watchdog's turn to read."""
-        call_log, size = self.call_log, len(self.call_log.members)
+        call_log = self.call_log
+        size = len(self.call_log.members)
         seen = {call_log.index}
         self._directions = (1, -1) if both_ways else (-1,)
         for direction in self._directions:
@@ -167,16 +173,21 @@ class Comparison:
                 if index in seen or self.compared[index] >= call_log.count:
                     break
                 seen.add(index)
-                if window := self.read(index):
-                    if conflict := self.conflict_in(index, window):
+                window = self.read(index)
+                if window:
+                    conflict = self.conflict_in(index, window)
+                    if conflict:
                         return conflict
                     break
         visits = self._transfer_visits
         peers = sorted(self.pairing.unpaired_peers() - seen, key=lambda peer: visits.get(peer, 0))
         for peer in peers[:_TRANSFER_PEERS]:
             visits[peer] = max(visits.values(), default=0) + 1
-            if (window := self.read(peer)) and (conflict := self.conflict_in(peer, window)):
-                return conflict
+            window = self.read(peer)
+            if window:
+                conflict = self.conflict_in(peer, window)
+                if conflict:
+                    return conflict
         return None
 
     def sum_splits(self, is_new_turn: bool) -> Conflict | None:
@@ -190,12 +201,12 @@ class Comparison:
             peers = list(itertools.islice(self._unsummed, _SPLIT_PEERS))
         for peer in peers:
             is_due = self.compared[peer] < call_log.latest_with_splits
-            if (
-                is_due
-                and (window := self.read(peer))
-                and (conflict := self.conflict_in(peer, window))
-            ):
-                return conflict
+            if is_due:
+                window = self.read(peer)
+                if window:
+                    conflict = self.conflict_in(peer, window)
+                    if conflict:
+                        return conflict
         return None
 
     def conflict_in(
@@ -208,11 +219,14 @@ class Comparison:
                 return None
             # A posted one goes on from the watchdog's, which has to be compared first.
             is_next = not is_posted or window.start <= self.compared[index]
-            conflict = self._conflict_of_collectives(index, window) if is_next else None
+            conflict = None
+            if is_next:
+                conflict = self._conflict_of_collectives(index, window)
             return conflict or self.pairing.conflict_in(index, window, is_posted)
 
     def _conflict_of_collectives(self, index: int, window: Window) -> Conflict | None:
-        call_log, peer = self.call_log, self.call_log.members[index]
+        call_log = self.call_log
+        peer = self.call_log.members[index]
         count, events = call_log.recent(max(window.start, self.compared[index]))
         start = count - len(events)
         agreed: list[Event | None] = [None] * len(window.calls)
@@ -238,9 +252,12 @@ class Comparison:
 
     def call_of(self, silent: int, dispute: Dispute, has_left: bool) -> Call | None:
         """The disputed call of a rank that does not answer, if that is beyond doubt."""
-        call_log, number = self.call_log, dispute.number
-        if not dispute.route and (found := call_log.call_on_the_board(silent, number)):
-            return found
+        call_log = self.call_log
+        number = dispute.number
+        if not dispute.route:
+            found = call_log.call_on_the_board(silent, number)
+            if found:
+                return found
         # Until a call has finished, the store may show an attempt from before a restart.
         if not has_left or call_log.count <= 2:
             return None
@@ -265,15 +282,19 @@ class Comparison:
 
 def dispute_of(call_log: CallLog, conflict: Conflict) -> Dispute | None:
     """None if this rank's call has been taken back or forgotten, or the group has failed."""
-    number, transfer = conflict.number, conflict.transfer
+    number = conflict.number
+    transfer = conflict.transfer
     ours = transfer.event if transfer else call_log.event_at(number)
     if not ours or call_log.error or not (transfer or call_log.is_compared):
         return None
     own = Call(transfer.call if transfer else ours.fingerprint, ours.origin.text)
-    rank, agreed = call_log.members[call_log.index], None
-    if not transfer and (before := call_log.event_at(number - 1)):
-        call = as_users_see_it(fingerprint.spelled_out(before.fingerprint), call_log.members)
-        agreed = ", ".join(shown(call, before.origin.text))
+    rank = call_log.members[call_log.index]
+    agreed = None
+    if not transfer:
+        before = call_log.event_at(number - 1)
+        if before:
+            call = as_users_see_it(fingerprint.spelled_out(before.fingerprint), call_log.members)
+            agreed = ", ".join(shown(call, before.origin.text))
     return Dispute(
         key=call_log.key,
         title=call_log.title,

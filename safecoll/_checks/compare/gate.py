@@ -21,7 +21,8 @@ from safecoll._checks.record.board import ENTRIES, WORDS
 from safecoll._checks.record.events import Issued
 
 # The requests that a rank can save up: for each group's new calls, and for all check points.
-_NEW_CALL_BURST, _CHECK_POINT_BURST = 256, 2048
+_NEW_CALL_BURST = 256
+_CHECK_POINT_BURST = 2048
 
 
 @dataclass(eq=False)
@@ -40,7 +41,8 @@ class Gate:
     """One rank's. Only the program's threads use it, and each has a wait of its own."""
 
     def __init__(self, channel: Channel, pace: Pace, has_left: Callable[[int], bool]) -> None:
-        self._channel, self._pace = channel, pace
+        self._channel = channel
+        self._pace = pace
         self._presence = Presence(channel, has_left)
         self.wait_budget = WaitBudget(pace)
         self._for_check_points = Requests("check points", pace, _CHECK_POINT_BURST, False)
@@ -49,7 +51,8 @@ class Gate:
     def check_new_call(
         self, group: Comparison, transfer: Issued | None, may_wait: bool
     ) -> Finding | None:
-        call_log, budget = group.call_log, self._state_of(group).for_new_calls
+        call_log = group.call_log
+        budget = self._state_of(group).for_new_calls
         if not call_log.is_compared or self._is_resting(group, budget):
             return None
         if transfer:
@@ -75,7 +78,9 @@ class Gate:
         ]
         budget = self._for_check_points
         if not due or self._is_resting(own, budget):
-            return self.check_new_call(own, None, may_wait=True) if is_new else None
+            if not is_new:
+                return None
+            return self.check_new_call(own, None, may_wait=True)
         # The barrier's own group comes last, so that its post shows the others to be there too.
         due = [*(each for each in due if each is not own), own]
         queries = self._check_point(due, budget, is_final=False)
@@ -100,7 +105,8 @@ class Gate:
 
         The board can miss a call of a rank that is more than `safe_lead` ahead of a peer.
         """
-        call_log, state = group.call_log, self._state_of(group)
+        call_log = group.call_log
+        state = self._state_of(group)
         if call_log.has_optional_calls or not call_log.is_compared or len(call_log.members) == 1:
             return False
         count = call_log.count - but_the_latest
@@ -124,7 +130,8 @@ class Gate:
     ) -> list[Query]:
         queries = []
         for group in groups:
-            call_log, state = group.call_log, self._state_of(group)
+            call_log = group.call_log
+            state = self._state_of(group)
             if call_log.count > state.checked and call_log.is_compared:
                 partners = self._partners(
                     group, call_log.latest_with_splits > state.checked, budget
@@ -135,7 +142,10 @@ class Gate:
                 halves = [each for each in remote if each.peer == peer]
                 queries.append(Query(group, peer, transfers=halves))
             state.checked = call_log.count
-            state.checked_transfers = call_log.transfers.total if call_log.transfers else 0
+            if call_log.transfers:
+                state.checked_transfers = call_log.transfers.total
+            else:
+                state.checked_transfers = 0
             self._post(group, budget, is_final)
         return queries
 
@@ -145,7 +155,8 @@ class Gate:
         The first kind make a ring, in which any disagreement shows. With the second, no two ranks
         that disagree on a new call both send it.
         """
-        call_log, local = group.call_log, self._channel.board.peers
+        call_log = group.call_log
+        local = self._channel.board.peers
         size = len(call_log.members)
         if sums_splits and size <= budget.left:
             return [index for index in range(size) if index != call_log.index]
@@ -173,7 +184,8 @@ class Gate:
         return True
 
     def _post(self, group: Comparison, budget: Requests, is_final: bool = False) -> None:
-        call_log, state = group.call_log, self._state_of(group)
+        call_log = group.call_log
+        state = self._state_of(group)
         budgets = state.for_new_calls, self._for_check_points
         now = self._pace.wall_time
         state.rests = {each.name: each.rests_until for each in budgets if each.rests_until > now}

@@ -28,7 +28,8 @@ class Pairing:
 
     def remote(self, count: int = WINDOW) -> list[Issued]:
         """Among this rank's latest transfers, those with other hosts."""
-        transfers, members = self._call_log.transfers, self._call_log.members
+        transfers = self._call_log.transfers
+        members = self._call_log.members
         return [
             each
             for each in (transfers.last(min(count, WINDOW)) if transfers else ())

@@ -14,7 +14,8 @@ from safecoll._checks.record.call_log import CallLog
 from safecoll._checks.record.events import Call, Event, Issued
 from safecoll._faults.site import Where
 
-_SLOTS, _TRANSFER_SLOTS = 1024, 256
+_SLOTS = 1024
+_TRANSFER_SLOTS = 256
 
 
 # Given a group rank and its call. It raises if that proves to differ.
@@ -27,12 +28,15 @@ class Strict:
     def __init__(
         self, call_log: CallLog, channel: Channel, is_trusted: Callable[[int], bool]
     ) -> None:
-        self._call_log, self._channel, self._is_trusted = call_log, channel, is_trusted
+        self._call_log = call_log
+        self._channel = channel
+        self._is_trusted = is_trusted
         self._arrivals: dict[int, bytes] = {}
         self._transfer_keys: set[str] = set()
 
     def erase(self) -> None:
-        call_log, store = self._call_log, self._channel.store
+        call_log = self._call_log
+        store = self._channel.store
         while self._transfer_keys:
             store.delete(self._transfer_keys.pop())
         for slot in self._arrivals:
@@ -41,10 +45,15 @@ class Strict:
 
     def compare(self, number: int, event: Event, compare_with: CompareWith) -> None:
         """Compare with the first rank to reach this number. The keys form a ring."""
-        call_log, store, slot = self._call_log, self._channel.store, number % _SLOTS
-        key, index = f"{call_log.key}/strict/{slot}", call_log.index
-        head, tail = b"[%d," % number, b",%s]" % event.brief
-        ours, expected = b"%s%d%s" % (head, index, tail), self._arrivals.get(slot, b"")
+        call_log = self._call_log
+        store = self._channel.store
+        slot = number % _SLOTS
+        key = f"{call_log.key}/strict/{slot}"
+        index = call_log.index
+        head = b"[%d," % number
+        tail = b",%s]" % event.brief
+        ours = b"%s%d%s" % (head, index, tail)
+        expected = self._arrivals.get(slot, b"")
         while found := store.compare_set(key, expected, ours):
             self._arrivals[slot] = found
             is_alike = found.startswith(head) and found.endswith(tail)
@@ -61,7 +70,8 @@ class Strict:
 
     def _settles(self, number: int, compare_with: CompareWith, found: bytes) -> bool:
         """Compare with an `Arrival`. False if it is to be replaced: old, taken back, or junk."""
-        call_log, theirs = self._call_log, None
+        call_log = self._call_log
+        theirs = None
         with contextlib.suppress(ValueError):
             their_number, index, text = found[1:-1].split(b",", 2)
             theirs = Arrival(int(their_number), int(index), messages.decode_fingerprint(text))
@@ -75,7 +85,9 @@ class Strict:
     def other_half(self, own: Issued) -> Call | None:
         """Post a send or a receive, and read its peer's if that is there."""
         assert own.route
-        call_log, store, (is_send, peer, tag) = self._call_log, self._channel.store, own.route
+        call_log = self._call_log
+        store = self._channel.store
+        is_send, peer, tag = own.route
         ends = (call_log.index, peer) if is_send else (peer, call_log.index)
         key = f"{call_log.key}/pair/{ends[0]}/{ends[1]}/{hash((tag, own.number)) % _TRANSFER_SLOTS}"
         call = Call(fingerprint.decode(own.event.brief), own.event.origin.text)

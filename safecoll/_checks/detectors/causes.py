@@ -84,7 +84,9 @@ def find(
         ours, theirs = (_history_of(side, statements) for side in (odd, usual))
         if len(sides) == 2 and ours and theirs:
             return _from_histories(ours, theirs, field)
-        return of_data(field) if len({site for _, site in calls.values()}) == 1 else Cause()
+        if len({site for _, site in calls.values()}) == 1:
+            return of_data(field)
+        return Cause()
 
     odd = sorted(rank for side in sides[:-1] for rank in side)
     cause = cause_of(odd, sides[-1])
@@ -94,7 +96,8 @@ def find(
             blames_a_side = cause.is_about_ranks or reverse.is_about_ranks
             return sorted(calls), _FLOW if blames_a_side else cause
         if cause.weight < reverse.weight:
-            odd, cause = list(sides[-1]), reverse
+            odd = list(sides[-1])
+            cause = reverse
     if cause.is_about_ranks:
         cause = cause._replace(text=f"{name_ranks(odd)} {cause.text}")
     return odd, cause
@@ -107,13 +110,17 @@ def of_data(field: str) -> Cause:
 def _history_of(side: Sequence[int], statements: Mapping[int, Statement]) -> list[PastCall]:
     told = (statements[rank].history for rank in side if rank in statements)
     history = next(filter(None, told), None)
-    return [history.steps[index] for index in history.order] if history else []
+    if not history:
+        return []
+    return [history.steps[index] for index in history.order]
 
 
 def _from_histories(odd: list[PastCall], usual: list[PastCall], field: str) -> Cause:
     length = min(len(odd), len(usual))
-    odd, usual = odd[-length:], usual[-length:]
-    ours, theirs = odd[-1], usual[-1]
+    odd = odd[-length:]
+    usual = usual[-length:]
+    ours = odd[-1]
+    theirs = usual[-1]
     is_known = [any(_is_alike(step, each) for each in odd[:-1]) for step in (ours, theirs)]
     is_one_line = ours.site == theirs.site and not (ours.path != theirs.path and all(is_known))
     if is_one_line and ours.path != theirs.path and any(is_known):
@@ -125,7 +132,8 @@ def _from_histories(odd: list[PastCall], usual: list[PastCall], field: str) -> C
         return of_data(field)
 
     # Calls that happen to be alike may have met since the lines parted.
-    at, pairs = length - 1, [(a.site, b.site) for a, b in zip(odd, usual, strict=True)]
+    at = length - 1
+    pairs = [(a.site, b.site) for a, b in zip(odd, usual, strict=True)]
     while at and len(set(pairs[at - 1])) > 1 and pairs[at - 1] not in pairs[: at - 1]:
         if _are_branches(odd[at - 1], usual[at - 1]):
             break
@@ -137,7 +145,8 @@ def _of_control_flow(past: list[PastCall], ours: PastCall, theirs: PastCall) -> 
     """From the odd rank's past calls, its call where the lines part, and the others'."""
     if _are_branches(ours, theirs):
         return _they("took another branch.", _CONDITION)
-    own_loops, their_loops = _loops(ours), _loops(theirs)
+    own_loops = _loops(ours)
+    their_loops = _loops(theirs)
     earlier = _loops(past[-1]) if past else set()
     own_last, their_last = (
         max((i for i, step in enumerate(past) if _is_alike(step, each)), default=-1)
@@ -146,7 +155,8 @@ def _of_control_flow(past: list[PastCall], ours: PastCall, theirs: PastCall) -> 
     has_a_habit = bool(past) and sum(_is_alike(step, past[-1]) for step in past) > 1
     extra = _EXTRA._replace(weight=3 * (has_a_habit and own_last < 0))
     is_conditional = bool(set(ours.blocks) - own_loops - set(theirs.blocks))
-    if left := (their_loops & earlier) - own_loops:
+    left = (their_loops & earlier) - own_loops
+    if left:
         if is_conditional and own_loops & their_loops:
             return _FLOW  # Or the others have begun an inner loop again.
         if _comes_before(past[-1], theirs):
@@ -159,15 +169,22 @@ def _of_control_flow(past: list[PastCall], ours: PastCall, theirs: PastCall) -> 
     if own_last < 0 and their_last < 0 and not (own_loops & earlier) - their_loops:
         if _comes_before(ours, theirs):
             return extra
-        return _skipped(theirs, 0) if _comes_before(theirs, ours) else _FLOW
+        if _comes_before(theirs, ours):
+            return _skipped(theirs, 0)
+        return _FLOW
     # In a loop, the call that was made longer ago is due first. One side has passed it over.
     if own_last > their_last:
         return _skipped(theirs, 2 * (their_last >= 0))
-    return extra if their_loops & earlier <= own_loops else _FLOW
+    if their_loops & earlier <= own_loops:
+        return extra
+    return _FLOW
 
 
 def _skipped(step: PastCall, weight: int) -> Cause:
-    what = "a backward pass" if step.site.is_in_a_backward_pass else f"the call at {step.site}"
+    if step.site.is_in_a_backward_pass:
+        what = "a backward pass"
+    else:
+        what = f"the call at {step.site}"
     return _they(f"skipped {what}.", _TOGETHER, weight)
 
 

@@ -33,7 +33,8 @@ def detect(graph: Graph) -> Deadlock | None:
         return None
     core = graph.core_of(knot)
     seconds = min(edge.wait.seconds for edge in graph.edges_of(core))
-    suspects, inside = graph.suspects_in(core), rows_of(graph.edges_of(core))
+    suspects = graph.suspects_in(core)
+    inside = rows_of(graph.edges_of(core))
     behind = {r: row for r, row in rows_of(graph.edges_of(knot - core)).items() if r not in inside}
     lines = [
         f"deadlock: ranks have waited for each other for {seconds:.0f} s: {cycle_in(graph, core)}",
@@ -60,7 +61,8 @@ def _with_a_callback_to_come(graph: Graph, knot: set[Node]) -> set[Node]:
 
 
 def cycle_in(graph: Graph, core: set[Node]) -> str:
-    visited, node = dict[Node, int](), min(core)
+    visited = dict[Node, int]()
+    node = min(core)
     while node not in visited:
         visited[node] = len(visited)
         node = next(n for edge in graph.edges_of([node]) for n in edge.lack.nodes if n in core)

@@ -119,7 +119,8 @@ class Counts(NamedTuple):
         return 0 < need.number <= self.made.get(need.counter, 0)
 
     def doubts(self, need: Need) -> bool:
-        return not need.number or need.key + "/" * (not need.is_collective) in self.doubtful
+        key = need.key if need.is_collective else f"{need.key}/"
+        return not need.number or key in self.doubtful
 
     def knows(self, need: Need) -> bool:
         return (self.is_complete or need.counter in self.made) and not self.doubts(need)
@@ -159,7 +160,10 @@ class Statement(NamedTuple):
     answer: str | None = None
 
     def state(self) -> str:
-        refusal = f", having refused its arguments: {self.refusal}" if self.refusal else ""
+        if self.refusal:
+            refusal = f", having refused its arguments: {self.refusal}"
+        else:
+            refusal = ""
         handling = f", handling {self.exception}" if self.exception else ""
         return f"is at {self.where}{refusal or handling}"
 

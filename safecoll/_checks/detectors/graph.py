@@ -23,7 +23,8 @@ class Lack:
     """Those who have not met a need. Thousands of waits may share one."""
 
     def __init__(self, nodes: list[Node], is_certain: bool) -> None:
-        self.nodes, self.is_certain = nodes, is_certain
+        self.nodes = nodes
+        self.is_certain = is_certain
         self.ranks = sorted({node.rank for node in nodes})
         self.name = name_ranks(self.ranks)
 
@@ -133,7 +134,8 @@ class Graph:
         """Without those that only wait behind its cycles."""
         while True:
             lacks = {edge.lack for edge in self.edges_of(knot)}
-            if (awaited := knot & {node for lack in lacks for node in lack.nodes}) == knot:
+            awaited = knot & {node for lack in lacks for node in lack.nodes}
+            if awaited == knot:
                 return knot
             knot = awaited
 

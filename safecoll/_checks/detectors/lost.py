@@ -29,7 +29,9 @@ def lost_to(wait: Wait, need: Need, gone: Mapping[int, Departure]) -> list[int]:
         and (is_blocked or (is_fault and departure.counts.knows(need)))
     ]
     is_from_any = not need.number and ranks and len(ranks) < len(from_ranges(need.ranks))
-    return [] if is_from_any else ranks
+    if is_from_any:
+        return []
+    return ranks
 
 
 class BrokenCall(NamedTuple):
@@ -53,7 +55,8 @@ def detect(graph: Graph, broken: BrokenCall | None, store_has_ended: bool) -> Lo
     needed = {r: gone[r] for e in edges if e.need for r in lost_to(e.wait, e.need, gone)}
     if broken:
         rank, need = broken
-        if closed := _closed(evidence, need, gone, store_has_ended):
+        closed = _closed(evidence, need, gone, store_has_ended)
+        if closed:
             lack = Lack([Node(peer, False) for peer in closed], True)
             edges.append(Edge(Node(rank, False), Wait("call", (need,), need.site, 0.0), need, lack))
             needed |= closed
@@ -61,7 +64,10 @@ def detect(graph: Graph, broken: BrokenCall | None, store_has_ended: bool) -> Lo
         return None
 
     causes = {rank: each for rank, each in sorted(needed.items()) if not each.is_consequence}
-    after = None if causes else next(filter(None, (each.after for each in needed.values())), None)
+    if causes:
+        after = None
+    else:
+        after = next(filter(None, (each.after for each in needed.values())), None)
     causes = causes or needed
     first = next(iter(causes.values()))
     state = f"rank {first.rank} {first.state()}"

@@ -57,7 +57,8 @@ def detect(dispute: Dispute, evidence: Evidence) -> Report | None:
         fields.setdefault(dispute.accused, "tag")
     if not fields:
         return None
-    if replayers := [rank for rank, said in statements.items() if said.may_have_replayed]:
+    replayers = [rank for rank, said in statements.items() if said.may_have_replayed]
+    if replayers:
         text = (
             f"{name_ranks(replayers)} may have replayed a CUDA graph where others made the call "
             f"eagerly. Replays cannot be counted, so the calls of {dispute.title} are no longer "
@@ -71,7 +72,8 @@ def detect(dispute: Dispute, evidence: Evidence) -> Report | None:
         name = answered[rank].whole_name if rank in answered else None
         calls[rank] = Call(as_users_see_it(call, members)._replace(name=name or call.name), site)
     text = _text(dispute, members, calls, evidence, suspects, cause)
-    if doubt := _doubt(dispute, evidence, bool(fields.keys() & sure.keys())):
+    doubt = _doubt(dispute, evidence, bool(fields.keys() & sure.keys()))
+    if doubt:
         return Report(UNCONFIRMED, f"{text}\n{doubt}, so this raises no error.", dispute.members)
     alike = collections.defaultdict(list)
     for rank in sorted(calls):
@@ -131,7 +133,8 @@ def _blame(
     field: str,
 ) -> tuple[list[int], Cause]:
     def differ(rank: int, other: int) -> bool:
-        ours, theirs = calls[rank].fingerprint, calls[other].fingerprint
+        ours = calls[rank].fingerprint
+        theirs = calls[other].fingerprint
         if field == "members":
             return ours.name != theirs.name
         return bool(difference(ours, index_of[rank], theirs, index_of[other]))

@@ -31,8 +31,10 @@ def detect(graph: Graph, patience: float, fail_after: float) -> Report | None:
     late = {rank: node for rank, node in late.items() if rank not in leaders} or late
     rows = rows_of([*leads, *_beside(graph, [*edges, *leads])]) | waiting
     rows = {rank: row for rank, row in rows.items() if rank not in late}
-    suspects, ending = tuple(late), "A rank that is slow on purpose is correct."
-    if core := graph.core_of(graph.knot(lambda node: True)):
+    suspects = tuple(late)
+    ending = "A rank that is slow on purpose is correct."
+    core = graph.core_of(graph.knot(lambda node: True))
+    if core:
         suspects = suspects or graph.suspects_in(core)
         ending = f"They seem to wait for each other: {cycle_in(graph, core)}."
     is_fatal = seconds >= fail_after
@@ -56,7 +58,8 @@ def detect(graph: Graph, patience: float, fail_after: float) -> Report | None:
 def _of_crossed_transfers(graph: Graph, rows: dict[int, tuple[str, ...]]) -> list[str]:
     """Said only of the ranks whose row shows one."""
     edges = [edge for edge in graph.edges if edge.need in graph.crossed.get(edge.node.rank, ())]
-    if not (ranks := {e.node.rank for e in edges if rows.get(e.node.rank) == e.cells()}):
+    ranks = {e.node.rank for e in edges if rows.get(e.node.rank) == e.cells()}
+    if not ranks:
         return []
     return [
         f"On {name_ranks(sorted(ranks))}, the transfer's other half is queued behind another. "
@@ -65,12 +68,15 @@ def _of_crossed_transfers(graph: Graph, rows: dict[int, tuple[str, ...]]) -> lis
 
 
 def _rounded(seconds: float, patience: float) -> str:
-    return f"{patience:g}" if seconds < patience + 2 else str(int(seconds))
+    if seconds < patience + 2:
+        return f"{patience:g}"
+    return str(int(seconds))
 
 
 def _unexplained(graph: Graph, explained: set[int]) -> list[Edge]:
     """Calls that no rank is known to miss. A rank that has made one may be frozen since."""
-    found, silent = [], graph.evidence.silent
+    found = []
+    silent = graph.evidence.silent
     frozen = [r for r, each in silent.items() if not each.departure or each.departure.how == "died"]
     lacks: dict[str, Lack] = {}
     for rank, said in graph.evidence.statements.items():
@@ -95,8 +101,10 @@ def _ahead_of_late_gpus(graph: Graph) -> list[Edge]:
     by_call = {(w.unreached.counter, w.unreached.number): w for w in waits if w.unreached}
     found = []
     for wait in by_call.values():
-        if (need := wait.unreached) and need.is_collective:
-            lack, ranks = graph.lack_of(need), from_ranges(need.ranks)
+        need = wait.unreached
+        if need and need.is_collective:
+            lack = graph.lack_of(need)
+            ranks = from_ranges(need.ranks)
             ahead = [rank for rank in ranks if graph.evidence.of(rank).counts.has_met(need)]
             found += [Edge(Node(rank, True), wait, need, lack) for rank in ahead]
     return found
@@ -117,7 +125,9 @@ def _beside(graph: Graph, edges: list[Edge]) -> list[Edge]:
 
 def _state_of(graph: Graph, node: Node) -> str:
     said = graph.evidence.statements.get(node.rank)
-    unreached = next(filter(None, (wait.unreached for wait in said.waits)), None) if said else None
+    unreached = None
+    if said:
+        unreached = next(filter(None, (wait.unreached for wait in said.waits)), None)
     if not (node.is_gpu and unreached):
         return graph.evidence.state_of(node.rank)
     call, site = shown(unreached.call, unreached.site)

@@ -24,7 +24,8 @@ class _JobFolder:
     """The store's operations, on files beside the boards."""
 
     def __init__(self, board: Board, warnings: Warnings) -> None:
-        self._board, self._warnings = board, warnings
+        self._board = board
+        self._warnings = warnings
 
     def get(self, key: str) -> bytes | None:
         try:
@@ -48,7 +49,8 @@ class _JobFolder:
         return self.get(key)
 
     def _path(self, key: str, prepare: Callable[[str], None]) -> str:
-        if (path := self._board.folder) is None:
+        path = self._board.folder
+        if path is None:
             raise FileNotFoundError
         prepare(path)
         return os.path.join(path, key.replace("/", "-") + ".json")
@@ -81,7 +83,10 @@ class Channel:
     """One rank's. Any thread may use it."""
 
     def __init__(self, size: int, board: Board, store: JobStore, warnings: Warnings) -> None:
-        self.size, self.board, self.store, self.warnings = size, board, store, warnings
+        self.size = size
+        self.board = board
+        self.store = store
+        self.warnings = warnings
         self._folder = _JobFolder(board, warnings)
 
     @property
@@ -98,14 +103,17 @@ class Channel:
         self.warnings.once("watchdog", message, repr(error))
 
     def put(self, key: str, message: object, *, to_store: bool = True) -> bool:
-        value, media = _pack(message), self._media() if to_store else [self._folder]
+        value = _pack(message)
+        media = self._media() if to_store else [self._folder]
         return all([medium.put(key, value) for medium in media])  # noqa: C419
 
     def get(self, kind: type[_M], key: str, *, from_store: bool = True) -> _M | None:
         value = self._folder.get(key)
         if not value and from_store and self.spans_hosts:
             value = self.store.get(key)
-        return _unpack(kind, value) if value else None
+        if not value:
+            return None
+        return _unpack(kind, value)
 
     def post(self, key: str, message: object, is_remote: bool) -> None:
         """Only in the one place that its readers will look."""
@@ -113,7 +121,9 @@ class Channel:
 
     def posted(self, kind: type[_M], key: str, is_remote: bool) -> _M | None:
         value = (self.store if is_remote else self._folder).get(key)
-        return _unpack(kind, value) if value else None
+        if not value:
+            return None
+        return _unpack(kind, value)
 
     def claim(self, key: str, message: _M) -> _M:
         """The first message that any rank offered for the key."""
@@ -136,7 +146,9 @@ class Channel:
             medium.delete(key)
 
     def _media(self) -> list[JobStore | _JobFolder]:
-        return [self.store, self._folder] if self.spans_hosts else [self._folder]
+        if self.spans_hosts:
+            return [self.store, self._folder]
+        return [self._folder]
 
 
 def _pack(message: object) -> bytes:

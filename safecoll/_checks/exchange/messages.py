@@ -125,9 +125,12 @@ def _fields(kind: type) -> list[Any]:
 def _convert(kind: Any, data: Any) -> Any:
     if type(data) is kind or (kind, type(data)) == (float, int):
         return data
-    origin, parts = typing.get_origin(kind), typing.get_args(kind)
+    origin = typing.get_origin(kind)
+    parts = typing.get_args(kind)
     if origin in (types.UnionType, typing.Union):
-        return None if data is None else _convert(parts[0], data)
+        if data is None:
+            return None
+        return _convert(parts[0], data)
     if origin is Literal and data in parts:
         return data
     if origin is dict and type(data) is dict:
@@ -138,5 +141,7 @@ def _convert(kind: Any, data: Any) -> Any:
             return origin(data if is_plain else (_convert(parts[0], entry) for entry in data))
         if origin is tuple or hasattr(kind, "_fields"):
             values = [_convert(*pair) for pair in zip(parts or _fields(kind), data, strict=True)]
-            return tuple(values) if origin else kind(*values)
+            if origin:
+                return tuple(values)
+            return kind(*values)
     raise ValueError(f"{data!r:.100} is not a {kind}")

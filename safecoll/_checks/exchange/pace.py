@@ -8,7 +8,8 @@ import zlib
 from safecoll._checks import times
 
 # Requests a second from the whole job. A TCPStore serves about six times their sum.
-_FOR_WINDOWS, _FOR_NEWS = 6400, 2048
+_FOR_WINDOWS = 6400
+_FOR_NEWS = 2048
 # So many neighbours publish at one moment, and a large group takes turns in such blocks.
 _BLOCK = 64
 _FOR_PAUSES = 512
@@ -18,7 +19,8 @@ class Pace:
     """Turns are by the wall clock, which hosts share closely enough. A wrong one only delays."""
 
     def __init__(self, size: int, rank: int) -> None:
-        self.size, self._rank = size, rank
+        self.size = size
+        self._rank = rank
         self.groups = 0
         self._offset = time.time() - time.monotonic()
         self._before = self._now = -1.0
@@ -42,11 +44,14 @@ class Pace:
     @property
     def wall_time(self) -> float:
         """That of the latest step."""
-        return self._now + self._offset if self._now >= 0 else time.time()
+        if self._now >= 0:
+            return self._now + self._offset
+        return time.time()
 
     def advance(self, now: float, groups: int) -> None:
         """`groups` is the number of this rank's that span hosts."""
-        self._before, self._now = self._now if self._now >= 0 else now, now
+        self._before = self._now if self._now >= 0 else now
+        self._now = now
         self.groups = groups
         self.window_seconds = max(times.SHORTEST_PERIOD, self.size * 2 * groups / _FOR_WINDOWS)
 

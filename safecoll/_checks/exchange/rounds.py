@@ -16,6 +16,8 @@ from safecoll._torch import stores
 
 
 class Seat(NamedTuple):
+    """A process's place in a store: its round, and how often it has started the checks there."""
+
     store_id: str
     round: int
     start: int
@@ -35,7 +37,8 @@ _seats: dict[tuple[int, str], Seat] = {}
 
 def join(store: Any, rank: int) -> tuple[Seat, int]:
     """Also returns the number of inquiries so far, which may be from before a restart."""
-    store_id, bare = _id_of(store), stores.bare_store(store)
+    store_id = _id_of(store)
+    bare = stores.bare_store(store)
     before = _seats.get((os.getpid(), store_id))
     seat = later_seat(before or Seat(store_id, -1, 0), rank, bare.add)
     if seat is None:

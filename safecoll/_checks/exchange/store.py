@@ -25,7 +25,8 @@ def within(seconds: float, function: Callable[..., Any], *args: Any) -> Any:
         except Exception as error:  # A store written in Python can raise anything.
             failures.append(str(error) or repr(error))
 
-    (thread := threading.Thread(target=call, name="safecoll-request", daemon=True)).start()
+    thread = threading.Thread(target=call, name="safecoll-request", daemon=True)
+    thread.start()
     thread.join(seconds)
     if not results:
         raise OSError(failures[-1])
@@ -38,7 +39,8 @@ class JobStore:
     def __init__(
         self, connect: Callable[[], Any], prefix: str, is_served_by_rank_0: bool = False
     ) -> None:
-        self.prefix, self.is_served_by_rank_0 = prefix, is_served_by_rank_0
+        self.prefix = prefix
+        self.is_served_by_rank_0 = is_served_by_rank_0
         self.failure: str | None = None
         self._connect: Callable[[], Any] | None = connect
         self._client: Any = None
@@ -53,12 +55,15 @@ class JobStore:
     def close(self) -> None:
         self._connect = self._client = None
         self._closed.set()
-        if (thread := self._connecting) and thread is not threading.current_thread():
+        thread = self._connecting
+        if thread and thread is not threading.current_thread():
             thread.join(0.1)
 
     def get(self, key: str) -> bytes | None:
         found = self.compare_set(key, _ABSENT, _ABSENT)
-        return None if found == _ABSENT else found
+        if found == _ABSENT:
+            return None
+        return found
 
     def put(self, key: str, value: bytes) -> bool:
         self.request("set", self.prefix + key, value)
@@ -84,7 +89,8 @@ class JobStore:
             if not (self._client or self.failure):
                 self.failure = "it does not answer"
                 self._reconnect().wait(times.REQUEST)
-            if (client := self._client) is None:
+            client = self._client
+            if client is None:
                 return None
             if isinstance(client, TcpClient):
                 return getattr(client, method)(*args)
@@ -113,8 +119,10 @@ class JobStore:
         pause = times.FIRST_RETRY
         while connect := self._connect:
             try:
-                (client := connect()).compare_set(self.prefix + "probe", _ABSENT, _ABSENT)
-                self._client, self.failure = None if self._closed.is_set() else client, None
+                client = connect()
+                client.compare_set(self.prefix + "probe", _ABSENT, _ABSENT)
+                self._client = None if self._closed.is_set() else client
+                self.failure = None
                 return
             except Exception as error:
                 self.failure = str(error) or repr(error)

@@ -25,11 +25,14 @@ class Departures:
 
     def look(self, now: float, call_logs: Sequence[CallLog]) -> None:
         """At this host's ranks."""
-        self._call_logs, channel = call_logs, self._channel
+        self._call_logs = call_logs
+        channel = self._channel
         for rank, file in channel.board.peers.items():
-            if (known := self.known.get(rank)) and (known.is_final or known.how != "died"):
+            known = self.known.get(rank)
+            if known and (known.is_final or known.how != "died"):
                 continue
-            if (state := file.state) == "left":
+            state = file.state
+            if state == "left":
                 self.note(channel.get(Departure, f"left/{rank}") or Departure(rank, "ended"))
             elif state == "dead" and not snapshot.is_running(note := snapshot.note_of(file)):
                 is_final = time.time() - note.time > times.STILLNESS
@@ -52,8 +55,10 @@ class Departures:
         """Those on other hosts."""
         for rank in ranks:
             is_unknown = rank not in self.known and rank not in self._channel.board.peers
-            if is_unknown and (found := self._channel.get(Departure, f"left/{rank}")):
-                self.note(found)
+            if is_unknown:
+                found = self._channel.get(Departure, f"left/{rank}")
+                if found:
+                    self.note(found)
 
     def has_left(self, rank: int) -> bool:
         """For a program's thread, so it changes nothing."""
@@ -75,9 +80,11 @@ class Departures:
         channel = self._channel
         if may_ask:
             self.ask_about([rank])
-        if departure := self.known.get(rank):
+        departure = self.known.get(rank)
+        if departure:
             return Silence(departure.state(), departure.info, departure.counts, departure)
-        if file := channel.board.peers.get(rank):
+        file = channel.board.peers.get(rank)
+        if file:
             where = snapshot.note_of(file).where
             reason = "does not answer (stopped, or holds the GIL)"
             reason += f", and was last seen at {where}" if where else ""
@@ -95,15 +102,19 @@ class Departures:
             return departure.how not in ("unchecked", "ended") and not (
                 file and departure.how == "died"
             )
-        is_running = snapshot.is_running(snapshot.note_of(file)) if file else None
+        is_running = None
+        if file:
+            is_running = snapshot.is_running(snapshot.note_of(file))
         if is_running is not None:
             return not is_running
         return now - self._first_seen.setdefault(departure.rank, now) > times.EXITING
 
     def _on_the_board(self, file: File) -> tuple[RankInfo, Counts]:
-        seen, made = snapshot.of(file), {}
+        seen = snapshot.of(file)
+        made = {}
         for call_log in self._call_logs:
-            if lane := seen.lanes.get(call_log.lane_key):  # It holds only a count's low bits.
+            lane = seen.lanes.get(call_log.lane_key)
+            if lane:  # It holds only a count's low bits.
                 lead = (lane.number - call_log.count + TAG_MASK // 2 & TAG_MASK) - TAG_MASK // 2
                 made[call_log.key] = call_log.count + lead
         calls = (str(seen.latest),) if seen.latest and seen.latest.call else ()

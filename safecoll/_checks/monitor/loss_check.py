@@ -118,7 +118,9 @@ class LossCheck(Check):
         if need.key == TURN:
             return registry.outside_groups
         group = registry.get(need.key)
-        return group.call_log if group else None
+        if not group:
+            return None
+        return group.call_log
 
     def _broken_by(self, wait: Wait, need: Need) -> Held | None:
         """A rank may have been lost in the middle of a call that it had made."""

@@ -63,7 +63,9 @@ class MismatchCheck(Check):
 
     def _conflict_with_the_dead(self, call_log: CallLog) -> Conflict | None:
         """Under "warn" a rank sends a call that it knows to differ, and Gloo may abort it."""
-        ours = call_log.issued_at(call_log.count) if settings.only_warns else None
+        ours = None
+        if settings.only_warns:
+            ours = call_log.issued_at(call_log.count)
         if ours is None:
             return None
         for rank in self.monitor.departures.known:

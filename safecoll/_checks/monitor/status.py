@@ -28,7 +28,8 @@ from safecoll._faults.report import MAX_DESCRIBED_RANKS, RankInfo
 from safecoll._faults.site import Where
 
 _MAX_COUNTERS = 256
-_LAST_CALLS, _HISTORY = 8, 256
+_LAST_CALLS = 8
+_HISTORY = 256
 # In a large job only these ranks, and those that a report may be about, say all that they know.
 _TALKATIVE_RANKS = 8
 
@@ -71,7 +72,9 @@ class StatusBuilder:
         if not call_log:
             return said
         if dispute.route:
-            own = self._own_half(dispute, dispute.route, call_log) if is_party else None
+            own = None
+            if is_party:
+                own = self._own_half(dispute, dispute.route, call_log)
             if own:
                 return said._replace(call=own.call, where=own.event.origin.text)
             return said
@@ -148,13 +151,15 @@ class StatusBuilder:
 
 
 def _joined(before: Counts, call_logs: Sequence[CallLog]) -> Counts:
-    made, doubtful = dict(before.made), list(before.doubtful)
+    made = dict(before.made)
+    doubtful = list(before.doubtful)
     routes: dict[str, int] = {}
     for call_log in call_logs:
         made[call_log.key] = call_log.count
         if call_log.replayable or not call_log.is_compared:
             doubtful.append(call_log.key)
-        if transfers := call_log.transfers:
+        transfers = call_log.transfers
+        if transfers:
             counts = all_counts = transfers.counts()
             if len(counts) > _MAX_COUNTERS:
                 latest = [each.route for each in transfers.last(_MAX_COUNTERS) if each.route]
@@ -173,7 +178,8 @@ def _joined(before: Counts, call_logs: Sequence[CallLog]) -> Counts:
 def _last_calls(call_log: CallLog, most: int) -> list[str]:
     count, events = call_log.recent(call_log.count - most)
     calls = [Issued(call_log.key, e, n) for n, e in enumerate(events, count + 1 - len(events))]
-    if transfers := call_log.transfers:
+    transfers = call_log.transfers
+    if transfers:
         calls = sorted([*calls, *transfers.last(most)], key=Issued.position)
     told = [shown(text_of(call, call_log), call.event.origin.text) for call in calls[-most:]]
     return [f"{call} on {call_log.title}, {line}" for call, line in told]

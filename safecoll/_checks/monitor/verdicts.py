@@ -124,7 +124,8 @@ def _end_comparing(alarms: Sequence[Alarm]) -> None:
 def end_frozen_ranks(report: Report, board: Board) -> None:
     """Under `fail_after`, a rank that is stopped or holds the GIL cannot end itself."""
     for rank in report.frozen:
-        if (file := board.peers.get(rank)) and file.state == "alive":
+        file = board.peers.get(rank)
+        if file and file.state == "alive":
             note = snapshot.note_of(file)
             with contextlib.suppress(OSError):
                 if snapshot.is_running(note):

@@ -107,7 +107,10 @@ class Waits:
 
     def observe(self, now: float, registry: Registry) -> None:
         self._call_logs = {call_log.key: call_log for call_log in registry.call_logs}
-        self.positions = registry.progress.positions() if registry.progress else []
+        if registry.progress:
+            self.positions = registry.progress.positions()
+        else:
+            self.positions = []
         missed = max(now - self._looked_at - times.LONGEST_GAP, 0)
         self._looked_at = now
         starts = {identity: since + missed for identity, (_, since) in self._seen.items()}
@@ -150,8 +153,12 @@ class Waits:
             calls, is_certain = _awaited_by(thread, blocked, call_logs, last)
             # Without a number of its own, a wait is told from the next by everything else.
             names = tuple((call.key, call.route, call.number) for call in calls if call.number)
-            rest = None if names and len(names) == len(calls) else (progress_of(call_logs), marks)
-            turn, place = blocking.turns.get(thread), (blocked.site.identity(), blocked.offset)
+            if names and len(names) == len(calls):
+                rest = None
+            else:
+                rest = (progress_of(call_logs), marks)
+            turn = blocking.turns.get(thread)
+            place = (blocked.site.identity(), blocked.offset)
             yield (
                 (thread, place, (turn and turn.name) or (names, rest)),
                 _Seen(blocked, calls, is_certain, thread),
@@ -167,15 +174,18 @@ class Waits:
             is_comparable = call_log.is_compared and not (
                 call_log.error or call_log.has_optional_calls
             )
-            if is_comparable and (latest := call_log.issued_at(call_log.count)):
-                yield (call_log.key, latest.number), _Seen(call_log, [latest])
+            if is_comparable:
+                latest = call_log.issued_at(call_log.count)
+                if latest:
+                    yield (call_log.key, latest.number), _Seen(call_log, [latest])
 
     def _needs(self, calls: Sequence[Issued], on_a_stream: bool = False) -> tuple[Need, ...]:
         known = [(call, self._call_logs.get(call.key)) for call in calls]
         return tuple(need_of(call, call_log, on_a_stream) for call, call_log in known if call_log)
 
     def _described(self, seen: _Seen, seconds: float) -> Wait:
-        subject, needs = seen.subject, self._needs(seen.calls, isinstance(seen.subject, Position))
+        subject = seen.subject
+        needs = self._needs(seen.calls, isinstance(seen.subject, Position))
         where = needs[0].site if needs else Where("")
         if isinstance(subject, CallLog):
             return Wait("ahead", needs, where, seconds)
@@ -185,9 +195,11 @@ class Waits:
             unreached = next(iter(self._needs(subject.unreached[:1])), None)
             return Wait("stream", needs, where, seconds, is_certain, unreached, subject.is_behind)
         where = subject.site.text()
-        if subject.kind == "turn" and (turn := blocking.turns.get(seen.thread or 0)):
-            need = Need(TURN, "", to_ranges(turn.ranks), turn.name, 1, turn.helper, where, True)
-            return Wait("call", (need,), where, seconds, True)
+        if subject.kind == "turn":
+            turn = blocking.turns.get(seen.thread or 0)
+            if turn:
+                need = Need(TURN, "", to_ranges(turn.ranks), turn.name, 1, turn.helper, where, True)
+                return Wait("call", (need,), where, seconds, True)
         if subject.kind == "device":
             return Wait("device", (), where, seconds, True)
         is_call = subject.kind == "call" or (subject.kind == "wait" and seen.is_certain)
@@ -204,7 +216,11 @@ def _awaited_by(
     """The calls that the thread may be waiting for, and whether it surely waits for that one."""
     if blocked.kind in ("turn", "device"):
         return [], False
-    issued, has_timeout = blocking.awaited_by(thread) if blocked.kind == "call" else (None, False)
+    if blocked.kind == "call":
+        issued, has_timeout = blocking.awaited_by(thread)
+    else:
+        issued = None
+        has_timeout = False
     if issued:
         return [issued], not has_timeout
     latest = {call_log: _latest_calls(call_log, 1) for call_log in call_logs}
@@ -223,10 +239,15 @@ def _awaited_by(
 
 
 def _latest_calls(call_log: CallLog, transfers: int) -> list[Issued]:
-    recent = call_log.transfers.last(transfers) if call_log.transfers else []
+    if call_log.transfers:
+        recent = call_log.transfers.last(transfers)
+    else:
+        recent = []
     return [*recent, *filter(None, [call_log.issued_at(call_log.count)])]
 
 
 def _line_of(where: Site) -> tuple[int, int] | None:
     place = where.user or where.package
-    return (id(place.code), place.line_number) if place else None
+    if not place:
+        return None
+    return (id(place.code), place.line_number)

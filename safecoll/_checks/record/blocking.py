@@ -57,7 +57,8 @@ class Blocked(NamedTuple):
 @contextlib.contextmanager
 def waiting_for(turn: Turn) -> Iterator[None]:
     try:
-        turns[threading.get_ident()], latest_turn[:] = turn, [turn.name]
+        turns[threading.get_ident()] = turn
+        latest_turn[:] = [turn.name]
         yield
     finally:
         turns.pop(threading.get_ident(), None)
@@ -69,15 +70,18 @@ def blocked() -> dict[int, Blocked]:
         frame: FrameType | None = top
         while frame and owner_of(frame.f_code.co_filename) == "python":
             frame = frame.f_back
-        if frame and (kind := "turn" if thread in turns else _kind_of(frame, frame is top)):
-            where = site.capture(frame)
-            if where.user or where.package or (thread in callers and kind != "call"):
-                found[thread] = Blocked(kind, where, 0 if kind == "turn" else frame.f_lasti)
+        if frame:
+            kind = "turn" if thread in turns else _kind_of(frame, frame is top)
+            if kind:
+                where = site.capture(frame)
+                if where.user or where.package or (thread in callers and kind != "call"):
+                    found[thread] = Blocked(kind, where, 0 if kind == "turn" else frame.f_lasti)
     return found
 
 
 def _kind_of(frame: FrameType, is_top: bool) -> Kind | None:
-    code, owner = frame.f_code, owner_of(frame.f_code.co_filename)
+    code = frame.f_code
+    owner = owner_of(frame.f_code.co_filename)
     if code.co_filename.startswith(_SENDING) or (owner, code.co_name) == ("safecoll", "kernel"):
         return "call"
     if not is_top or code.co_filename.startswith(site.CHECKS):
@@ -87,7 +91,11 @@ def _kind_of(frame: FrameType, is_top: bool) -> Kind | None:
     line = linecache.getline(code.co_filename, frame.f_lineno or 0)
     if _BARE_WAIT.search(line):
         return "wait"
-    return "device" if _DEVICE_WAIT.search(line) else "torch" if owner == "torch" else None
+    if _DEVICE_WAIT.search(line):
+        return "device"
+    if owner == "torch":
+        return "torch"
+    return None
 
 
 def awaited_by(thread: int) -> tuple[Any, bool]:
@@ -126,9 +134,13 @@ def handled_by(thread: int | None) -> BaseException | None:
 def describe(error: BaseException) -> str:
     """Its class, the start of its text, and the line that raised it."""
     text = traceback.format_exception_only(type(error), error)[0].strip().partition("\n")[0]
-    step, last = error.__traceback__, None
+    step = error.__traceback__
+    last = None
     while step:
         is_better = owner_of(step.tb_frame.f_code.co_filename) == "user" or not last
-        last = Site(Place(step.tb_frame.f_code, step.tb_lasti)) if is_better else last
+        if is_better:
+            last = Site(Place(step.tb_frame.f_code, step.tb_lasti))
+        else:
+            last = last
         step = step.tb_next
     return text[:160] + (f" at {last}" if last else "")

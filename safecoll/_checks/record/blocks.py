@@ -15,12 +15,16 @@ Kind = Literal["loop", "then", "else"]
 
 
 class Line(NamedTuple):
+    """One line of the program."""
+
     file: str
     function: str
     number: int
 
 
 class Block(NamedTuple):
+    """A loop, or one side of an `if`."""
+
     kind: Kind
     start: Line
 
@@ -57,4 +61,6 @@ def _blocks_in(file: str) -> list[tuple[Kind, int, range]]:
 
 
 def _span(body: list[ast.stmt]) -> range:
-    return range(body[0].lineno, (body[-1].end_lineno or 0) + 1) if body else range(0)
+    if body:
+        return range(body[0].lineno, (body[-1].end_lineno or 0) + 1)
+    return range(0)

@@ -23,8 +23,11 @@ from safecoll._faults.site import Where
 
 # A word holds, from the top: a tag for the group and count, a digest of the fingerprint, and the
 # slot of the entry that spells out the fingerprint and its line.
-WORDS, ENTRIES = 4096, 256
-TAG_SHIFT, TAG_MASK, SLOT_BITS = 32, 2**28 - 1, 8
+WORDS = 4096
+ENTRIES = 256
+TAG_SHIFT = 32
+TAG_MASK = 2**28 - 1
+SLOT_BITS = 8
 _ENTRY_BYTES = 384
 _LABEL_BYTES = 512
 _LANE_BYTES = 8 * WORDS + _LABEL_BYTES + _ENTRY_BYTES * ENTRIES
@@ -33,7 +36,9 @@ OF_TRANSFERS = 2**57
 # The header's words: one that peers change when there is more to see, one that the owner sets when
 # it leaves, the key of the lane that it wrote last, and then the key of each lane. A note follows.
 NEWS, _HAS_LEFT, LATEST, _FIRST_KEY = range(4)
-_NOTE_START, _HEADER_BYTES, _LANES = 4096, 8192, 500
+_NOTE_START = 4096
+_HEADER_BYTES = 8192
+_LANES = 500
 FILE_BYTES = _HEADER_BYTES + _LANES * _LANE_BYTES
 
 # Taking these locks keeps a rank from reading its peers' lanes before it has written its own. On
@@ -49,13 +54,14 @@ class Lane:
     """One rank's latest calls on one group. Without `memory` it is private."""
 
     def __init__(self, memory: memoryview | None = None) -> None:
-        memory = (
-            memoryview(mmap.mmap(-1, _LANE_BYTES, access=mmap.ACCESS_COPY))
-            if memory is None
-            else memory
-        )
-        self.words, rest = memory[: 8 * WORDS].cast("Q"), memory[8 * WORDS :]
-        self.label, self._entries = rest[:_LABEL_BYTES], rest[_LABEL_BYTES:]
+        if memory is None:
+            memory = memoryview(mmap.mmap(-1, _LANE_BYTES, access=mmap.ACCESS_COPY))
+        else:
+            memory = memory
+        self.words = memory[: 8 * WORDS].cast("Q")
+        rest = memory[8 * WORDS :]
+        self.label = rest[:_LABEL_BYTES]
+        self._entries = rest[_LABEL_BYTES:]
 
     def write_entry(self, event: Event) -> None:
         entry = b"\n".join(
@@ -66,7 +72,9 @@ class Lane:
     def call_at(self, tag: int) -> Call | None:
         """None if it is overwritten, or is still being written and so its owner has yet to read."""
         word = self.words[tag % WORDS]
-        return self.call_of(word) if word >> TAG_SHIFT == tag else None
+        if word >> TAG_SHIFT == tag:
+            return self.call_of(word)
+        return None
 
     def call_of(self, word: int) -> Call | None:
         start = word % ENTRIES * _ENTRY_BYTES
@@ -95,10 +103,16 @@ class File:
     @property
     def state(self) -> Literal["alive", "left", "dead"]:
         is_alive = folder.is_locked(self.descriptor)
-        return "left" if self.header[_HAS_LEFT] else "alive" if is_alive else "dead"
+        if self.header[_HAS_LEFT]:
+            return "left"
+        if is_alive:
+            return "alive"
+        return "dead"
 
     def index_of(self, key: int) -> int | None:
-        return keys.index(key) if key in (keys := self.lane_keys) else None
+        if key in (keys := self.lane_keys):
+            return keys.index(key)
+        return None
 
     def lane(self, index: int) -> Lane:
         return Lane(self._memory[_HEADER_BYTES + index * _LANE_BYTES :][:_LANE_BYTES])
@@ -134,11 +148,14 @@ class Board:
         except OSError:
             folder.sweep(shm_dir)
             raise
-        self._own, self.header, self.folder = own, own.header, path
+        self._own = own
+        self.header = own.header
+        self.folder = path
         self._announce()
 
     def move_to(self, job: str) -> None:
-        if (old := self.folder) is not None:
+        old = self.folder
+        if old is not None:
             self.folder = folder.path_of(os.path.dirname(old), job)
             with contextlib.suppress(OSError), folder.exclusively(os.path.dirname(old)):
                 folder.make(self.folder)
@@ -148,9 +165,11 @@ class Board:
     def open_lane(self, key: int, label: bytes = b"") -> Lane:
         """Raises OSError if there is no room."""
         with self._lock:
-            if (own := self._own) is None:
+            own = self._own
+            if own is None:
                 return Lane()
-            if (index := own.index_of(0)) is None:
+            index = own.index_of(0)
+            if index is None:
                 raise OSError(f"more than {_LANES} groups are in use")
             _allocate(own, _HEADER_BYTES + index * _LANE_BYTES, _LANE_BYTES)
             _write(own.lane(index).label, label)
@@ -159,35 +178,48 @@ class Board:
         return own.lane(index)
 
     def close_lane(self, key: int) -> None:
-        if (own := self._own) and (index := own.index_of(key)) is not None:
-            own.header[_FIRST_KEY + index] = 0
+        own = self._own
+        if own:
+            index = own.index_of(key)
+            if index is not None:
+                own.header[_FIRST_KEY + index] = 0
 
     def note_latest(self, lane_key: int) -> None:
         self.header[LATEST] = self.latest_key = lane_key
 
     def write_note(self, note: bytes) -> None:
-        if own := self._own:
+        own = self._own
+        if own:
             _write(own.note, note)
 
     def lane_of(self, rank: int, key: int) -> Lane | None:
         peer = self.peers.get(rank)
-        return None if not peer or (index := peer.index_of(key)) is None else peer.lane(index)
+        if not peer or (index := peer.index_of(key)) is None:
+            return None
+        return peer.lane(index)
 
     def refresh(self) -> None:
         """Map the peers that have announced themselves."""
-        if (news := self.header[NEWS]) != self._news:
+        news = self.header[NEWS]
+        if news != self._news:
             self._map_peers()
             self._news = news
 
     def state_of(self, rank: int) -> Literal["alive", "left", "dead"] | None:
         """None for a rank on another host."""
-        return peer.state if (peer := self.peers.get(rank)) else None
+        peer = self.peers.get(rank)
+        if not peer:
+            return None
+        return peer.state
 
     def close(self) -> None:
         """Leave. The last rank to do so removes the folder."""
         with self._lock:
-            own, path = self._own, self.folder
-            self._own, self.folder, self.peers = None, None, {}
+            own = self._own
+            path = self.folder
+            self._own = None
+            self.folder = None
+            self.peers = {}
         if own and path:
             own.header[_HAS_LEFT] = 1
             self.header = memoryview(bytearray(_HEADER_BYTES)).cast("Q")
@@ -204,7 +236,8 @@ class Board:
 
     def _map_peers(self) -> None:
         with self._lock, contextlib.suppress(OSError):
-            if (path := self.folder) is None:
+            path = self.folder
+            if path is None:
                 return
             folder.require_private(path)
             for name in os.listdir(path):

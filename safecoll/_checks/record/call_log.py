@@ -110,7 +110,10 @@ class CallLog(Alarm):
             self._board.close_lane(key)
 
     def _label(self) -> bytes:
-        ranges = self.ranges if len(self.ranges) <= _MAX_RANGES_IN_A_LABEL else []
+        if len(self.ranges) <= _MAX_RANGES_IN_A_LABEL:
+            ranges = self.ranges
+        else:
+            ranges = []
         return json.dumps([self.title[:64], ranges]).encode()
 
     def _write_to(self, lane: Lane) -> None:
@@ -240,7 +243,9 @@ class CallLog(Alarm):
 
     def issued_at(self, number: int) -> Issued | None:
         event = self.event_at(number)
-        return Issued(self.key, event, number) if event else None
+        if not event:
+            return None
+        return Issued(self.key, event, number)
 
     def calls_of_neighbours(self, number: int, event: Event) -> Iterator[tuple[int, Call]]:
         """By group rank. It sets `unread` if one may differ from `event`, and is overwritten."""
@@ -256,7 +261,9 @@ class CallLog(Alarm):
 
     def call_on_the_board(self, rank: int, number: int) -> Call | None:
         lane = self._board.lane_of(rank, self.lane_key)
-        return lane.call_at(self.lane_key + number & TAG_MASK) if lane else None
+        if not lane:
+            return None
+        return lane.call_at(self.lane_key + number & TAG_MASK)
 
     def ranks_behind(self) -> list[int]:
         """Those of this host that have used the group, and made fewer calls than this rank."""

@@ -100,7 +100,9 @@ class Issued(NamedTuple):
 
     def position(self) -> tuple[int, bool]:
         """A stable sort by this puts one group's calls in the order in which they were made."""
-        return (self.after, True) if self.route else (self.number, False)
+        if self.route:
+            return (self.after, True)
+        return (self.number, False)
 
     @property
     def call(self) -> Fingerprint:
@@ -108,7 +110,9 @@ class Issued(NamedTuple):
 
     @property
     def peer(self) -> int | None:
-        return self.route.peer if self.route and self.route.peer != ANY_RANK else None
+        if self.route and self.route.peer != ANY_RANK:
+            return self.route.peer
+        return None
 
 
 class Conflict(NamedTuple):

@@ -98,7 +98,8 @@ class Fingerprint(NamedTuple):
         if self.sends and self.receives and self.numel is None:
             sent, received = (_brief(each, self.row) for each in (self.sends, self.receives))
             words.append(f"sends [{sent}] receives [{received}]")
-            words += [f"rows of {self.row}"] * (self.row > 1)
+            if self.row > 1:
+                words.append(f"rows of {self.row}")
         if self.nccl_is_direct and not self.is_transfer:
             words.append("(nccl=direct)")
         return " ".join(words)
@@ -109,7 +110,9 @@ def difference(ours: Fingerprint, rank: int, theirs: Fingerprint, peer: int) -> 
     if ours.is_transfer:
         return _transfer_difference(ours, theirs)
     if ours.call == "new_group":
-        return "members" if _groups_collide(ours, rank, theirs, peer) else None
+        if _groups_collide(ours, rank, theirs, peer):
+            return "members"
+        return None
     field = _difference(ours, rank, theirs, peer)
     # A compiled graph shows only what it sends, such as a sum in float32 for a mean of float16.
     if field in ("dtype", "op") and (ours.sent_op is None) != (theirs.sent_op is None):
@@ -122,7 +125,9 @@ def _transfer_difference(ours: Fingerprint, theirs: Fingerprint) -> str | None:
     sizes = [each.nbytes for each in (ours, theirs)]
     if ours.dtype != theirs.dtype and "uint8" not in (ours.dtype, theirs.dtype) and any(sizes):
         return "dtype"
-    return None if sizes[0] == sizes[1] else "numel"
+    if sizes[0] == sizes[1]:
+        return None
+    return "numel"
 
 
 def _groups_collide(ours: Fingerprint, rank: int, theirs: Fingerprint, peer: int) -> bool:
@@ -174,7 +179,9 @@ def _difference(ours: Fingerprint, rank: int, theirs: Fingerprint, peer: int) ->
     shapes = [[size for size in each.shape or () if size != 1] for each in (ours, theirs)]
     if ours.numel and not only_moves and min(map(len, shapes)) > 1 and shapes[0] != shapes[1]:
         return "shape"
-    return None if splits_pair_up(ours, rank, theirs, peer) else "sends"
+    if splits_pair_up(ours, rank, theirs, peer):
+        return None
+    return "sends"
 
 
 def _are_known_to_differ(ours: object, theirs: object) -> bool:
@@ -182,14 +189,17 @@ def _are_known_to_differ(ours: object, theirs: object) -> bool:
 
 
 def _bytes_in(call: Fingerprint) -> int | None:
-    return None if call.numel is None else call.nbytes
+    if call.numel is None:
+        return None
+    return call.nbytes
 
 
 def splits_pair_up(ours: Fingerprint, rank: int, theirs: Fingerprint, peer: int) -> bool:
     """True too if either rank's are not known."""
     if not (ours.sends and ours.receives and theirs.sends and theirs.receives):
         return True
-    own, other = ours.itemsize, theirs.itemsize
+    own = ours.itemsize
+    other = theirs.itemsize
     is_expected = ours.sends[peer] * own == theirs.receives[rank] * other
     return is_expected and ours.receives[peer] * own == theirs.sends[rank] * other
 
@@ -275,7 +285,8 @@ def _of_shapes(
     parts = (2,) if dtype.is_complex else ()  # Torch sends the real view.
     shapes = tuple((*shape, *parts) for shape in shapes)
     sizes = [math.prod(shape) for shape in shapes]
-    name, op = _dtype_name(dtype), _comparable(op)
+    name = _dtype_name(dtype)
+    op = _comparable(op)
     if len(set(sizes)) > 1:
         uneven = shortened(",".join(map(str, sizes)))
         return Fingerprint(call, name, root, uneven, numel=sum(sizes), op=op, is_list=is_list)
@@ -308,19 +319,25 @@ def of_all_to_all_single(
     found = _of_splits(input.dtype, counts(input, sent), counts(output, received))
     found = found._replace(row=max(_real_numel(input) // max(len(input), 1), 1))
     # The split sizes of a large group do not fit on the board; an even call has this instead.
-    return found if received or sent else found._replace(numel=_real_numel(input))
+    if received or sent:
+        return found
+    return found._replace(numel=_real_numel(input))
 
 
 def of_new_group(ranks: Sequence[int], backend: str) -> Fingerprint:
     runs: list[list[int]] = []
-    for rank in (ordered := sorted(ranks)):
+    ordered = sorted(ranks)
+    for rank in ordered:
         if runs and (runs[-1][0] == runs[-1][1] or rank - runs[-1][1] == runs[-1][2]):
             runs[-1][1:] = rank, rank - runs[-1][1]
         else:
             runs.append([rank, rank, 1])
-    name, members = shortened(str(ordered)), tuple(number for run in runs for number in run)
+    name = shortened(str(ordered))
+    members = tuple(number for run in runs for number in run)
     found = Fingerprint("new_group", numel=len(ordered), op=backend, name=name)
-    return found._replace(members=members) if len(runs) <= 6 else found
+    if len(runs) <= 6:
+        return found._replace(members=members)
+    return found
 
 
 def balance_of(call: Fingerprint, rank: int) -> int:
@@ -382,7 +399,9 @@ def abridged(encoded: bytes) -> bytes:
         return encoded
     without_splits = decode(encoded)._replace(sends=None, receives=None)
     shorter = encode(without_splits)
-    return shorter if len(shorter) <= _MAX_BYTES else encode(without_splits._replace(shape=None))
+    if len(shorter) <= _MAX_BYTES:
+        return shorter
+    return encode(without_splits._replace(shape=None))
 
 
 @functools.lru_cache(maxsize=256)

@@ -86,7 +86,8 @@ def _prefix() -> str:
 @contextlib.contextmanager
 def exclusively(shm_dir: str) -> Iterator[None]:
     """Keep a sweep from taking a folder that is still being made, but never wait for long."""
-    descriptor, deadline = os.open(shm_dir, os.O_RDONLY), time.monotonic() + 2
+    descriptor = os.open(shm_dir, os.O_RDONLY)
+    deadline = time.monotonic() + 2
     try:
         while time.monotonic() < deadline:
             try:

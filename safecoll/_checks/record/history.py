@@ -15,10 +15,12 @@ from safecoll._faults import site
 from safecoll._faults.site import Place
 
 # The rest of the ring is room for calls that are made while another thread reads it.
-RING, _REMEMBERED = 65536, 32768
+RING = 65536
+_REMEMBERED = 32768
 # New events come in generations of about 1,000, and calls before the last few are forgotten.
 # That bounds the memory of a job whose shapes never repeat.
-_GENERATION_BYTES, _GENERATIONS = 2**18, 6
+_GENERATION_BYTES = 2**18
+_GENERATIONS = 6
 _EVENT_BYTES = 180
 _MAX_ORIGINS = 256
 _MAX_KEYS = 2048
@@ -57,7 +59,10 @@ class History:
         return event
 
     def at(self, number: int, count: int) -> Event | None:
-        return self.ring[number % RING] if self._oldest(count) < number <= count else None
+        if self._oldest(count) < number <= count:
+            event: Event | None = self.ring[number % RING]
+            return event
+        return None
 
     def after(self, number: int, count: int) -> list[Event]:
         """Up to `count`, as far as they are remembered."""
@@ -69,9 +74,13 @@ class History:
         return max(count - _REMEMBERED, self._forgotten)
 
     def _new_event(self, call: Fingerprint, encoded: bytes, origin: Origin) -> Event:
-        brief, slot = fingerprint.abridged(encoded), next(self._slots)
-        digest, size_code = digest_of(brief), 0
-        balance = fingerprint.balance_of(call, self._group_rank) if call.sends else None
+        brief = fingerprint.abridged(encoded)
+        slot = next(self._slots)
+        digest = digest_of(brief)
+        size_code = 0
+        balance = None
+        if call.sends:
+            balance = fingerprint.balance_of(call, self._group_rank)
         if call.is_transfer:
             size_code = zlib.crc32(f"{call.dtype}{call.numel}".encode()) | 1
         return Event(
@@ -104,6 +113,7 @@ class History:
         self._generation_bytes = 0
         self._generation_starts.append(count)
         if len(self._generation_starts) >= _GENERATIONS:
-            before, self._forgotten = self._forgotten, self._generation_starts.popleft()
+            before = self._forgotten
+            self._forgotten = self._generation_starts.popleft()
             for number in range(max(before, count - RING) + 1, self._forgotten + 1):
                 self.ring[number % RING] = None

@@ -21,6 +21,8 @@ from safecoll._torch.tensors import owns_plain_memory, version_of
 
 
 class Look(NamedTuple):
+    """What was read of one reduction's input."""
+
     call_log: CallLog
     number: int
     event: Event
@@ -32,13 +34,12 @@ class Look(NamedTuple):
     gradients: tuple[tuple[list[str], Reading], ...]
 
     def is_finite(self) -> bool | None:
-        if (values := self.extremes.values()) is None:
+        values = self.extremes.values()
+        if values is None:
             return None
-        return (
-            not any(map(math.isnan, values))
-            if self.allows_infinity
-            else all(map(math.isfinite, values))
-        )
+        if self.allows_infinity:
+            return not any(map(math.isnan, values))
+        return all(map(math.isfinite, values))
 
     def parameters(self) -> list[str]:
         pairs = (
@@ -50,6 +51,8 @@ class Look(NamedTuple):
 
 
 class Tracer:
+    """The program's threads add looks, and any thread reads them under its lock."""
+
     def __init__(self) -> None:
         # The first look of each line's run of inputs that are not finite, by the line.
         self.runs: dict[object, Look] = {}
@@ -61,12 +64,14 @@ class Tracer:
         self._lock = threading.RLock()
         self._wrappers: list[weakref.ref[Any]] = []
         self._sites_of_passes: set[object] = set()
-        self._pass, self._gradients = -1, list[tuple[list[str], Reading]]()
+        self._pass = -1
+        self._gradients = list[tuple[list[str], Reading]]()
         self._versions: dict[int, tuple[int, int]] = {}
 
     def look(self, call_log: CallLog, tensors: Sequence[Tensor], op: str | None) -> None:
         """At the input of the call log's latest call."""
-        number, event = call_log.count, call_log.event_at(call_log.count)
+        number = call_log.count
+        event = call_log.event_at(call_log.count)
         real = [_as_real(tensor) for tensor in tensors if _may_hold_a_nan(tensor)]
         is_capturing = call_log.device and call_log.device.is_capturing()
         if event and real and not is_capturing:
@@ -101,21 +106,26 @@ class Tracer:
 
     def note_reported(self) -> None:
         with self._lock:
-            self._covered, self.first = set(self.runs), None
+            self._covered = set(self.runs)
+            self.first = None
 
     def _look_at_gradients(self, event: Event) -> tuple[tuple[list[str], Reading], ...]:
         """DDP holds its lock while it sends a bucket, so it cannot be asked what is in one."""
-        if (current := frames.current_backward_pass()) < 0:
+        current = frames.current_backward_pass()
+        if current < 0:
             return ()
         if current != self._pass:
-            self._pass, self._gradients, self._versions = current, [], {}
+            self._pass = current
+            self._gradients = []
+            self._versions = {}
         if event.site.identity() not in self._sites_of_passes:
             self._sites_of_passes.add(event.site.identity())
             self._wrappers = [*map(weakref.ref, replicas.wrappers_in(replicas.live_modules()))]
         changed: dict[torch.device, dict[str, Tensor]] = {}
         for ddp in filter(None, (wrapper() for wrapper in self._wrappers)):
             for name, parameter in ddp.module.named_parameters():
-                if (gradient := parameter.grad) is not None and _may_hold_a_nan(gradient):
+                gradient = parameter.grad
+                if gradient is not None and _may_hold_a_nan(gradient):
                     state = id(gradient), version_of(gradient)
                     if self._versions.get(id(parameter)) != state:
                         changed.setdefault(gradient.device, {})[name] = gradient.detach()

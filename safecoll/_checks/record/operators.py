@@ -56,7 +56,10 @@ def _one_each(lists: list[list[Tensor]], like: Tensor, size: int, may_be_uneven:
 
 def _splits_fit(tensor: Tensor, splits: list[int], size: int) -> bool:
     rows = tensor.shape[0]
-    fit = (len(splits), sum(splits)) == (size, rows) if splits else not rows % size
+    if splits:
+        fit = (len(splits), sum(splits)) == (size, rows)
+    else:
+        fit = not rows % size
     return fit and tensor.is_contiguous()
 
 

@@ -13,7 +13,8 @@ from safecoll._nccl.marks import MASK
 from safecoll._torch import devices
 from safecoll._torch.devices import Accelerator
 
-_MAX_STREAMS, _REMEMBERED = 256, 4096
+_MAX_STREAMS = 256
+_REMEMBERED = 4096
 
 
 class Position(NamedTuple):
@@ -78,20 +79,23 @@ class Progress:
     """That of all streams. Callers add marks, and the watchdog reads their positions."""
 
     def __init__(self, device: Accelerator) -> None:
-        self._device, self._streams = device, dict[tuple[int, int], _Stream]()
+        self._device = device
+        self._streams = dict[tuple[int, int], _Stream]()
         self._current_device, self._current_stream, _ = devices.raw_cuda_getters()
         self._can_mark = True
 
     def note(self, call: Issued, is_awaited: bool) -> None:
         index = self._current_device()
         where = index, self._current_stream(index)
-        if stream := self._streams.get(where) or self._adopt(where):
+        stream = self._streams.get(where) or self._adopt(where)
+        if stream:
             stream.mark(call, True, is_awaited)
 
     def note_wait(self, call: Issued | None) -> None:
         """Before the current stream is made to wait for an async call. None follows any wait."""
         index = self._current_device()
-        if stream := self._streams.get((index, self._current_stream(index))):
+        stream = self._streams.get((index, self._current_stream(index)))
+        if stream:
             stream.mark(call, False, call is not None)
 
     def positions(self) -> list[Position]:

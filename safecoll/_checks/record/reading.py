@@ -13,6 +13,8 @@ _pinned: collections.deque[Reading] = collections.deque()
 
 
 class Reading:
+    """A tensor's values, which any thread may ask for."""
+
     def __init__(self, tensor: Tensor) -> None:
         self._values: list[Any] | None = None
         self._copies: list[Tensor] = []

@@ -23,6 +23,8 @@ _REMEMBERED = 512
 
 
 class Sample(NamedTuple):
+    """The checksums after one step."""
+
     step: int
     # How many steps so far may have parted the replicas on purpose.
     excused: int
@@ -35,7 +37,10 @@ class Series:
     """The samples of parameters that one optimizer updates and one group replicates."""
 
     def __init__(self, key: str, title: str, members: list[int], names: list[str]) -> None:
-        self.key, self.title, self.members, self.names = key, title, members, names
+        self.key = key
+        self.title = title
+        self.members = members
+        self.names = names
         self.steps = self.excused = 0
         self.samples: collections.deque[Sample] = collections.deque(maxlen=_REMEMBERED)
 
@@ -44,12 +49,16 @@ class Series:
 
 
 class _Part(NamedTuple):
+    """The parameters of one series, and their DDP wrappers, held weakly."""
+
     series: Series
     parameters: list[Callable[[], Any]]
     wrappers: list[weakref.ref[Any]]
 
 
 class Sampler:
+    """The optimizer's thread adds samples, and the watchdog's reads them."""
+
     def __init__(self) -> None:
         self.series: dict[str, Series] = {}
         # By optimizer: what it held when its parts were found, and those.
@@ -61,7 +70,8 @@ class Sampler:
         if accelerator and accelerator.is_in_use() and accelerator.is_capturing():
             return
         held = [len(group["params"]) for group in optimizer.param_groups]
-        if (known := self._parts.get(optimizer)) is None or known[0] != held:
+        known = self._parts.get(optimizer)
+        if known is None or known[0] != held:
             known = self._parts[optimizer] = held, self._find_parts(optimizer)
         for series, parameters, wrappers in known[1]:
             series.steps += 1
@@ -71,7 +81,8 @@ class Sampler:
 
     def _find_parts(self, optimizer: Any) -> list[_Part]:
         own = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-        modules, updated = replicas.live_modules(), set(map(id, own))
+        modules = replicas.live_modules()
+        updated = set(map(id, own))
         # By group: the parameters by name, and the wrappers that hold them.
         found: dict[Any, tuple[dict[str, Tensor], list[Any]]] = {}
         for ddp in replicas.wrappers_in(modules):
@@ -110,8 +121,10 @@ def _unique(name: str, parameter: Tensor, own: list[Tensor]) -> str:
 
 def _names_of(parameters: list[Tensor], modules: list[torch.nn.Module]) -> dict[int, str]:
     """In the outermost module that holds each."""
-    inner = {id(child) for module in modules for child in module.children()} if parameters else ()
-    roots = [module for module in modules if parameters and id(module) not in inner]
+    if not parameters:
+        return {}
+    inner = {id(child) for module in modules for child in module.children()}
+    roots = [module for module in modules if id(module) not in inner]
     named = [(name, id(each)) for root in roots for name, each in root.named_parameters()]
     return {key: name for name, key in sorted(named)}
 

@@ -45,6 +45,8 @@ class Latest(NamedTuple):
 
 
 class Snapshot(NamedTuple):
+    """All that one file says."""
+
     note: Note
     # By the key of the lane.
     lanes: dict[int, Latest]
@@ -89,7 +91,8 @@ def is_running(note: Note) -> bool | None:
 
 
 def of(file: File) -> Snapshot:
-    note, lanes = note_of(file), dict[int, Latest]()
+    note = note_of(file)
+    lanes = dict[int, Latest]()
     for index, key in enumerate(file.lane_keys):
         with contextlib.suppress(ValueError):
             lanes |= {key: _latest(key, file.lane(index))} if key else {}
@@ -100,7 +103,8 @@ def _latest(key: int, lane: Lane) -> Latest:
     members: Ranges
     title, members = json.loads(bytes(lane.label))
     if key >= OF_TRANSFERS:
-        number, word = lane.words[TOTAL], lane.words[LAST_WORD]
+        number = lane.words[TOTAL]
+        word = lane.words[LAST_WORD]
     else:
         words = filter(None, lane.words.tolist())
         number, word = max((((w >> TAG_SHIFT) - key & TAG_MASK, w) for w in words), default=(0, 0))

@@ -16,10 +16,14 @@ from safecoll._torch.operations import Step
 
 # The last words of the lane: the two of an open wildcard, the count of all transfers, and the word
 # of the latest.
-_WILDCARD, TOTAL, LAST_WORD = WORDS - 4, WORDS - 2, WORDS - 1
+_WILDCARD = WORDS - 4
+TOTAL = WORDS - 2
+LAST_WORD = WORDS - 1
 _PAIRS = WORDS // 2 - 2
 _LOW = 2**32 - 1
-_MAX_ROUTES, _MAX_KNOWN, _REMEMBERED = 16384, 4096, 1024
+_MAX_ROUTES = 16384
+_MAX_KNOWN = 4096
+_REMEMBERED = 1024
 _MAX_WILDCARDS = 256
 LONGEST_SWAP = 64
 
@@ -67,8 +71,12 @@ class Transfers:
         board: Board,
         pairs_by_tag: bool,
     ) -> None:
-        self._key, self.lane_key, self._members, self._board = key, lane_key, members, board
-        self._index, self._pairs_by_tag = members.index(board.rank), pairs_by_tag
+        self._key = key
+        self.lane_key = lane_key
+        self._members = members
+        self._board = board
+        self._index = members.index(board.rank)
+        self._pairs_by_tag = pairs_by_tag
         self.total = 0
         self._tracks: dict[Route, _Track] = {}
         # By event and tag: the track, and the second word.
@@ -86,7 +94,8 @@ class Transfers:
         self._lane = lane
         self._entries: list[Event | None] = [None] * ENTRIES
         for track in list(self._tracks.values()):
-            track.lane, track.news = None, -1
+            track.lane = None
+            track.news = -1
 
     def post(
         self,
@@ -110,9 +119,9 @@ class Transfers:
         words[TOTAL] = self.total = self.total + 1
         words[LAST_WORD] = event.code
         if not number:
-            return (
-                self._post_wildcard(event, terms, receipt) if track.route.peer == ANY_RANK else None
-            )
+            if track.route.peer == ANY_RANK:
+                return self._post_wildcard(event, terms, receipt)
+            return None
         at, check = track.place_of(number)
         words[at + 1] = terms
         words[at] = check << 32 | event.code
@@ -125,12 +134,17 @@ class Transfers:
         if not lane:
             return None
         if lane.words[at] >> 32 == check:
-            return None if lane.words[at + 1] == terms else self._read(lane, at, check)
-        return self._wildcard_too_small(track, lane, event) if lane.words[_WILDCARD] else None
+            if lane.words[at + 1] == terms:
+                return None
+            return self._read(lane, at, check)
+        if lane.words[_WILDCARD]:
+            return self._wildcard_too_small(track, lane, event)
+        return None
 
     def post_as_named(self, ended: Ended, after: int, receipt: Receipt | Step) -> Call | None:
         """Count a wildcard as a receive from the rank that sent to it."""
-        event, tag = ended.wildcard.event, ended.wildcard.tag
+        event = ended.wildcard.event
+        tag = ended.wildcard.tag
         self._lane.words[_WILDCARD] = 0
         track = self._track(Route(False, ended.sender, tag))
         return self.post(event, tag, after, receipt, (track, _terms_of(event, tag)))
@@ -150,7 +164,8 @@ class Transfers:
             return
         for number in range(issued.number - 1, max(issued.number - LONGEST_SWAP, 0), -1):
             at, check = track.place_of(number)
-            ours, theirs = self._lane.words, track.lane.words
+            ours = self._lane.words
+            theirs = track.lane.words
             if not ours[at] >> 32 == theirs[at] >> 32 == check:
                 return
             yield _tag_in(ours[at + 1]), _tag_in(theirs[at + 1])
@@ -214,7 +229,8 @@ class Transfers:
         return known
 
     def _track(self, route: Route) -> _Track:
-        if track := self._tracks.get(route):
+        track = self._tracks.get(route)
+        if track:
             return track
         is_send, peer, tag = route
         if len(self._tracks) + len(self._unpaired_tags) >= _MAX_ROUTES:
@@ -232,12 +248,15 @@ class Transfers:
         return _Track(route, True, digest % _PAIRS, digest >> 32)
 
     def _find_peer(self, track: _Track) -> None:
-        board, news = self._board, self._board.header[NEWS]
+        board = self._board
+        news = self._board.header[NEWS]
         board.refresh()
-        track.lane, track.news = board.lane_of(self._members[track.route.peer], self.lane_key), news
+        track.lane = board.lane_of(self._members[track.route.peer], self.lane_key)
+        track.news = news
 
     def _read(self, lane: Lane, at: int, check: int) -> Call | None:
-        word, tag = lane.words[at], _tag_in(lane.words[at + 1])
+        word = lane.words[at]
+        tag = _tag_in(lane.words[at + 1])
         found = lane.call_of(word)
         if not found or word >> 32 != check or lane.words[at] != word:
             return None
@@ -317,7 +336,8 @@ class Transfers:
         self.wildcards.drop(tag)
         self._lane.words[_WILDCARD] = 0
         for peer in range(len(self._members)):
-            if track := self._tracks.pop(Route(False, peer, tag), None):
+            track = self._tracks.pop(Route(False, peer, tag), None)
+            if track:
                 track.is_paired = False
 
 
@@ -327,4 +347,6 @@ def _terms_of(event: Event, tag: int) -> int:
 
 def _tag_in(terms: int) -> int:
     tag = terms >> 32
-    return tag - 2**32 if tag >= 2**31 else tag
+    if tag >= 2**31:
+        return tag - 2**32
+    return tag

@@ -11,6 +11,8 @@ from safecoll._torch import groups
 
 @dataclass(slots=True, eq=False)
 class Wildcard:
+    """A receive from any rank."""
+
     event: Event
     tag: int
     # Set once it is posted.
@@ -18,6 +20,8 @@ class Wildcard:
 
 
 class Ended(NamedTuple):
+    """One whose sender, a group rank, is now known."""
+
     wildcard: Wildcard
     sender: int
 

@@ -42,8 +42,11 @@ class _AfterTorch:
 
 
 class _Loader:
+    """Torch's own loader, followed by the patch."""
+
     def __init__(self, loader: "Any", hook: "Any") -> None:
-        self._loader, self._hook = loader, hook
+        self._loader = loader
+        self._hook = hook
 
     def __getattr__(self, name: str) -> "Any":
         return getattr(self._loader, name)

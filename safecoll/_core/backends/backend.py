@@ -53,7 +53,8 @@ class Backend:
     lowest_tag = -MAX_TAG
 
     def __init__(self, group: Any, device_type: str) -> None:
-        self._group, self.device_type = weakref.ref(group), device_type
+        self._group = weakref.ref(group)
+        self.device_type = device_type
         self.group_id = id(group)
         self.name = groups.backend_name(group, device_type)
         self.accelerator = devices.accelerator(device_type)
@@ -66,7 +67,10 @@ class Backend:
         # Whether its methods may be called without torch's functions.
         self.has_methods = self.is_served and not groups.needs_torch_functions(group)
         # By op, or None for a call without one: the dtypes that it takes as they are.
-        self.native_dtypes = _native_dtypes(self.plan) if self.has_methods else NO_DTYPES
+        if self.has_methods:
+            self.native_dtypes = _native_dtypes(self.plan)
+        else:
+            self.native_dtypes = NO_DTYPES
         self.pending_copies: PendingCopies = {}
 
     def transport(self, group: Any, observer: Observer | None) -> Transport:
@@ -83,7 +87,8 @@ class Backend:
         return found
 
     def abort(self) -> None:
-        if (group := self._group()) is not None:
+        group = self._group()
+        if group is not None:
             groups.abort_backend(group, self.device_type)
 
     # Reductions
@@ -171,13 +176,19 @@ class Backend:
         if stage is None or step.operation is ops.BARRIER:
             return works[0]
         if not self.accelerator:
-            (handle := Handle(works, stage)).copy_back_unattended(self.abort)
+            handle = Handle(works, stage)
+            handle.copy_back_unattended(self.abort)
             return handle
-        where = self.accelerator, stage.tensors[0].device.index
-        kind = QueuedTransfer if step.operation in ops.TRANSFERS else QueuedCollective
-        queued = kind(works, stage, *where)
-        if stage.must_copy_back and (side := self.side_stream(step, stage)) is not None:
-            queued.copy_back_on(side, self.waits_block_the_host)
+        index = stage.tensors[0].device.index
+        queued: QueuedTransfer | QueuedCollective
+        if step.operation in ops.TRANSFERS:
+            queued = QueuedTransfer(works, stage, self.accelerator, index)
+        else:
+            queued = QueuedCollective(works, stage, self.accelerator, index)
+        if stage.must_copy_back:
+            side = self.side_stream(step, stage)
+            if side is not None:
+                queued.copy_back_on(side, self.waits_block_the_host)
         if isinstance(queued, QueuedCollective):
             queued.join(self.pending_copies, self.group_id)
         return queued

@@ -32,10 +32,14 @@ class Gloo(Backend):
 
     def __init__(self, group: Any, device_type: str) -> None:
         super().__init__(group, device_type)
-        if (backend := groups.backend_of(group, device_type)) is not group:
+        backend = groups.backend_of(group, device_type)
+        if backend is not group:
             weakref.finalize(group, outlast_callbacks_of, self.abort, backend).atexit = False
         # It writes to a device with `copy_`, so it needs a stage's untracked aliases.
-        self.native_dtypes = NO_DTYPES if self.accelerator else self.native_dtypes
+        if self.accelerator:
+            self.native_dtypes = NO_DTYPES
+        else:
+            self.native_dtypes = self.native_dtypes
 
     @override
     @classmethod
@@ -44,7 +48,9 @@ class Gloo(Backend):
         if op == "PREMUL_SUM":
             raise ValueError(f"{call}: Gloo has no op PREMUL_SUM. Multiply first, then use SUM.")
         is_native = op == "AVG" and groups.GLOO_AVERAGES and plan.dtype.is_floating_point
-        return Reduction("AVG", plan.dtype) if is_native else plan
+        if is_native:
+            return Reduction("AVG", plan.dtype)
+        return plan
 
     @override
     def scatters_natively(self, async_op: bool) -> bool:
@@ -122,12 +128,14 @@ class Gloo(Backend):
             )
         if stage is None or step.operation is ops.BARRIER:
             # A mismatch ends its `wait()`, with an error that needs explaining.
-            return CheckedWork(works) if is_observed else works[0]
-        handle = (
-            DeviceHandle(works, stage, self.accelerator, stage.tensors[0].device.index)
-            if self.accelerator
-            else Handle(works, stage)
-        )
+            if is_observed:
+                return CheckedWork(works)
+            return works[0]
+        handle: Handle
+        if self.accelerator:
+            handle = DeviceHandle(works, stage, self.accelerator, stage.tensors[0].device.index)
+        else:
+            handle = Handle(works, stage)
         handle.copy_back_unattended(self.abort)
         return handle
 

@@ -31,7 +31,9 @@ def of_each(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
             return found
         digests.update(zip(indices, found, strict=True))
     ordered = [digests[index] for index in range(len(tensors))]
-    return torch.stack(ordered) if ordered else torch.zeros(0, dtype=torch.int64, device=device)
+    if ordered:
+        return torch.stack(ordered)
+    return torch.zeros(0, dtype=torch.int64, device=device)
 
 
 def combined(digests: Tensor) -> Tensor:
@@ -43,7 +45,8 @@ def pieces_of(tensor: Tensor) -> Iterator[Tensor]:
     length = _PIECE_BYTES // 2 // tensor.element_size()
     room = torch.empty(min(length, tensor.numel()), dtype=tensor.dtype, device=tensor.device)
     for start in range(0, tensor.numel(), length):
-        _copy_range(piece := room[: tensor.numel() - start], tensor, start)
+        piece = room[: tensor.numel() - start]
+        _copy_range(piece, tensor, start)
         yield piece
 
 
@@ -55,8 +58,10 @@ def _copy_range(target: Tensor, source: Tensor, start: int) -> None:
     first, skipped = divmod(start, row)
     if skipped:
         _copy_range(target[: row - skipped], source[first], skipped)
-        target, first = target[row - skipped :], first + 1
-    if whole := len(target) // row:
+        target = target[row - skipped :]
+        first = first + 1
+    whole = len(target) // row
+    if whole:
         rows = source[first : first + whole]
         # The CPU transposes several times faster from a dense copy.
         is_transposed = source.is_cpu and source.stride(0) < source.stride(-1)
@@ -70,28 +75,38 @@ def _digests(tensors: Iterator[Tensor]) -> Iterator[Tensor]:
     batch: list[list[Tensor]] = []
     words = 0
     for tensor in tensors:
-        batch.append(sums := _sums(tensor))
-        if (words := words + sum(map(len, sums))) >= _BATCH_WORDS:
+        sums = _sums(tensor)
+        batch.append(sums)
+        words = words + sum(map(len, sums))
+        if words >= _BATCH_WORDS:
             yield _hashed(batch)
-            batch, words = [], 0
+            batch = []
+            words = 0
     if batch:
         yield _hashed(batch)
 
 
 def _sums(tensor: Tensor) -> list[Tensor]:
     """Those of the columns, those of the rows, and the words of a last short row."""
-    rows, columns, rest = (
-        [],
-        None,
-        tensor.new_zeros(1, dtype=torch.int64) if not tensor.numel() else None,
-    )
+    rows = []
+    columns = None
+    rest = None
+    if not tensor.numel():
+        rest = tensor.new_zeros(1, dtype=torch.int64)
     for words, is_reused in _words(tensor):
-        if whole := len(words) // _ROW:
+        whole = len(words) // _ROW
+        if whole:
             block = words[: whole * _ROW].view(whole, _ROW)
             rows.append(block.sum(1))
-            columns = block.sum(0) if columns is None else columns.add_(block.sum(0))
+            if columns is None:
+                columns = block.sum(0)
+            else:
+                columns = columns.add_(block.sum(0))
         if len(words) % _ROW:
-            rest = words[whole * _ROW :].clone() if is_reused else words[whole * _ROW :]
+            if is_reused:
+                rest = words[whole * _ROW :].clone()
+            else:
+                rest = words[whole * _ROW :]
     return [part for part in (columns, *rows, rest) if part is not None]
 
 

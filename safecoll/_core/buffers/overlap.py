@@ -28,7 +28,8 @@ class Region(NamedTuple):
 
 def region_of(tensor: Tensor) -> Region | None:
     """None if the tensor has no bytes that we can address."""
-    if (start := address_of(tensor)) is None or not tensor.numel():
+    start = address_of(tensor)
+    if start is None or not tensor.numel():
         return None
     width = tensor.element_size()
     sizes = zip(tensor.stride(), tensor.shape, strict=True)

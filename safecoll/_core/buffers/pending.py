@@ -76,7 +76,8 @@ def may_wait_for_a_peer(meeting: int | None) -> bool:
 def _drop_finished(most: int) -> None:
     for _ in range(min(most, len(_transfers))):
         with contextlib.suppress(IndexError):
-            if not (transfer := _transfers.popleft()).has_ended():
+            transfer = _transfers.popleft()
+            if not transfer.has_ended():
                 _transfers.append(transfer)
 
 

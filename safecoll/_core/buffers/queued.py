@@ -39,8 +39,10 @@ _tickets = itertools.count()
 
 def finish_copies(copies: PendingCopies, before: float = math.inf) -> None:
     for ticket in list(copies):
-        if ticket < before and (copy := copies.pop(ticket, None)):
-            copy.finish()
+        if ticket < before:
+            copy = copies.pop(ticket, None)
+            if copy:
+                copy.finish()
 
 
 def finish_copies_to(copies: PendingCopies, tensors: Sequence[Tensor]) -> None:
@@ -71,7 +73,8 @@ class QueuedWork(CheckedWork, _Tracked):
 
     def __init__(self, works: Sequence[Any], accelerator: Accelerator, group_id: int) -> None:
         super().__init__(works)
-        self._accelerator, self._index = accelerator, None
+        self._accelerator = accelerator
+        self._index = None
         self._noted = pending.note_collective(accelerator, group_id, works[0].is_completed)
 
     @override
@@ -108,14 +111,22 @@ class _QueuedHandle(DeviceHandle):
 
 
 class QueuedCollective(_QueuedHandle, _Tracked):
+    """An async collective that has a stage."""
+
     _ticket = -1
     _others: PendingCopies | None = None
 
     def join(self, others: PendingCopies, group_id: int) -> None:
         """NCCL runs a group's collectives in order, so programs wait on the last handle alone."""
-        accelerator, index, copied = self._accelerator, self._index, self._copied
-        self._ticket, self._others = next(_tickets), others
-        is_done = self._works[-1].is_completed if copied is None else copied.query
+        accelerator = self._accelerator
+        index = self._index
+        copied = self._copied
+        self._ticket = next(_tickets)
+        self._others = others
+        if copied is None:
+            is_done = self._works[-1].is_completed
+        else:
+            is_done = copied.query
         self._noted = pending.note_collective(accelerator, group_id, is_done)
         for ticket, copy in [] if accelerator.is_capturing() else list(others.items())[:2]:
             if copy.has_ended():
@@ -131,7 +142,9 @@ class QueuedCollective(_QueuedHandle, _Tracked):
                 Handle.wait(handle)
 
         def has_ended() -> bool:
-            return reference() is None if copied is None else bool(copied.query())
+            if copied is None:
+                return reference() is None
+            return bool(copied.query())
 
         others[self._ticket] = PendingCopy(
             finish, has_ended, [*map(region_of, self._stage.results)]

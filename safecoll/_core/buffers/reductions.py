@@ -11,7 +11,7 @@ from safecoll._torch import ReduceOp
 
 OpName: TypeAlias = Literal["sum", "mean", "avg", "product", "min", "max", "band", "bor", "bxor"]
 _Capitals: TypeAlias = Literal["SUM", "MEAN", "AVG", "PRODUCT", "MIN", "MAX", "BAND", "BOR", "BXOR"]
-Op: TypeAlias = "ReduceOp | ReduceOp.RedOpType | OpName | _Capitals"
+Op: TypeAlias = ReduceOp | ReduceOp.RedOpType | OpName | _Capitals
 
 BITWISE = ("BAND", "BOR", "BXOR")
 OP_NAMES = ("SUM", "AVG", "PRODUCT", "MIN", "MAX", *BITWISE)
@@ -45,7 +45,8 @@ def known_op_name(op: Any) -> str:
     """The name, in capitals, of any spelling of a reduce op; empty for anything else."""
     if op is SUM:
         return "SUM"
-    if name := _NAME_BY_ID.get(id(op)):
+    name = _NAME_BY_ID.get(id(op))
+    if name:
         return name
     if isinstance(op, str):
         return _NAME_BY_WORD.get(op.strip().lower(), "")
@@ -57,14 +58,17 @@ def known_op_name(op: Any) -> str:
 
 
 def op_name(call: str, op: Any) -> str:
-    if name := known_op_name(op):
+    name = known_op_name(op)
+    if name:
         return name
     error = ValueError if isinstance(op, str) else TypeError
     raise error(f"{call}: op is {op!r}. Pass a ReduceOp or one of {', '.join(_NAME_BY_WORD)}.")
 
 
 def real_dtype(dtype: torch.dtype) -> torch.dtype:
-    return dtype.to_real() if dtype.is_complex else dtype
+    if dtype.is_complex:
+        return dtype.to_real()
+    return dtype
 
 
 def is_integer(dtype: torch.dtype) -> bool:
@@ -77,16 +81,21 @@ def wire_dtype(dtype: torch.dtype) -> torch.dtype:
 
 
 def require_defined(call: str, op: str, dtype: torch.dtype) -> None:
-    if reason := _why_undefined(op, dtype):
+    reason = _why_undefined(op, dtype)
+    if reason:
         family = call.removesuffix("_coalesced")  # Torch's wording, which programs match on.
         raise DtypeError(f"{family} does not support op {op} on {dtype} tensors: {reason}.")
 
 
 def _why_undefined(op: str, dtype: torch.dtype) -> str | None:
     if dtype.is_complex:
-        return None if op in ("SUM", "AVG", "PREMUL_SUM") else "use SUM or AVG, or real tensors"
+        if op in ("SUM", "AVG", "PREMUL_SUM"):
+            return None
+        return "use SUM or AVG, or real tensors"
     if _WIDER.get(dtype, dtype) in _FLOATS:
-        return "bitwise ops need an integer or bool dtype" if op in BITWISE else None
+        if op in BITWISE:
+            return "bitwise ops need an integer or bool dtype"
+        return None
     if dtype is not torch.bool and not is_integer(dtype):
         return "convert them to a dtype that has arithmetic"
     if op == "PREMUL_SUM" or (op == "AVG" and dtype is torch.bool):

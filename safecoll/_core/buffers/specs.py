@@ -91,7 +91,8 @@ def is_safe_list(tensors: Any, length: int, like: Tensor, spec: TensorSpec, own:
         if other.is_tracked or not is_alike:
             return False
         starts.append(tensor.data_ptr())
-    if (start := like.data_ptr()) != starts[own]:
+    start = like.data_ptr()
+    if start != starts[own]:
         starts.append(start)
     starts.sort()
     end = 0
@@ -109,10 +110,14 @@ def safe_whole(
 
     `part` has the safe `spec`, and must lie outside `whole` or be exactly its chunk at index `own`.
     """
-    if not _joins(found := spec_of(whole), spec, parts):
+    found = spec_of(whole)
+    if not _joins(found, spec, parts):
         return None
-    size, offset = spec.nbytes, part.data_ptr() - whole.data_ptr()
-    return found if offset == size * own or not -size < offset < size * parts else None
+    size = spec.nbytes
+    offset = part.data_ptr() - whole.data_ptr()
+    if offset == size * own or not -size < offset < size * parts:
+        return found
+    return None
 
 
 def is_safe_pair(other: Any, tensor: Tensor, spec: TensorSpec) -> bool:

@@ -55,7 +55,8 @@ class Stage:
     def updated_view(self, tensor: Tensor) -> Tensor:
         """As `updated`, in a call that is waited for, for a tensor with a `spec_of_copy`."""
         self._log_copy(tensor, "tensor")
-        buffer = (target := tensor.data).contiguous()
+        target = tensor.data
+        buffer = target.contiguous()
         self._write_backs.append(partial(target.copy_, buffer))
         return buffer
 
@@ -131,7 +132,8 @@ class Stage:
     def note_first_bytes(self, buffer: Tensor, is_plain: bool = False) -> None:
         """Remember how a receive's buffer begins, for `has_changed` to tell when data comes."""
         if buffer.is_cpu and (is_plain or owns_plain_memory(buffer)):
-            address, size = buffer.data_ptr(), buffer.nbytes
+            address = buffer.data_ptr()
+            size = buffer.nbytes
             self._first_bytes = address, ctypes.string_at(address, 64 if size > 64 else size)
 
     def has_changed(self) -> bool:
@@ -204,14 +206,19 @@ class Stage:
 
     def _alias(self, tensor: Tensor) -> Tensor:
         self.tensors.append(tensor)
-        return _writable(tensor) if is_tracked(tensor) else tensor
+        if is_tracked(tensor):
+            return _writable(tensor)
+        return tensor
 
     def _temporary(self, like: Tensor, name: str) -> Tensor:
         self._log_copy(like, name)
         dtype = self._dtype if self._widens(like) else None
         if dtype and like.is_complex():
             dtype = dtype.to_complex()
-        order = torch.contiguous_format if like.layout is torch.strided else torch.preserve_format
+        if like.layout is torch.strided:
+            order = torch.contiguous_format
+        else:
+            order = torch.preserve_format
         # An inference tensor could not be written from the backend's own thread.
         with torch.inference_mode(False):
             buffer = torch.empty_like(like, dtype=dtype, memory_format=order)
@@ -256,15 +263,19 @@ NOTHING_STAGED = Stage(StagePlan(""))
 class Unstaged(Stage):
     """What a handle needs to know of a safe tensor, which is never copied."""
 
-    _write_backs, _undone = NOTHING_STAGED._write_backs, NOTHING_STAGED._undone
+    _write_backs = NOTHING_STAGED._write_backs
+    _undone = NOTHING_STAGED._undone
 
     def __init__(self, tensor: Tensor, is_written: bool) -> None:
-        self.tensors, self.results = [tensor], [tensor] if is_written else []
+        self.tensors = [tensor]
+        self.results = [tensor] if is_written else []
 
 
 def shaped(buffer: Tensor, shape: Sequence[int]) -> Tensor:
     """Backends compare shapes where only sizes matter."""
-    return buffer if buffer.shape == shape else buffer.view(shape)
+    if buffer.shape == shape:
+        return buffer
+    return buffer.view(shape)
 
 
 def _copy(target: Tensor, source: Tensor) -> Tensor:
@@ -278,7 +289,9 @@ def _copy(target: Tensor, source: Tensor) -> Tensor:
 def _writable(tensor: Tensor) -> Tensor:
     if tensor.layout is not torch.strided:  # A sparse alias would not see new indices.
         return tensor
-    return untracked_alias(tensor) if owns_plain_memory(tensor) else tensor.detach()
+    if owns_plain_memory(tensor):
+        return untracked_alias(tensor)
+    return tensor.detach()
 
 
 def _is_chunk(tensor: Tensor, buffer: Tensor, index: int) -> bool:

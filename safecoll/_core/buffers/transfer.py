@@ -38,6 +38,8 @@ _STARVED_SECONDS = 0.5
 
 
 class _Message:
+    """One send or receive. Its caller's thread or a background one waits for it, never both."""
+
     # Empty until it has ended, and then None or its error.
     ending: tuple[BaseException | None, ...] = ()
     _outcome: concurrent.futures.Future[None] | None = None
@@ -50,7 +52,10 @@ class _Message:
 
     def __init__(self, work: Any, stage: Stage, is_send: bool, route: object) -> None:
         """Messages with one `route` end in order."""
-        self.work, self.stage, self.is_send, self.route = work, stage, is_send, route
+        self.work = work
+        self.stage = stage
+        self.is_send = is_send
+        self.route = route
 
     @property
     def outcome(self) -> concurrent.futures.Future[None]:
@@ -89,10 +94,12 @@ class _Message:
             raise RuntimeError(f"Timed out waiting {waited}ms for {operation} operation")
 
     def _tell(self) -> None:
-        if self.ending and (outcome := self._outcome) and not outcome.done():
-            with contextlib.suppress(concurrent.futures.InvalidStateError):
-                error = self.ending[0]
-                outcome.set_exception(error) if error else outcome.set_result(None)
+        if self.ending:
+            outcome = self._outcome
+            if outcome and not outcome.done():
+                with contextlib.suppress(concurrent.futures.InvalidStateError):
+                    error = self.ending[0]
+                    outcome.set_exception(error) if error else outcome.set_result(None)
 
 
 class _Background:
@@ -210,11 +217,14 @@ def has_pending_futures() -> bool:
 
 
 class Transfer(Handle):
+    """What `isend` and `irecv` return on Gloo."""
+
     def __init__(
         self, works: Sequence[Any], stage: Stage, is_send: bool, route: object, timeout: timedelta
     ) -> None:
         super().__init__(works, stage)
-        self._message, self._group_timeout = _Message(works[0], stage, is_send, route), timeout
+        self._message = _Message(works[0], stage, is_send, route)
+        self._group_timeout = timeout
 
     @override
     def wait(self, timeout: timedelta = NO_TIMEOUT) -> bool:
@@ -225,7 +235,8 @@ class Transfer(Handle):
             message.complete()
         if not message.ending:
             message.wait_for_its_thread(timeout or self._group_timeout)
-        if error := message.ending[0]:
+        error = message.ending[0]
+        if error:
             self._explain(error)
             raise error
         if self.observer and not message.is_send:
@@ -250,7 +261,8 @@ class Transfer(Handle):
         results = self._stage.results
 
         def relay(outcome: concurrent.futures.Future[None]) -> None:
-            if isinstance(error := outcome.exception(), Exception):
+            error = outcome.exception()
+            if isinstance(error, Exception):
                 future.set_exception(error)  # type: ignore[arg-type, unused-ignore]
             else:
                 future.set_result(results)

@@ -36,7 +36,8 @@ class Handle(Work):
 
     def __init__(self, works: Sequence[Any], stage: Stage = NOTHING_STAGED) -> None:
         super().__init__()
-        self._works, self._stage = works, stage
+        self._works = works
+        self._stage = stage
 
     @override
     def wait(self, timeout: timedelta = NO_TIMEOUT) -> bool:
@@ -79,7 +80,8 @@ class Handle(Work):
         if self._stage.must_copy_back:
             # A backend without futures leaves it to wait().
             with contextlib.suppress(RuntimeError):
-                future, key = self.get_future(), object()
+                future = self.get_future()
+                key = object()
                 pending.note_callback(key, abort)
                 future.add_done_callback(functools.partial(pending.forget_callback, key))
 
@@ -113,7 +115,10 @@ def when_done(futures: list[Any], copy_back: Callable[[], object], results: list
         copy_back()
         return results  # A future on a device orders streams only for the tensors in its value.
 
-    done = futures[0] if len(futures) == 1 else torch.futures.collect_all(futures)
+    if len(futures) == 1:
+        done = futures[0]
+    else:
+        done = torch.futures.collect_all(futures)
     chained: Future = done.then(finish)
     return chained
 
@@ -155,7 +160,8 @@ class DeviceHandle(Handle):
     def __init__(
         self, works: Sequence[Any], stage: Stage, accelerator: Accelerator, index: int | None
     ) -> None:
-        self._accelerator, self._index = accelerator, index
+        self._accelerator = accelerator
+        self._index = index
         self._origin = accelerator.stream(index)
         self._copied: Any = None
         self._lock = threading.RLock()

@@ -14,11 +14,7 @@ from safecoll._core.collectives.overrides import overridden
 from safecoll._core.communicator import Communicator, for_safe
 from safecoll._core.observer import Description
 from safecoll._torch.compiler import is_compiling
-from safecoll._torch.operations import (
-    ALL_TO_ALL,
-    ALL_TO_ALL_FLAT,
-    Step,
-)
+from safecoll._torch.operations import ALL_TO_ALL, ALL_TO_ALL_FLAT, Step
 
 
 def all_to_all_single(
@@ -57,7 +53,8 @@ def all_to_all_single(
             step = Step(ALL_TO_ALL_FLAT, (output, input, *given))
             return fast.send(step, _described(output, input, *given), async_op)
 
-    if answer := overridden("all_to_all_single", locals()):
+    answer = overridden("all_to_all_single", locals())
+    if answer:
         return answer.value
     with Call("all_to_all_single", group, async_op, kwargs) as call:
         call.tensor("input", input)
@@ -77,9 +74,11 @@ def _described(
     )
 
 
-def _both_splits(call: Call, output: Tensor, input: Tensor, *given: Any) -> list[list[int]]:
-    received, kept = _splits(call, "output", output, given[0])
-    sent, sent_to_self = _splits(call, "input", input, given[1])
+def _both_splits(
+    call: Call, output: Tensor, input: Tensor, output_splits: Any, input_splits: Any
+) -> list[list[int]]:
+    received, kept = _splits(call, "output", output, output_splits)
+    sent, sent_to_self = _splits(call, "input", input, input_splits)
     if kept != sent_to_self:
         call.refuse(
             f"this rank's own part is {sent_to_self} bytes of input, but {kept} bytes of "
@@ -92,15 +91,20 @@ def _own_rows(fast: Communicator, tensor: Tensor, splits: Any) -> int | None:
     """The rows in this rank's own part; None if the split sizes need a closer look."""
     rows = tensor.shape[0]
     if splits is None:
-        return None if rows % fast.size else rows // fast.size
+        if rows % fast.size:
+            return None
+        return rows // fast.size
     if type(splits) is not list or len(splits) != fast.size or set(map(type, splits)) != {int}:
         return None
-    return splits[fast.rank] if min(splits) >= 0 and sum(splits) == rows else None
+    if min(splits) >= 0 and sum(splits) == rows:
+        return int(splits[fast.rank])
+    return None
 
 
 def _splits(call: Call, name: str, tensor: Tensor, given: Any) -> tuple[list[int], int]:
     """The checked split sizes, and the bytes in this rank's own part."""
-    argument, size = f"{name}_split_sizes", call.size
+    argument = f"{name}_split_sizes"
+    size = call.size
     if not tensor.dim():
         call.refuse(f"{name} has no dimension to split. Pass {name}.view(1).")
     rows = tensor.shape[0]
@@ -144,7 +148,8 @@ def all_to_all(
     if is_compiling():
         args = output_tensor_list, input_tensor_list, group, async_op
         return traced(all_to_all, "output_tensor_list", args, kwargs)
-    if answer := overridden("all_to_all", locals()):
+    answer = overridden("all_to_all", locals())
+    if answer:
         return answer.value
     with Call("all_to_all", group, async_op, kwargs) as call:
         lists = {"input_tensor_list": input_tensor_list, "output_tensor_list": output_tensor_list}

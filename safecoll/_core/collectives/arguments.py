@@ -35,7 +35,9 @@ def entries(name: str, tensors: Sequence[Tensor]) -> dict[str, Tensor]:
 
 
 def _kind(value: object) -> str:
-    return "None" if value is None else f"of type {type(value).__name__}"
+    if value is None:
+        return "None"
+    return f"of type {type(value).__name__}"
 
 
 def byte_size(tensor: Tensor) -> int:
@@ -48,7 +50,8 @@ class Arguments:
     communicator: Communicator
 
     def __init__(self, name: str, group: Any, keywords: Mapping[str, Any]) -> None:
-        self.name, self._keywords = name, keywords
+        self.name = name
+        self._keywords = keywords
         self.group = resolve_group(name, group)
         self._lead: tuple[str, Tensor] | None = None
         self._tensors: list[Tensor] = []
@@ -136,7 +139,8 @@ class Arguments:
         """The group rank given as `name` (a global rank) or as `group_<name>`."""
         if (global_rank is None) == (group_rank is None):
             self.refuse(f"pass exactly one of {name} and group_{name}.")
-        size, ranks = self.size, self.communicator.group_ranks
+        size = self.size
+        ranks = self.communicator.group_ranks
         if group_rank is not None:
             rank = self.integer(f"group_{name}", group_rank)
             if not 0 <= rank < size:
@@ -165,7 +169,8 @@ class Arguments:
 
     def separate_regions(self, destinations: Mapping[str, Tensor]) -> list[Region | None]:
         regions = self.regions(destinations)
-        if pair := overlapping_pair(regions):
+        pair = overlapping_pair(regions)
+        if pair:
             first, second = (list(destinations)[index] for index in pair)
             self.refuse(
                 f"{first} and {second} share memory, so one result would overwrite the other. "
@@ -176,7 +181,9 @@ class Arguments:
     def _choose_communicator(self, name: str, tensor: Tensor) -> None:
         check_keywords(self.name, self._keywords)
         self.communicator = found = communicator_of(self.group, tensor.device.type)
-        self.backend, self.rank, self.size = found.backend, found.rank, found.size
+        self.backend = found.backend
+        self.rank = found.rank
+        self.size = found.size
         if not self.backend.is_served and address_of(tensor) is not None:
             served = " or ".join(groups.device_types(self.group))
             self.refuse(

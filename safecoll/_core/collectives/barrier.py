@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from datetime import timedelta
 from typing import Any, NamedTuple
@@ -29,6 +28,7 @@ from safecoll._core.communicator import (
 )
 from safecoll._core.observer import Description
 from safecoll._core.settings import settings
+from safecoll._faults.alarm import Alarm
 from safecoll._torch import devices, groups
 from safecoll._torch.compiler import is_compiling
 from safecoll._torch.devices import Accelerator
@@ -177,7 +177,9 @@ class _Waits(Stage):
 
 def _accelerator_in_use() -> Accelerator | None:
     accelerator = devices.default_accelerator()
-    return accelerator if accelerator and accelerator.is_in_use() else None
+    if accelerator and accelerator.is_in_use():
+        return accelerator
+    return None
 
 
 def _step(
@@ -237,8 +239,10 @@ def _place(backend: Backend, accelerator: Accelerator | None, group: Any, given:
 def _communicator_for(group: Any, device_ids: Indices) -> Communicator:
     """That of the backend which torch's barrier would use, so a plain rank can meet this one."""
     usual = devices.default_accelerator()
-    if usual and (found := communicator_of(group, usual.type)).backend.is_alone:
-        return found
+    if usual:
+        found = communicator_of(group, usual.type)
+        if found.backend.is_alone:
+            return found
     served = groups.device_types(group)
     others = [device_type for device_type in served if device_type != "cpu"]
     if not others:
@@ -249,7 +253,9 @@ def _communicator_for(group: Any, device_ids: Indices) -> Communicator:
     on_cpu = communicator_of(group, "cpu")
     names_a_device = device_ids or getattr(group, "bound_device_id", None) is not None
     follows = groups.BARRIER_FOLLOWS_DEVICE and on_device.backend.name != on_cpu.backend.name
-    return on_device if follows and names_a_device else on_cpu
+    if follows and names_a_device:
+        return on_device
+    return on_cpu
 
 
 class _DeviceBarrier(Handle):
@@ -260,14 +266,13 @@ class _DeviceBarrier(Handle):
     ) -> None:
         super().__init__([work] if work else [])
         self.observer = communicator.observer
-        self._alarm = communicator.alarm
+        self._alarm = communicator.alarm or Alarm(bool, None)
         self._accelerator = accelerator
         self._index = index
 
     @override
     def wait(self, timeout: timedelta = NO_TIMEOUT) -> bool:
-        attended = self._alarm.attended() if self._alarm else contextlib.nullcontext()
-        with attended, self._accelerator.using(self._index):
+        with self._alarm.attended(), self._accelerator.using(self._index):
             is_done = super().wait(timeout)
             self._accelerator.finish_stream(self._index)
         return is_done

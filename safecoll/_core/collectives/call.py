@@ -51,7 +51,9 @@ def traced(
 
 def as_future(returned: Any) -> Any:
     """Torch's `_coalesced` calls hand out the future of their work, not the work."""
-    return returned.get_future() if isinstance(returned, Handle) else returned
+    if isinstance(returned, Handle):
+        return returned.get_future()
+    return returned
 
 
 class Call(Arguments):
@@ -89,7 +91,8 @@ class Call(Arguments):
             plan = plan._replace(op="SUM", divides=True)
         if name == "PREMUL_SUM" and not issubclass(type(op), ReduceOp):
             self.refuse("op PREMUL_SUM needs a factor. Pass the ReduceOp that carries one.")
-        self._plan, self.op = plan, op if name == "PREMUL_SUM" else plan.op
+        self._plan = plan
+        self.op = op if name == "PREMUL_SUM" else plan.op
 
     def writes(self, destinations: Mapping[str, Tensor]) -> Stage:
         """Check the tensors that the call writes to, and open its stage."""

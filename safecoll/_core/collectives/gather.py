@@ -15,13 +15,7 @@ from safecoll._core.collectives.overrides import overridden
 from safecoll._core.communicator import for_safe
 from safecoll._core.observer import Description
 from safecoll._torch.compiler import is_compiling, run_uncompiled_after_graph_break
-from safecoll._torch.operations import (
-    ALL_GATHER,
-    ALL_GATHER_FLAT,
-    ALL_GATHER_MANY,
-    GATHER,
-    Step,
-)
+from safecoll._torch.operations import ALL_GATHER, ALL_GATHER_FLAT, ALL_GATHER_MANY, GATHER, Step
 
 
 def all_gather(
@@ -53,7 +47,8 @@ def all_gather(
     if fast and not kwargs and is_safe_list(tensor_list, fast.size, tensor, spec, fast.rank):
         return fast.send(Step(ALL_GATHER, ([tensor_list], [tensor])), spec, async_op)
 
-    if answer := overridden("all_gather", locals()):
+    answer = overridden("all_gather", locals())
+    if answer:
         return answer.value
     with Call("all_gather", group, async_op, kwargs) as call:
         call.tensor("tensor", tensor)
@@ -146,7 +141,8 @@ def _all_gather_flat(
         whole = safe_whole(output_tensor, input_tensor, spec, fast.size, fast.rank)
         if whole and not whole.is_tracked:
             return fast.send(Step(ALL_GATHER_FLAT, (output_tensor, input_tensor)), spec, async_op)
-    if answer := overridden(name, locals()):
+    answer = overridden(name, locals())
+    if answer:
         return answer.value
     with Call(name, group, async_op, kwargs) as call:
         call.tensor("input_tensor", input_tensor)
@@ -190,7 +186,8 @@ def all_gather_coalesced(
     if is_compiling():
         args = output_tensor_lists, input_tensor_list, group, async_op
         return traced(all_gather_coalesced, "output_tensor_lists", args, kwargs)
-    if answer := overridden("all_gather_coalesced", locals()):
+    answer = overridden("all_gather_coalesced", locals())
+    if answer:
         return answer.value
     with Call("all_gather_coalesced", group, async_op, kwargs) as call:
         call.tensors("input_tensor_list", input_tensor_list)
@@ -210,7 +207,8 @@ def _rows(call: Call, lists: Any, inputs: Mapping[str, Tensor]) -> list[dict[str
     call.one_per_rank("output_tensor_lists", lists)
     rows = []
     for rank, outputs in enumerate(lists):
-        call.tensors(row := f"output_tensor_lists[{rank}]", outputs)
+        row = f"output_tensor_lists[{rank}]"
+        call.tensors(row, outputs)
         if len(outputs) != len(inputs):
             call.refuse(f"{row} has {len(outputs)} entries. Pass one per input: {len(inputs)}.")
         rows.append(entries(row, outputs))
@@ -260,7 +258,8 @@ def gather(
         elif is_safe_list(gather_list, fast.size, tensor, spec, root) and not spec.requires_grad:
             return fast.send(Step(GATHER, ([gather_list], [tensor]), None, root), spec, async_op)
 
-    if answer := overridden("gather", locals()):
+    answer = overridden("gather", locals())
+    if answer:
         return answer.value
     with Call("gather", group, async_op, kwargs) as call:
         call.tensor("tensor", tensor)
@@ -301,12 +300,15 @@ def gather_single(
     if is_compiling():
         args = tensor, gather_tensor, dst, group, async_op, group_dst
         return traced(gather_single, "gather_tensor", args, kwargs)
-    if answer := overridden("gather_single", locals()):
+    answer = overridden("gather_single", locals())
+    if answer:
         return answer.value
     with Call("gather_single", group, async_op, kwargs) as call:
         call.tensor("tensor", tensor)
-        if (root := call.peer("dst", dst, group_dst)) != call.rank:
-            whole, source = None, call.writes({}).read(tensor, "tensor").view(-1)
+        root = call.peer("dst", dst, group_dst)
+        if root != call.rank:
+            whole = None
+            source = call.writes({}).read(tensor, "tensor").view(-1)
         elif gather_tensor is None:
             call.refuse("gather_tensor must be specified on the destination rank.")
         else:

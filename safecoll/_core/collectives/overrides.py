@@ -16,6 +16,8 @@ from safecoll._torch.tensors import owns_plain_memory
 
 
 class Answer(NamedTuple):
+    """What the call is to return, which may be None."""
+
     value: Any
 
 
@@ -32,7 +34,9 @@ def overridden(call: str, arguments: Mapping[str, Any]) -> Answer | None:
     """`arguments` are the `locals()` of the call, under the names of torch's parameters."""
     if is_non_member(call, arguments["group"]):
         return Answer(-1 if call == "recv" else None)
-    return _offer_to_handlers(operations.current_name(call), arguments) if patched else None
+    if not patched:
+        return None
+    return _offer_to_handlers(operations.current_name(call), arguments)
 
 
 def _offer_to_handlers(call: str, arguments: Mapping[str, Any]) -> Answer | None:
@@ -52,7 +56,8 @@ def _offer_to_handlers(call: str, arguments: Mapping[str, Any]) -> Answer | None
     if not all(map(owns_plain_memory, tensors)):  # Torch's tracers know only its own.
         return None
     # As torch does: required arguments by position, and the others by keyword.
-    args, kwargs = [], dict(arguments["kwargs"])
+    args = []
+    kwargs = dict(arguments["kwargs"])
     for name, parameter in inspect.signature(getattr(c10d, call)).parameters.items():
         if parameter.default is parameter.empty:
             args.append(arguments[name])

@@ -25,21 +25,28 @@ def bound_index(accelerator: Accelerator, group: Any) -> int | None:
 def device_index(accelerator: Accelerator, group: Any) -> int:
     """A bound device, else the one that this rank works on."""
     for each in (group, c10d.GroupMember.WORLD):
-        if (index := bound_index(accelerator, each)) is not None:
+        index = bound_index(accelerator, each)
+        if index is not None:
             return index
 
     # Device 0 is current until the program chooses one, so alone it proves nothing.
-    if accelerator.is_in_use() and (current := accelerator.current()):
-        return current
+    if accelerator.is_in_use():
+        current = accelerator.current()
+        if current:
+            return current
     rank = os.environ.get("LOCAL_RANK") or (c10d.get_rank() if c10d.is_initialized() else 0)
     expected = int(rank) % max(accelerator.count(), 1)
     used = _used_devices(accelerator)
-    return used[0] if used and expected not in used else expected
+    if used and expected not in used:
+        return used[0]
+    return expected
 
 
 @functools.cache  # Torch is slow to spell a device's type.
 def _index_of(device: torch.device | None, accelerator: Accelerator) -> int | None:
-    return device.index if device is not None and device.type == accelerator.type else None
+    if device is not None and device.type == accelerator.type:
+        return device.index
+    return None
 
 
 def _used_devices(accelerator: Accelerator) -> list[int]:

@@ -87,20 +87,27 @@ def recv(
         if src is None and group_src is None:
             return int(run_eagerly(recv, tensor, None, group, tag, **kwargs))
         traced(recv, "tensor", (tensor, src, group, tag, group_src), kwargs)
-        return -1 if isinstance(group, int) else _global_rank(group, src, group_src)
+        if isinstance(group, int):
+            return -1
+        return _global_rank(group, src, group_src)
     spec = spec_of(tensor)
     fast = for_safe(group, spec)
     peer = fast.partner(src, group_src, tag) if fast else None
     if fast and peer is not None and not kwargs:
         fast.send(Step(RECV, ([tensor], peer, tag), None, peer), spec, False)
         fast.note_waited_transfer(tensor)
-        return _global_rank(group, src, group_src) if src is None else src
-    if answer := overridden("recv", locals()):
+        if src is None:
+            return _global_rank(group, src, group_src)
+        return src
+    answer = overridden("recv", locals())
+    if answer:
         return answer.value  # type: ignore[no-any-return]
     sender = _staged(Call("recv", group, False, kwargs), tensor, src, group_src, tag)
     if sender is None and src is None and group_src is None:  # The group has one other rank.
         group_src = 1 - c10d.get_rank(group)
-    return _global_rank(group, src, group_src) if sender is None else sender
+    if sender is None:
+        return _global_rank(group, src, group_src)
+    return int(sender)
 
 
 def _global_rank(group: Group, rank: Any, group_rank: Any) -> int:
@@ -142,7 +149,8 @@ def isend(
         return fast.send(Step(SEND, ([tensor], peer, tag), None, peer), spec, True)
     if "group_src" in kwargs and sys._getframe(1).f_code is c10d.batch_isend_irecv.__code__:
         group_dst = kwargs.pop("group_src")  # It takes any function but its own isend for irecv.
-    if answer := overridden("isend", locals()):
+    answer = overridden("isend", locals())
+    if answer:
         return answer.value
     return _staged(Call("isend", group, True, kwargs), tensor, dst, group_dst, tag)
 
@@ -181,7 +189,8 @@ def irecv(
         kept = Unstaged(tensor, is_written=True)
         kept.note_first_bytes(tensor, is_plain=True)
         return fast.send(Step(RECV, ([tensor], peer, tag), None, peer), spec, True, kept=kept)
-    if answer := overridden("irecv", locals()):
+    answer = overridden("irecv", locals())
+    if answer:
         return answer.value
     return _staged(Call("irecv", group, True, kwargs), tensor, src, group_src, tag)
 
@@ -209,7 +218,9 @@ def _check(
         if call.size == 1:
             call.refuse("the group has no other rank to receive from.")
         # A receive that names its peer can be compared beforehand, and ends if the peer does.
-        return 1 - call.rank if call.size == 2 and call.backend.receives_from_any else None
+        if call.size == 2 and call.backend.receives_from_any:
+            return 1 - call.rank
+        return None
     name = "dst" if is_send else "src"
     peer = call.peer(name, rank, group_rank)
     if peer == call.rank and not call.backend.sends_to_itself(batched):
@@ -339,7 +350,9 @@ def _handles_of_batch(works: list[Any], calls: list[Call], steps: list[Step]) ->
 
 
 def _stage_batch(group: Any, batch: Sequence[Any]) -> tuple[list[Call], list[Step]]:
-    name, transfers, destinations = "batch_isend_irecv", [], {}
+    name = "batch_isend_irecv"
+    transfers = []
+    destinations = {}
     for index, entry in enumerate(batch):
         call = Call(f"{name}: p2p_op_list[{index}]", group, True, {})
         is_send = entry.op in (isend, c10d.isend)

@@ -65,7 +65,8 @@ def all_reduce(
         stage = Stage(_ONLY_COPYING)
         step = Step(ALL_REDUCE, ([stage.updated_view(tensor)],), name)
         return fast.send(step, spec, False, Staged([step], stage))
-    if answer := overridden("all_reduce", locals()):
+    answer = overridden("all_reduce", locals())
+    if answer:
         return answer.value
     with Call("all_reduce", group, async_op, kwargs) as call:
         call.tensor("tensor", tensor)
@@ -123,13 +124,15 @@ def all_reduce_coalesced(
         tensors = [tensors]
     if is_compiling():
         return traced(all_reduce_coalesced, "tensors", (tensors, op, group, async_op), kwargs)
-    if answer := overridden("all_reduce_coalesced", locals()):
+    answer = overridden("all_reduce_coalesced", locals())
+    if answer:
         return answer.value
     with Call("all_reduce_coalesced", group, async_op, kwargs) as call:
         call.tensors("tensors", tensors)
         call.reducing(op)
         named = entries("tensors", tensors)
-        stage = call.open_stage(regions := call.regions(named))
+        regions = call.regions(named)
+        stage = call.open_stage(regions)
         # A tensor listed twice must be reduced once, not twice over.
         repeats = overlapping_pair(regions) is not None
         buffers = [stage.updated(tensor, name, copy=repeats) for name, tensor in named.items()]
@@ -172,12 +175,14 @@ def reduce(
         if root == fast.rank or (root is not None and fast.backend.keeps_reduce_inputs):
             return fast.send(Step(REDUCE, ([tensor],), name, root), spec, async_op)
 
-    if answer := overridden("reduce", locals()):
+    answer = overridden("reduce", locals())
+    if answer:
         return answer.value
     with Call("reduce", group, async_op, kwargs) as call:
         call.tensor("tensor", tensor)
         call.reducing(op)
-        if (root := call.peer("dst", dst, group_dst)) == call.rank:
+        root = call.peer("dst", dst, group_dst)
+        if root == call.rank:
             buffer = call.writes({"tensor": tensor}).updated(tensor, "tensor")
         else:
             buffer = call.backend.reduce_input(call.writes({}), tensor)

@@ -16,11 +16,7 @@ from safecoll._core.communicator import Communicator, for_safe
 from safecoll._core.observer import Description
 from safecoll._torch import ReduceOp
 from safecoll._torch.compiler import is_compiling, run_uncompiled_after_graph_break
-from safecoll._torch.operations import (
-    REDUCE_SCATTER,
-    REDUCE_SCATTER_FLAT,
-    Step,
-)
+from safecoll._torch.operations import REDUCE_SCATTER, REDUCE_SCATTER_FLAT, Step
 
 
 def reduce_scatter(
@@ -49,12 +45,14 @@ def reduce_scatter(
     """
     if is_compiling():
         return traced(reduce_scatter, "output", (output, input_list, op, group, async_op), kwargs)
-    spec, name = spec_of(output), known_op_name(op)
+    spec = spec_of(output)
+    name = known_op_name(op)
     fast = _for_safe_output(group, spec, name, async_op)
     if fast and not kwargs and is_safe_list(input_list, fast.size, output, spec, fast.rank):
         return fast.send(Step(REDUCE_SCATTER, ([output], [input_list]), name), spec, async_op)
 
-    if answer := overridden("reduce_scatter", locals()):
+    answer = overridden("reduce_scatter", locals())
+    if answer:
         return answer.value
     with Call("reduce_scatter", group, async_op, kwargs) as call:
         call.tensor("output", output)
@@ -62,7 +60,8 @@ def reduce_scatter(
         call.one_per_rank("input_list", input_list)
         call.same_size("output", output, f"input_list[{call.rank}]", input_list[call.rank])
         call.reducing(op)
-        stage, inputs = call.writes({"output": output}), entries("input_list", input_list)
+        stage = call.writes({"output": output})
+        inputs = entries("input_list", input_list)
         steps = call.backend.reduce_scatter(stage, output, inputs, call.op, call.rank)
         return call.send(steps, Description(REDUCE_SCATTER, input_list))
 
@@ -140,7 +139,8 @@ def _reduce_scatter_flat(
         whole = safe_whole(input, output, spec, fast.size, fast.rank)
         if whole and not whole.requires_grad:
             return fast.send(Step(REDUCE_SCATTER_FLAT, (output, input), name), spec, async_op)
-    if answer := overridden(function, locals()):
+    answer = overridden(function, locals())
+    if answer:
         return answer.value
     with Call(function, group, async_op, kwargs) as call:
         call.tensor("output", output)

@@ -14,11 +14,7 @@ from safecoll._core.collectives.overrides import overridden
 from safecoll._core.communicator import for_safe
 from safecoll._core.observer import Description
 from safecoll._torch.compiler import is_compiling
-from safecoll._torch.operations import (
-    BROADCAST,
-    SCATTER,
-    Step,
-)
+from safecoll._torch.operations import BROADCAST, SCATTER, Step
 
 
 def broadcast(
@@ -52,11 +48,13 @@ def broadcast(
     if fast and root is not None and not kwargs:
         return fast.send(Step(BROADCAST, ([tensor],), None, root), spec, async_op)
 
-    if answer := overridden("broadcast", locals()):
+    answer = overridden("broadcast", locals())
+    if answer:
         return answer.value
     with Call("broadcast", group, async_op, kwargs) as call:
         call.tensor("tensor", tensor)
-        if (root := call.peer("src", src, group_src)) == call.rank:
+        root = call.peer("src", src, group_src)
+        if root == call.rank:
             buffer = call.writes({}).read(tensor, "tensor")
             call.stage.results.append(tensor)
         else:
@@ -105,7 +103,8 @@ def scatter(
         elif is_safe_list(scatter_list, fast.size, tensor, spec, root):
             return fast.send(Step(SCATTER, ([tensor], [scatter_list]), None, root), spec, async_op)
 
-    if answer := overridden("scatter", locals()):
+    answer = overridden("scatter", locals())
+    if answer:
         return answer.value
     with Call("scatter", group, async_op, kwargs) as call:
         call.tensor("tensor", tensor)

@@ -34,10 +34,10 @@ lint: $(VENV)/installed
 	$(BIN)/mypy
 
 bench: $(VENV)/$(if $(filter gloo,$(BACKEND)),trainers,installed)
-	$(BIN)/python -m benchmarks.host_time --backend $(BACKEND)
+	$(BIN)/python -m benchmarks.steps --backend $(BACKEND)
 	$(BIN)/python -m benchmarks.large --backend $(BACKEND)
 	$(BIN)/python -m benchmarks.checks_cost --backend $(BACKEND)
-	$(BIN)/python -m benchmarks.common_calls --backend $(BACKEND)
+	$(BIN)/python -m benchmarks.small_calls --backend $(BACKEND)
 	$(BIN)/python -m benchmarks.compiled --backend $(BACKEND)
 	$(BIN)/python -m benchmarks.replicas --backend $(BACKEND)
 ifeq ($(BACKEND),gloo)

@@ -10,8 +10,7 @@ import torch.distributed as torch_dist
 
 import safecoll
 from benchmarks import harness
-from benchmarks.checks_cost import at_level
-from benchmarks.harness import heading, report
+from benchmarks.harness import at_level, heading, report
 
 
 def plain_step(x, weight):

@@ -16,6 +16,8 @@ import safecoll
 from safecoll._core.communicator import communicator_of
 from safecoll.testing._rank import SHARED_GPU
 
+IS_DOUBLE = "CUDA_DOUBLE_DEVICES" in os.environ
+
 
 def arguments(description, ranks=None):
     """The command line. `ranks` has the default number for each backend, if it can be chosen."""
@@ -66,17 +68,20 @@ def _start(rank, function, ranks, port, backend, args):
     safecoll.destroy_process_group()
 
 
+def why_not_direct():
+    return communicator_of(torch.distributed.group.WORLD, "cuda").transport.why_not_direct
+
+
 def paths(device):
     """By the name of each variant of safecoll that can run here: its value of the setting nccl."""
     if device.type == "cpu":
         return {"safecoll": "torch"}
     safecoll.configure(nccl="direct")
-    why_not_direct = communicator_of(
-        torch.distributed.group.WORLD, device.type
-    ).transport.why_not_direct
-    if why_not_direct and torch.distributed.get_rank() == 0:
-        print(f"The direct path is left out, because {why_not_direct}.", file=sys.stderr)
-    return {"safecoll": "torch"} | ({} if why_not_direct else {"safecoll, direct": "direct"})
+    if not why_not_direct():
+        return {"safecoll": "torch", "safecoll, direct": "direct"}
+    if torch.distributed.get_rank() == 0:
+        print(f"The direct path is left out, because {why_not_direct()}.", file=sys.stderr)
+    return {"safecoll": "torch"}
 
 
 def on_path(path, measure):
@@ -155,3 +160,20 @@ def report(case, measures, rounds, targets, *more):
 
 def clone_then_reduce(tensor):
     torch.distributed.all_reduce(tensor.clone())
+
+
+def at_level(checks, call, repeats, path="torch", until_done=False):
+    """Plain torch is measured with no trace of the checks, so they restart for each sample."""
+
+    def measure():
+        for _ in range(min(repeats // 4, 20)):
+            call()
+        return timed(call, repeats, until_done=until_done)()
+
+    def restart_and_measure():
+        safecoll.configure(checks=checks)
+        safecoll.watch()
+        torch.distributed.barrier()
+        return on_path(path, measure)()
+
+    return restart_and_measure

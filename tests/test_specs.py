@@ -9,6 +9,7 @@ import torch.distributed as torch_dist
 
 import safecoll as dist
 from safecoll._core.buffers import specs
+from safecoll._torch import features
 from tests.ranks import on_ranks
 
 KEYS = torch._C.DispatchKey
@@ -49,14 +50,19 @@ def look_alikes():
     ]
 
 
-def test_each_tensor_gets_its_own_spec_whatever_was_seen_before():
-    for tensor, state in itertools.product(look_alikes(), STATES):
-        with state():
-            spec = specs.spec_of(tensor)
-        assert spec.is_safe == (tensor.stride() == (2, 1) and not tensor.is_neg())
-        assert spec.is_tracked == (tensor.requires_grad or tensor.is_inference())
-        assert (spec.dtype, spec.shape) == (tensor.dtype, tensor.shape)
-        assert specs.spec_of_copy(tensor, spec).is_safe == (tensor.stride() == (1, 2))
+@pytest.mark.parametrize("has_guards", [True, False])
+def test_each_tensor_gets_its_own_spec_whatever_was_seen_before(monkeypatch, has_guards):
+    monkeypatch.setattr(features.TENSOR_GUARDS, "works", has_guards)
+    cases = list(itertools.product(look_alikes(), STATES))
+    for pair in itertools.product(cases, repeat=2):
+        monkeypatch.setattr(specs, "_known", {(2, 2): []})
+        for tensor, state in pair:
+            with state():
+                spec = specs.spec_of(tensor)
+            assert spec.is_safe == (tensor.stride() == (2, 1) and not tensor.is_neg())
+            assert spec.is_tracked == (tensor.requires_grad or tensor.is_inference())
+            assert (spec.dtype, spec.shape) == (tensor.dtype, tensor.shape)
+            assert specs.spec_of_copy(tensor, spec).is_safe == (tensor.stride() == (1, 2))
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
@@ -76,9 +82,9 @@ def test_what_has_no_plain_memory_is_unusual_beside_a_plain_tensor_of_its_shape(
 
 
 def test_ever_new_shapes_take_bounded_memory():
-    for length in range(5000):
+    for length in range(3 * specs._MAX_SHAPES):
         specs.spec_of(torch.empty(length, dtype=torch.uint8))
-    assert specs._spec.cache_info().currsize <= 2048
+    assert len(specs._known) <= specs._MAX_SHAPES
 
 
 @on_ranks(2)

@@ -14,28 +14,29 @@ from threading import get_ident
 from typing import Any, NoReturn, TypeAlias
 
 import torch
-from torch import Tensor
 
 from safecoll._checks import announcement
+from safecoll._checks.announcement import Announcement
 from safecoll._checks.observer import GroupObserver
 from safecoll._checks.record import operators
 from safecoll._checks.record.call_log import CallLog
 from safecoll._checks.record.events import Receipt
-from safecoll._checks.record.operators import Inspection
+from safecoll._checks.record.fingerprint import Fingerprint
 from safecoll._core.buffers import pending
 from safecoll._core.buffers.layout import tensors_in
-from safecoll._core.buffers.specs import UNUSUAL, TensorSpec, spec_of
-from safecoll._core.settings import settings
+from safecoll._core.buffers.specs import UNUSUAL, spec_of
 from safecoll._core.signals import Postponed, keep_result
 from safecoll._faults import site
 from safecoll._torch import dispatcher, frames, nccl
 from safecoll._torch.compiler import traced_whole_or_eager
 from safecoll._torch.devices import Accelerator
+from safecoll._torch.dispatcher import boxed_op_name, unbox_group
 
 ObserverOf: TypeAlias = Callable[[Any, str], GroupObserver | None]
 
 _MAX_KNOWN_CALLS = 512
-_UNSEEN = Inspection(None, is_sound=True)
+# Who records a call, its fingerprint, whether it looks sound, and the keys that it goes on with.
+_Plan: TypeAlias = tuple[GroupObserver | None, Fingerprint | None, bool, Any]
 
 
 class _Thread(threading.local):
@@ -84,98 +85,92 @@ class _Kernel:
         # The places of its arguments. Those that it lacks are 0, which is always of tensors.
         at = collections.defaultdict(int, {each: i for i, each in enumerate(operator.arguments)})
         self._group_at = at["process_group"]
+        self._has_one_list = self._group_at == 1 and name != "barrier"
         self._op_at = at["reduce_op"]
         self._root_at = at["root_rank"] or at["dst"] or at["src"]
         self._tag_at = at["tag"]
         self._async_at = at["async_op"] or len(operator.arguments)
-        # By group, op, root and specs: the inspection of a sound call.
-        self._known: dict[tuple[Any, ...], Inspection] = {}
+        # By group, op, root and specs: the plan of a sound call, but for its observer.
+        self._known: dict[tuple[Any, ...], tuple[Fingerprint | None, bool, Any]] = {}
 
     @traced_whole_or_eager  # A compiled function's graph break leads here.
     def kernel(self, keys: Any, *args: Any, **kwargs: Any) -> Any:
         _callers.add(get_ident())
-        group = dispatcher.unbox_group(args[self._group_at])
+        group = unbox_group(args[self._group_at])
         announced = announcement.take(group)
-        op = None
-        if self._op_at:
-            op = dispatcher.boxed_op_name(args[self._op_at])
-        tensors = tensors_in(args[: self._group_at])
-        observer = None
-        call, is_sound = _UNSEEN
-        if tensors and (not announced or announced.fingerprint):
-            specs = tuple(map(spec_of, tensors))
-            if specs[0] is UNUSUAL:
-                device_type = tensors[0].device.type
-            else:
-                device_type = specs[0].device_type
-            observer = self._observer_of(group, device_type)
-        if observer and announced and not self._is_transfer:
-            call = announced.fingerprint
-        elif observer:
-            call, is_sound = self._inspect(args, op, tensors, specs, observer.call_log)
-            if self._is_wildcard and announced:  # Its buffer may be a stand-in for an empty one.
-                call = announced.fingerprint
-
+        op = boxed_op_name(args[self._op_at]) if self._op_at else None
+        observer, call, is_sound, onward = self._plan(keys, group, args, op, announced)
         redispatch = self._operator.redispatch
         if kwargs:
             redispatch = functools.partial(redispatch, **kwargs)
         results: list[Any] = []
-        receipt = Receipt()
-        tag = args[self._tag_at] if self._is_transfer else 0
-        is_async = True
-        postponed = None
         if announced:
             announced.sent = map(self._work_in, results)
+        if observer is None or call is None:
+            keep_result(results, redispatch, (onward, *args))
+            return results[0]
+
+        call_log = observer.call_log
+        receipt = Receipt()
+        tag = args[self._tag_at] if self._is_transfer else 0
+        is_async = self._is_async(args, call_log)
+        postponed = None
         try:
-            if observer and call and is_sound:
-                is_async = self._is_async(args, observer.call_log)
+            if is_sound:
                 try:
                     observer.record(call, receipt, is_async, tag)
                 except Postponed as interruption:
                     postponed = interruption.error
-                if self._op_at and settings.traces_nans:
+                if observer.registry.tracer and self._op_at:
                     observer.trace(receipt, tensors_in([args[self._group_at - 1]]), op)
-            keep_result(results, redispatch, (keys & self._keys_below, *args))
-            if observer and call and not is_sound:
+            keep_result(results, redispatch, (onward, *args))
+            if not is_sound:
                 observer.record(call, receipt, True, tag)
         except BaseException:
-            if observer and not results:
-                observer.call_log.retract(receipt.ticket)
+            if not results:
+                call_log.retract(receipt.ticket)
             raise
         [result] = results
         if postponed:
             _finish_and_raise(None if announced else self._work_in(result), postponed)
-        if observer and self._is_wildcard:
-            observer.call_log.note_wildcard(self._work_in(result))
-        elif observer and observer.call_log.device and not announced:
-            self._note_queued(observer.call_log.device, group, result, is_async)
+        if self._is_wildcard:
+            call_log.note_wildcard(self._work_in(result))
+        elif call_log.device and not announced:
+            self._note_queued(call_log.device, group, result, is_async)
         return result
 
-    def _inspect(
-        self,
-        args: Any,
-        op: str | None,
-        tensors: list[Tensor],
-        specs: tuple[TensorSpec, ...],
-        call_log: CallLog,
-    ) -> Inspection:
+    def _plan(
+        self, keys: Any, group: Any, args: Any, op: str | None, announced: Announcement | None
+    ) -> _Plan:
+        tensors = args[0] if self._has_one_list else tensors_in(args[: self._group_at])
+        if not tensors or (announced and not announced.fingerprint):
+            return None, None, True, keys & self._keys_below
+        specs = tuple(map(spec_of, tensors))
+        device_type = tensors[0].device.type if specs[0] is UNUSUAL else specs[0].device_type
+        observer = self._observer_of(group, device_type)
+        if observer is None:
+            return None, None, True, keys & self._keys_below
+        if announced and (self._is_wildcard or not self._is_transfer):
+            return observer, announced.fingerprint, True, keys & self._keys_below
+        call_log = observer.call_log
         size = len(call_log.members)
         root = args[self._root_at] if self._root_at else None
         if self._is_transfer:
-            return operators.inspect_transfer(
+            found = operators.inspect_transfer(
                 self._name, tensors[0], root, args[self._tag_at], size
             )
+            return observer, *found, keys & self._keys_below
         signature = call_log.key, op, root, specs
-        found = self._known.get(signature)
-        if found:
-            return found
-        is_nccl = call_log.device is not None
-        found = operators.inspect_collective(self._name, args, op, tensors, size, is_nccl)
-        if found.is_sound and UNUSUAL not in specs and not self._has_splits:
-            if len(self._known) >= _MAX_KNOWN_CALLS:
-                self._known.clear()
-            self._known[signature] = found
-        return found
+        known = self._known.get(signature)
+        if known is None:
+            is_nccl = call_log.device is not None
+            found = operators.inspect_collective(self._name, args, op, tensors, size, is_nccl)
+            known = *found, keys & self._keys_below
+            if found.is_sound and UNUSUAL not in specs and not self._has_splits:
+                if len(self._known) >= _MAX_KNOWN_CALLS:
+                    self._known.clear()
+                self._known[signature] = known
+        return observer, *known
 
     def _is_async(self, args: Any, call_log: CallLog) -> bool:
         if not self._is_transfer:  # The dispatcher leaves out arguments that have their defaults.

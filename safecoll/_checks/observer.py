@@ -46,7 +46,7 @@ class GroupObserver:
         self.call_log = call_log
         self.alarm: Alarm = call_log
         self._precheck = precheck
-        self._registry = precheck.registry
+        self.registry = precheck.registry
         self._events = call_log.history.by_key
         # Each kind of call that has followed another, and the kinds of the latest calls.
         self._familiar: set[tuple[object, ...]] = set()
@@ -60,7 +60,7 @@ class GroupObserver:
         return settings.checks == "debug"
 
     def before(self, step: Step, subject: TensorSpec | Description, async_op: bool) -> None:
-        if isinstance(subject, Description):
+        if not isinstance(subject, TensorSpec):
             self._before_described(step, subject, async_op)
             return
         # This frame, `Communicator.send` and the collective tell nothing of the site.
@@ -69,7 +69,7 @@ class GroupObserver:
             key, fingerprint.of_safe(step, subject)
         )
         self._record(event, step, async_op, step.tag if event.size_code else 0)
-        if self._registry.tracer and step.op:
+        if self.registry.tracer and step.op:
             self.trace(step, tensors_in(step.buffers[-1:]), step.op)
 
     def _before_described(self, step: Step, call: Description, async_op: bool) -> None:
@@ -92,7 +92,7 @@ class GroupObserver:
 
     def trace(self, receipt: Receipt | Step, inputs: Sequence[Tensor], op: str | None) -> None:
         """Look for NaNs in a reduction that has just been recorded, if that is wanted."""
-        tracer = self._registry.tracer
+        tracer = self.registry.tracer
         if tracer and receipt.ticket and settings.traces_nans:
             tracer(self.call_log, inputs, op)
 
@@ -168,7 +168,7 @@ class GroupObserver:
             self._precheck.check_new_call(call_log, None, may_wait=not async_op)
 
     def _compare_strictly(self, number: int, event: Event) -> None:
-        group = self._registry.get(self.call_log.key)
+        group = self.registry.get(self.call_log.key)
         if group and self.call_log.is_compared:
             group.strict.compare(
                 number, event, functools.partial(self._compare, number, event, False)
@@ -219,7 +219,7 @@ class GroupObserver:
         if not ours.number or call_log.members[route.peer] in self._precheck.channel.board.peers:
             return
         if settings.checks in STRICT_LEVELS:
-            group = self._registry.get(call_log.key)
+            group = self.registry.get(call_log.key)
             theirs = group and group.strict.other_half(ours)
             if theirs:
                 self._pair(ours, theirs, is_certain=False)

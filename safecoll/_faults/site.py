@@ -145,12 +145,16 @@ def key_of_caller(skipped: int) -> tuple[object, ...]:
     It leaves out the `skipped` frames above this one, which must be safecoll's.
     """
     key: tuple[object, ...] = ()
+    has_a_package = False
     frame = sys._getframe(skipped).f_back
     while frame is not None:
         code = frame.f_code
-        key += id(code), frame.f_lasti
-        if owner_of(code.co_filename) == "user":
-            return key
+        owner = owner_of(code.co_filename)
+        if owner == "user":
+            return (*key, id(code), frame.f_lasti)
+        if not has_a_package or owner == "torch":  # A site names only the innermost package.
+            key += id(code), frame.f_lasti
+            has_a_package = has_a_package or owner == "package"
         frame = frame.f_back
     waiting = _of_waiting_backward()
     if waiting:

@@ -91,6 +91,11 @@ FAST_PATHS = Feature(
         _C10D, "BroadcastOptions GatherOptions ReduceOptions ReduceScatterOptions ScatterOptions"
     ),
 )
+TENSOR_GUARDS = Feature(
+    "a safe call takes about a microsecond longer",
+    _of("torch._C", "_dynamo.guards.TensorGuards _dispatch_tls_is_dispatch_key_excluded")
+    + _of("torch._C", "DispatchKey.AutogradFunctionality"),
+)
 COALESCING = Feature(
     "the calls in a coalescing block are sent one by one",
     _of(_C10D, "_world.pg_coalesce_state _coalescing_manager") + _of(_GROUP, "_end_coalescing"),

@@ -50,7 +50,8 @@ def find_out(known: set[object], call: Callable[[], object], is_own: Callable[[s
     files = set()
 
     def note(frame: FrameType, *_: object) -> None:
-        files.add(frame.f_code.co_filename)
+        if frame.f_code.co_name not in ("__new__", "__init__"):  # A record's are in no file.
+            files.add(frame.f_code.co_filename)
 
     try:
         sys.setprofile(note)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
-from safecoll._torch import features, find, untyped_torch
+from safecoll._torch import C, features, find, untyped_torch
+from safecoll._torch.dispatcher import is_transforming
 
 
 def _has_an_address(tensor: Tensor) -> bool:
@@ -29,6 +31,28 @@ def owns_plain_memory(tensor: Tensor) -> bool:
         and tensor.device.type not in ("meta", "xla", "lazy")
         and not (tensor.is_quantized or tensor.is_nested or _is_functional(tensor))
         and _has_storage(tensor)
+    )
+
+
+def likeness_to(tensor: Tensor) -> Callable[[Tensor], bool] | None:
+    """For a tensor with plain memory: one call that compares all but its address and values.
+
+    It also fails under other dispatch keys of the thread, as inside `torch.autocast`. Give it only
+    tensors whose `shape` has answered: a nested one aborts the process.
+    """
+    if not features.TENSOR_GUARDS.works:
+        return None
+    guards = C._dynamo.guards.TensorGuards(
+        tensor, dynamic_dims_sizes=None, dynamic_dims_strides=None
+    )
+    check: Callable[[Tensor], bool] = guards.check
+    hides_autograd = C._dispatch_tls_is_dispatch_key_excluded(C.DispatchKey.AutogradFunctionality)
+    if not (tensor.is_inference() or hides_autograd):
+        return check
+    # Guards are blind to keys that a thread excludes. Whatever hides these hides autograd's.
+    bits = tensor.is_inference(), tensor.is_neg(), is_transforming()
+    return lambda each: (
+        check(each) and (each.is_inference(), each.is_neg(), is_transforming()) == bits
     )
 
 

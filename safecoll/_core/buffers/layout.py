@@ -42,8 +42,8 @@ def tensors_in(values: Iterable[Any]) -> list[Tensor]:
     """Those in nested lists."""
     tensors: list[Tensor] = []
     for value in values:
-        if isinstance(value, Tensor):
-            tensors.append(value)
-        elif isinstance(value, (list, tuple)):
+        if type(value) is list:
             tensors += tensors_in(value)
+        elif isinstance(value, Tensor):
+            tensors.append(value)
     return tensors

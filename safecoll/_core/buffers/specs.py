@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, is_inference_mode_enabled
 
-from safecoll._core.buffers.layout import PLAIN_TYPES
+from safecoll._core.buffers.layout import PLAIN_TYPES, is_row_major
 from safecoll._core.buffers.overlap import repeats_elements
 from safecoll._torch.compiler import run_uncompiled_after_graph_break
 from safecoll._torch.dispatcher import has_torch_function, is_jit_tracing, is_transforming
+from safecoll._torch.tensors import likeness_to, owns_plain_memory
 
-_STRIDED = torch.strided
+_MAX_SHAPES = 1024
+_MAX_SPECS_OF_A_SHAPE = 8
 
 
 @dataclass(slots=True, eq=False)
@@ -33,7 +36,7 @@ class TensorSpec:
     is_tracked: bool
 
 
-@functools.lru_cache(maxsize=2048)
+@functools.lru_cache(maxsize=2 * _MAX_SHAPES)
 def _spec(
     dtype: torch.dtype,
     shape: torch.Size,
@@ -52,20 +55,46 @@ UNUSUAL = _spec(torch.uint8, torch.Size(), torch.device("meta"), False, True, Tr
 NO_BYTES = _spec(torch.uint8, torch.Size([0]), torch.device("cpu"), True, False, False)
 
 
+class _Known(NamedTuple):
+    """A spec, and the one call that recognises a tensor which has it."""
+
+    is_like: Callable[[Tensor], bool]
+    spec: TensorSpec
+
+
+_known: dict[torch.Size, list[_Known]] = {}
+
+
 @run_uncompiled_after_graph_break
 def spec_of(tensor: Any) -> TensorSpec:
+    """Asking the tensor takes a dozen calls, which would make a direct call a sixth slower."""
     if type(tensor) not in PLAIN_TYPES or has_torch_function(tensor):
         return UNUSUAL
-    if tensor.layout is not _STRIDED or tensor.is_nested or is_transforming() or is_jit_tracing():
+    try:
+        known = _known.get(tensor.shape)
+    except (RuntimeError, TypeError):  # A nested tensor has no shape, and a symbolic one no hash.
         return UNUSUAL
-    return _spec(
-        tensor.dtype,
-        tensor.shape,
-        tensor.device,
-        tensor.is_contiguous() and not tensor.is_neg() and not tensor.is_conj(),
-        tensor.requires_grad,
-        tensor.is_inference(),
-    )
+    for is_like, spec in known or ():
+        if is_like(tensor):
+            return spec
+    return _learn(tensor, known)
+
+
+def _learn(tensor: Tensor, known: list[_Known] | None) -> TensorSpec:
+    if is_transforming() or is_jit_tracing() or tensor.layout is not torch.strided:
+        return UNUSUAL
+    shape = tensor.shape
+    traits = is_row_major(tensor), tensor.requires_grad, tensor.is_inference()
+    spec = _spec(tensor.dtype, shape, tensor.device, *traits)
+    if known is None:  # A shape that never comes again is not worth a guard.
+        if len(_known) >= _MAX_SHAPES:
+            _known.clear()
+        _known[shape] = []
+    elif owns_plain_memory(tensor):
+        is_like = likeness_to(tensor)
+        if is_like:
+            _known[shape] = [_Known(is_like, spec), *known][:_MAX_SPECS_OF_A_SHAPE]
+    return spec
 
 
 def spec_of_copy(tensor: Any, spec: TensorSpec) -> TensorSpec:

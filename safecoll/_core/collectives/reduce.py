@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from safecoll._core.buffers.overlap import overlap, overlapping_pair, region_of
-from safecoll._core.buffers.reductions import Op, known_op_name
+from safecoll._core.buffers.reductions import SUM, Op, known_op_name
 from safecoll._core.buffers.specs import is_safe_list, spec_of, spec_of_copy
 from safecoll._core.buffers.staging import Stage, StagePlan
 from safecoll._core.collectives.arguments import entries
@@ -53,7 +53,7 @@ def all_reduce(
         written = "tensor" if out is None else "out"
         return traced(all_reduce, written, (tensor, op, group, async_op), kwargs, out=out)
     spec = spec_of(tensor)
-    name = known_op_name(op)
+    name = "SUM" if op is SUM else known_op_name(op)
     fast = for_safe(group, spec, name)
     if fast and not kwargs:
         if out is None:

@@ -4,8 +4,16 @@ PYTHON ?= python3
 VENV := .venv-$(TORCH)
 BIN := $(VENV)/bin
 BACKEND ?= gloo
+# For test-versions. Small CPU builds come from conda-forge, as TORCH-PYTHON, and the rest from pip.
+CONDA ?= micromamba
+FROM_CONDA ?= 2.4.1-3.10 2.5.1-3.11 2.6.0-3.12 2.7.1-3.13 2.8.0-3.10 2.9.1-3.12 2.10.0-3.14 \
+	2.12.1-3.11 2.13.0-3.12 2.14.1-3.13
+FROM_PIP ?= 2.11.0 2.15.0 2.16.0
+HAZARDS_AND_HARM := tests/test_hazards.py tests/test_unknown_torch.py tests/test_signals.py \
+	tests/checks/test_no_false_alarms.py tests/checks/test_robustness.py tests/checks/test_recovery.py
 
-.PHONY: demo test test-slow test-integration test-gpu test-gpu-double lint bench clean
+.PHONY: demo test test-slow test-integration test-gpu test-gpu-double test-versions \
+	test-harm lint bench clean
 
 demo: $(VENV)/installed
 	$(BIN)/safecoll selftest
@@ -27,6 +35,13 @@ test-gpu-double: $(VENV)/installed
 
 test-integration: $(VENV)/trainers
 	$(BIN)/python -m pytest tests/integration $(ARGS)
+
+test-versions: $(FROM_CONDA:%=.venv-conda-%/installed)
+	set -e; for each in $(FROM_CONDA); do $(MAKE) test-harm VENV=.venv-conda-$$each; done
+	set -e; for each in $(FROM_PIP); do $(MAKE) test-harm TORCH=$$each; done
+
+test-harm: $(VENV)/installed
+	$(BIN)/python -m pytest -n 2 -m "not slow" $(HAZARDS_AND_HARM) $(ARGS)
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .
@@ -51,7 +66,13 @@ endif
 clean:
 	rm -rf .venv-* .mypy_cache .pytest_cache .ruff_cache dist
 
-$(VENV)/installed: pyproject.toml
+.venv-conda-%/installed:
+	$(CONDA) create --quiet --yes --prefix $(abspath $(@D)) --channel conda-forge \
+		python=$(word 2,$(subst -, ,$*)) pytorch-cpu=$(word 1,$(subst -, ,$*)) \
+		packaging pytest pytest-timeout pytest-xdist
+	touch $@
+
+.venv-$(TORCH)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet "torch==$(TORCH)" --editable ".[test]"
 	touch $@

@@ -82,7 +82,7 @@ def bare_call(tensor):
 
 
 def on_nccl(join):
-    tensor = torch.zeros(4, device=join(torch_dist))
+    tensor = torch.zeros(4, device=join(safecoll))
     if IS_DOUBLE:  # A stream of the doubles is a thread, which would compete for a core.
         from tests.nccl.doubles import libnccl
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import sys
 import threading
+import types
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -33,7 +34,8 @@ def _in_torchs_place(name: str, call: Callable[..., Any]) -> Callable[..., Any]:
             warnings.warn(deprecation, FutureWarning, stacklevel=2)
         return call(*args, **kwargs)
 
-    under_torchs_name.__module__ = torch_dist.__name__  # Where pickle finds it.
+    under_torchs_name.__module__ = __name__  # Where pickle finds it.
+    under_torchs_name.__qualname__ = f"_BY_NAME.{name}"
     compiler.allow_compiling_directly(under_torchs_name)
     return compiler.run_uncompiled_after_graph_break(under_torchs_name)
 
@@ -42,6 +44,7 @@ def _in_torchs_place(name: str, call: Callable[..., Any]) -> Callable[..., Any]:
 _CALLS = {
     name: _in_torchs_place(name, call) for name, call in SAFE_CALLS.items() if name != "P2POp"
 }
+_BY_NAME = types.SimpleNamespace(**_CALLS)
 _ABSENT = object()
 
 _lock = threading.RLock()

@@ -82,11 +82,8 @@ def counted(call_log):
 
 def assert_each_is_finished_exactly_if_counted(rank, device):
     """Rank 0 makes a call again if it was not counted. A wrong count would hang, or mismatch."""
-    call_log, lines, lost = (
-        session.observer_of(dist.group.WORLD, device).call_log,
-        record_log(),
-        set(),
-    )
+    call_log = session.observer_of(dist.group.WORLD, device).call_log
+    lines, lost = record_log(), set()
     sys.unraisablehook = lambda failure: lost.add(failure.exc_type)
 
     def attempt(name, stride, first):
@@ -106,7 +103,7 @@ def assert_each_is_finished_exactly_if_counted(rank, device):
         assert counted(call_log) == before + 1 and not lines, (name, stride, place)
         assert lost <= {KeyboardInterrupt}, (name, stride, place)
         if rank == 0 or name.endswith("send"):
-            eventually(lambda: tensor.tolist() == [2, 2])
+            eventually(lambda: tensor.tolist() == [2, 2], about=(name, stride, place))
         dist.broadcast(
             following := torch.tensor(0 if place is None else place + 1, device=device), 0
         )

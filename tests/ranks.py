@@ -59,10 +59,10 @@ def tcp_store(rank, folder):
     return torch_dist.TCPStore("127.0.0.1", int(port.read_text()))
 
 
-def eventually(condition, seconds=20):
+def eventually(condition, seconds=20, about=""):
     deadline = time.monotonic() + seconds
     while not (outcome := condition()):
-        assert time.monotonic() < deadline, "it never happened"
+        assert time.monotonic() < deadline, f"it never happened {about}"
         time.sleep(0.01)
     return outcome
 

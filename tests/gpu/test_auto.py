@@ -68,15 +68,13 @@ def test_what_the_user_has_asked_of_torch(join, variable, value, reason):
 
 
 @on_gpus(1)
-def test_it_needs_the_checks(join):
+def test_it_does_not_depend_on_the_checks(join):
     join()
-    warm_up()
-    dist.configure(checks="off")
-    assert not goes_direct() and "checks are not running" in why_not_direct()
-    dist.configure(checks="on")
-    dist.watch()
-    warm_up()
-    assert goes_direct()
+    for level in ("off", "warn", "on"):
+        dist.configure(checks=level)
+        dist.watch()
+        warm_up()
+        assert goes_direct(), (level, why_not_direct())
 
 
 @on_gpus(1)
@@ -122,7 +120,8 @@ def test_under_the_patch_only_calls_written_as_safecolls(join):
     with dist.patch():
         assert went_through_torch(lambda: torch_dist.all_reduce(value))
         assert went_through_torch(lambda: torch.distributed.all_reduce(value))
-        assert went_through_torch(dist.all_reduce, value)  # In doubt.
+        assert went_through_torch(torch_dist.all_reduce, value)
+        assert not went_through_torch(dist.all_reduce, value)
         assert not went_through_torch(lambda: dist.all_reduce(value))
         assert not went_through_torch(lambda: safecoll.all_reduce(value))
         assert not went_through_torch(dist.functional.all_reduce, value)

@@ -100,6 +100,87 @@ def dtensor():
     return train(model, shard=0)  # Ranks that share one model must share their batch.
 
 
+def async_save():
+    import torch.distributed.checkpoint as checkpoint
+
+    model, logged = train(DistributedDataParallel(network()))
+    # Its thread makes collectives while training goes on, so it needs a group of its own.
+    saving = checkpoint.async_save(
+        model.state_dict(), checkpoint_id=FOLDER / "async", process_group=dist.new_group()
+    )
+    _, later = train(model)
+    saving.result()
+    checkpoint.load(model.state_dict(), checkpoint_id=FOLDER / "async")
+    return model, logged + later
+
+
+def pipelining():
+    from torch.distributed.pipelining import PipelineStage, Schedule1F1B
+
+    part = network()[:3] if RANK == 0 else network()[3:]
+    stage = PipelineStage(part, RANK, 2, torch.device("cpu"))
+    schedule = Schedule1F1B(stage, 4, loss_fn=nn.functional.cross_entropy)
+    optimizer, losses = torch.optim.Adam(part.parameters(), 0.01), []
+    features, labels = dataset()[:]
+    for _ in range(3):
+        optimizer.zero_grad()
+        schedule.step(features) if RANK == 0 else schedule.step(target=labels, losses=losses)
+        optimizer.step()
+    dist.broadcast(loss := sum(losses, torch.zeros(())).detach(), 1)
+    return part, [loss]
+
+
+def elastic():
+    """Rank 1 dies in the first attempt, and the second goes on from the checkpoint."""
+    attempt, saved = os.environ["TORCHELASTIC_RESTART_COUNT"], FOLDER / "elastic.pt"
+    # The launcher's store outlives an attempt, and still has the addresses of its ranks.
+    store, _, size = next(dist.rendezvous("env://"))
+    dist.init_process_group(
+        "gloo", store=dist.PrefixStore(attempt, store), rank=RANK, world_size=size
+    )
+    model = DistributedDataParallel(network())
+    if attempt == "0":
+        train(model)
+        if RANK == 0:
+            torch.save(model.state_dict(), saved)
+        dist.barrier()
+        if RANK == 1:
+            os._exit(9)
+    model.load_state_dict(torch.load(saved))
+    return train(model)
+
+
+def deepspeed_zero(stage):
+    import deepspeed
+
+    deepspeed.init_distributed("gloo")
+    model = network()
+    settings = {
+        "train_micro_batch_size_per_gpu": 4,
+        "zero_optimization": {"stage": stage, "stage3_param_persistence_threshold": 0},
+    }
+    optimizer = torch.optim.Adam(model.parameters(), 0.01)
+    engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=settings)
+    logged = []
+    for step in range(4):
+        features, labels = dataset()[8 * step + RANK : 8 * step + 8 : 2]
+        engine.backward(loss := nn.functional.cross_entropy(engine(features), labels))
+        engine.step()
+        logged.append(loss.detach())
+    whole = network()
+    with deepspeed.zero.GatheredParameters(list(model.parameters())):
+        whole.load_state_dict(model.state_dict())
+    return whole, logged
+
+
+def deepspeed_zero_2():
+    return deepspeed_zero(2)
+
+
+def deepspeed_zero_3():
+    return deepspeed_zero(3)
+
+
 def torchmetrics():
     import torchmetrics
 

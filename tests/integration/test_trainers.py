@@ -1,6 +1,7 @@
 """Unmodified jobs on the real packages, with and without `safecoll run`."""
 
 import json
+import os
 import re
 import sys
 from pathlib import Path
@@ -13,14 +14,16 @@ from tests.programs import TORCHRUN, run
 JOBS = Path(__file__).with_name("jobs.py")
 TORCH_PARTS = "ddp ddp_static_graph ddp_join ddp_comm_hook zero_optimizer dtensor"
 if torch.__version__ >= "2.6":  # Earlier, FSDP2 needs a GPU.
-    TORCH_PARTS += " fsdp2_with_checkpoint"
+    TORCH_PARTS += " fsdp2_with_checkpoint async_save pipelining"
 
 
-def launch(folder, names, patched, flags=(), **options):
+def launch(folder, names, patched, flags=(), restarts=0, **options):
     folder.mkdir()
     prefix = [sys.executable, "-m", "safecoll", "run", *flags] if patched else []
-    command = [*prefix, *TORCHRUN, "--nproc-per-node=2", JOBS, folder, *names.split()]
-    output = run(command, env={"HF_HUB_OFFLINE": "1"}, **options)
+    command = [*prefix, *TORCHRUN, "--nproc-per-node=2", f"--max-restarts={restarts}"]
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])  # For ninja.
+    variables = {"HF_HUB_OFFLINE": "1", "DS_ACCELERATOR": "cpu", "PATH": path}
+    output = run([*command, JOBS, folder, *names.split()], env=variables, **options)
     return output, {path.stem: json.loads(path.read_text()) for path in folder.glob("*-[01].json")}
 
 
@@ -36,6 +39,7 @@ def warnings_in(output):
         "fabric",
         "accelerate",
         "transformers_trainer",
+        "deepspeed_zero_2 deepspeed_zero_3",
     ],
     ids=lambda names: names.split()[0],
 )
@@ -55,6 +59,14 @@ def test_results_are_bit_identical_and_no_warning_is_added(tmp_path, names):
     assert safe == plain  # JSON keeps every bit of a float.
     assert warnings_in(safe_output) <= warnings_in(plain_output)
     assert not re.search("safecoll[.:] ?[A-Za-z]", safe_output)
+
+
+def test_an_elastic_restart_gives_plain_torchs_results_and_no_false_alarm(tmp_path):
+    _, plain = launch(tmp_path / "plain", "elastic", patched=False, restarts=1)
+    output, safe = launch(tmp_path / "safe", "elastic", patched=True, restarts=1)
+    assert len(plain) == 2 and all(job.pop("module") for job in [*plain.values(), *safe.values()])
+    assert safe == plain
+    assert not re.search("ranks disagree|have been waiting|could not", output)
 
 
 def test_fabric_reduces_a_column_rightly_only_under_safecoll(tmp_path):

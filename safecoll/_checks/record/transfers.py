@@ -109,8 +109,15 @@ class Transfers:
         track, terms = known or self._known.get((event, tag)) or self._learn(event, tag)
         if self.wildcards and not track.route.is_send:
             self._unpair_if_unlike(event, tag)
-        track.count = number = track.count + 1 if track.is_paired else 0
-        receipt.ticket = issued = Issued(self._key, event, number, track.route, tag, after)
+        while True:
+            count = track.count
+            number = count + 1 if track.is_paired else 0
+            issued = Issued(self._key, event, number, track.route, tag, after)
+            if track.count == count:  # Making the record let other threads and handlers run.
+                break
+        # With no call in them, nothing runs between these lines.
+        track.count = number
+        receipt.ticket = issued
         self._recent.append(issued)
         if self._entries[event.slot] is not event:
             self._lane.write_entry(event)

@@ -21,6 +21,7 @@ from safecoll._core.communicator import Staged, for_safe
 from safecoll._core.observer import Description
 from safecoll._torch import Work, c10d, groups, operations
 from safecoll._torch.compiler import is_compiling, run_eagerly
+from safecoll._torch.dispatcher import is_profiling
 from safecoll._torch.operations import BATCH, RECV, SEND, Step
 
 
@@ -218,7 +219,8 @@ def _check(
         if call.size == 1:
             call.refuse("the group has no other rank to receive from.")
         # A receive that names its peer can be compared beforehand, and ends if the peer does.
-        if call.size == 2 and call.backend.receives_from_any:
+        # A profile shows the call as it was written.
+        if call.size == 2 and call.backend.receives_from_any and not is_profiling():
             return 1 - call.rank
         return None
     name = "dst" if is_send else "src"

@@ -13,6 +13,7 @@ import random
 import sys
 import time
 import types
+from unittest import mock
 
 from benchmarks.harness import heading, say, serve_store
 from safecoll._checks.exchange.channel import Channel
@@ -24,6 +25,7 @@ from safecoll._checks.record.board import Board
 from safecoll._checks.record.call_log import CallLog
 from safecoll._checks.record.events import Receipt
 from safecoll._checks.record.fingerprint import Fingerprint
+from safecoll._core.settings import settings
 from safecoll._faults.logs import Warnings
 from safecoll._faults.ranges import to_ranges
 from safecoll._torch import stores, torch_dist
@@ -56,7 +58,8 @@ class Simulation:
     def __init__(self, size, sizes=()):
         self.store, self.now = SimulatedStore(), 0.0
         boards = [Board(rank) for rank in range(size)]
-        self.watchdogs = [Watchdog(Channel(size, b, self.store, Warnings())) for b in boards]
+        with mock.patch.object(settings, "replicas_every", 0):  # Its hooks are the process's.
+            self.watchdogs = [Watchdog(Channel(size, b, self.store, Warnings())) for b in boards]
         self._prechecks = [Precheck(watchdog) for watchdog in self.watchdogs]
         for precheck in self._prechecks:  # One loop runs all ranks, so none can wait for another.
             precheck.gate.wait_budget = _NO_WAITING
@@ -127,9 +130,8 @@ class Simulation:
         while not enough(call_log.error for call_log in self.call_logs):
             assert self.now - start < 60, "some rank never learned"
             self.tick()
-        for (
-            call_log
-        ) in self.call_logs:  # The error is the simulated ranks', and not this process's.
+        # The error is the simulated ranks', and not this process's.
+        for call_log in self.call_logs:
             call_log.was_raised.set()
         return self.now - start
 

@@ -1,6 +1,7 @@
 """What it costs to compare replicas and to trace NaNs: python -m benchmarks.replicas"""
 
 import hashlib
+import time
 
 import torch
 from torch.profiler import ProfilerActivity, profile
@@ -8,6 +9,7 @@ from torch.profiler import ProfilerActivity, profile
 import safecoll
 from benchmarks import harness
 from benchmarks.harness import heading, report, timed
+from safecoll._checks.record.replicas import Sampler
 from safecoll._core.buffers import checksum
 
 
@@ -37,8 +39,7 @@ def checksums(join):
         report(case, measures, 7, {"checksum": 3}, lambda name, _, c=calls: peak_mebibytes(c[name]))
 
 
-def steps(join):
-    device = join(safecoll)
+def new_step(device):
     layer = torch.nn.TransformerEncoderLayer(64, 2, 256, dropout=0)
     network = torch.nn.TransformerEncoder(layer, 4, enable_nested_tensor=False).to(device)
     model = torch.nn.parallel.DistributedDataParallel(network)
@@ -48,6 +49,12 @@ def steps(join):
         optimizer.zero_grad()
         model(batch).square().mean().backward()
         optimizer.step()
+
+    return step
+
+
+def steps(join):
+    step = new_step(join(safecoll))
 
     def under(**settings):
         def measure():
@@ -62,7 +69,29 @@ def steps(join):
         "`replicas_every=1`": under(replicas_every=1),
         "`trace_nans=True`": under(trace_nans=True),
     }
-    report("DDP step, 2 ranks", measures, 60, {"`replicas_every=100`": 1.01}, lambda *_: "")
+    report("DDP step, 2 ranks", measures, 12, {"`replicas_every=100`": 1.01}, lambda *_: "")
+
+
+def by_default(join):
+    """The time inside the two hooks, against that of all 1,000 steps. Noise would hide a ratio."""
+    spent = []
+
+    def timing(method):
+        def timed_method(*arguments):
+            start = time.perf_counter()
+            method(*arguments)
+            spent.append(time.perf_counter() - start)
+
+        return timed_method
+
+    Sampler.after_step, Sampler.before_forward = map(
+        timing, (Sampler.after_step, Sampler.before_forward)
+    )
+    seconds = timed(new_step(join(safecoll)), 1000, until_done=True)() * 1000
+    share = f"{sum(spent) / seconds:.2%} of {seconds:.1f} s (target 0.5%)"
+    harness.say(
+        "1,000 DDP steps", "the default comparisons", f"{sum(spent) * 1e3:.0f} ms", share, ""
+    )
 
 
 if __name__ == "__main__":
@@ -70,3 +99,4 @@ if __name__ == "__main__":
     heading("Case", "Variant", "Time", "Ratio", "Extra host memory")
     harness.launch(checksums, 1, backend=backend)
     harness.launch(steps, 2, backend=backend)
+    harness.launch(by_default, 2, backend=backend)

@@ -22,7 +22,7 @@ def configure(
     fail_after: float | timedelta | Literal["off"] | None = None,
     on_report: Callback | str | Literal[False] | None = None,
     report_dir: str | os.PathLike[str] | Literal[False] | None = None,
-    replicas_every: int | Literal["off"] | None = None,
+    replicas_every: int | Literal["auto", "off"] | None = None,
     trace_nans: bool | None = None,
 ) -> None:
     """Change settings for this process. An argument left out keeps its value.
@@ -42,8 +42,9 @@ def configure(
         fail_after: the seconds that a rank may wait before every rank gets `StallError`, or ends.
         on_report: called with each report, on a thread of its own. False removes it.
         report_dir: a folder in which to save each report as JSON. False stops that.
-        replicas_every: compare replicated parameters after every so many optimizer steps; 0 for
-            never. Every rank must set it at the same point.
+        replicas_every: compare replicated parameters after every so many optimizer steps, and
+            stop the job if they differ. "auto" compares after steps 1, 2, 4 and so on, and only
+            warns. 0 is never. Every rank must set it at the same point.
         trace_nans: warn which ranks first brought a NaN or an infinity into a reduction.
 
     Raises:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 from torch.distributed import device_mesh, distributed_c10d
@@ -39,7 +40,8 @@ Nccl.choose_path = _choose_nccl_path
 def _starting_the_checks(original: Callable[_P, _R]) -> Callable[_P, _R]:
     def function(*args: _P.args, **kwargs: _P.kwargs) -> _R:
         was_initialized = c10d.is_initialized()
-        returned = original(*args, **kwargs)
+        with _roll_call(original, args, kwargs):
+            returned = original(*args, **kwargs)
         if c10d.is_initialized() and not was_initialized:
             _start(is_new=True)
         return returned
@@ -50,6 +52,17 @@ def _starting_the_checks(original: Callable[_P, _R]) -> Callable[_P, _R]:
     function.__annotations__ = original.__annotations__
     vars(function)["__wrapped__"] = original
     return function
+
+
+def _roll_call(
+    function: Callable[..., Any], args: Any, kwargs: Any
+) -> AbstractContextManager[None]:
+    if settings.checks != "off" and features.CHECKS.is_there and not c10d.is_initialized():
+        with suppress(ImportError):  # `_start` says so.
+            from safecoll._checks import session
+
+            return session.roll_call(function, args, kwargs)
+    return nullcontext()
 
 
 init_process_group = _starting_the_checks(distributed_c10d.init_process_group)

@@ -42,8 +42,7 @@ def test_links_lead_somewhere():
 
 def test_the_plot_shows_the_current_figures():
     page = plot.PAGE.read_text("utf-8")
-    drawn = sum(len(rows) for _, rows in plot.sections(page))
-    assert drawn == len(re.findall(r"\(target \d\.\d\dx", page)) > 0
+    assert len(list(plot.sections(page))) == page.count("| Checks on |") > 0
     assert plot.PLOT.read_text("utf-8") == plot.draw(page), "run python -m benchmarks.plot"
 
 

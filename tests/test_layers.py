@@ -109,7 +109,7 @@ def test_what_a_job_does_not_use_is_not_imported(checks):
 
 
 # Within the checks too.
-ROWS_OF_THE_CHECKS = ["times", "record", "detectors", "exchange", "compare", "monitor"]
+ROWS_OF_THE_CHECKS = ["times", "record", "detectors", "exchange", "compare", "monitor", "start_up"]
 
 
 def test_the_checks_have_layers_of_their_own():

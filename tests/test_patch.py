@@ -149,8 +149,7 @@ def test_run_patches_torchrun_workers_and_what_they_spawn(tmp_path):
     (script := tmp_path / "train.py").write_text(
         "import torch, torch.distributed as dist\n"
         "def report(*_):\n"
-        "    import safecoll\n"
-        "    print('patched', dist.all_reduce is safecoll.all_reduce, flush=True)\n"
+        "    print('patched', dist.all_reduce.__module__.startswith('safecoll'), flush=True)\n"
         "if __name__ == '__main__':\n"
         "    dist.init_process_group('gloo')\n"
         "    if dist.get_rank() == 0: torch.multiprocessing.spawn(report)\n"

@@ -32,7 +32,7 @@ from safecoll._faults.alarm import Alarm, raise_unraised, unraised
 from safecoll._faults.ranges import to_ranges
 from safecoll._faults.threads import callers
 from safecoll._nccl.overdue import Account, Peer
-from safecoll._torch import groups, nccl
+from safecoll._torch import groups, nccl, sharding
 from safecoll._torch import operations as ops
 from safecoll._torch.operations import Step
 
@@ -104,6 +104,8 @@ class GroupObserver:
         if event.origin.site.may_be_replayed:
             call_log.add_replayable(event)
             return
+        if event.origin.is_fsdps:
+            event = self._with_its_module(event)
         callers.add(get_ident())
         if call_log.device:
             if nccl.estimating and get_ident() in nccl.estimating:
@@ -122,6 +124,16 @@ class GroupObserver:
                 self._compare_off_the_board(receipt.ticket, event, async_op)
         if call_log.is_disputed or call_log.error:
             self._precheck.raise_if_at_fault(Request(call_log))
+
+    def _with_its_module(self, event: Event) -> Event:
+        """Modules of one size make calls that are alike, from one line."""
+        unit = sharding.unit_at_work()
+        if unit is None:
+            return event
+        key = event, unit
+        return self._events.get(key) or self.call_log.learn(
+            key, fingerprint.for_module(event.fingerprint, unit)
+        )
 
     # Collectives
 
@@ -297,7 +309,8 @@ class GroupObserver:
         """A call failed, perhaps for the group rank `peer`. Raise the fault behind that, if any."""
         call_log = self.call_log
         request = Request(call_log)
-        if not call_log.error and groups.is_connection_loss(failure):
+        request.has_timed_out = groups.is_timeout(failure)
+        if not call_log.error and (request.has_timed_out or groups.is_connection_loss(failure)):
             raise_unraised()  # The peer may have left because of that.
             if peer is None:
                 peers = call_log.ranges
@@ -324,7 +337,6 @@ class GroupObserver:
         return is_open and time.monotonic() - asked_at < times.EXPLAINING_A_FAILURE
 
     def account_of(self, kind: str, ticket: Any) -> Account:
-
         call_log = self.call_log
         own = self._precheck.monitor.status.info(call_log)
         event = call_log.event_at(ticket or 0)

@@ -141,9 +141,12 @@ class Precheck:
         if settings.only_warns:
             return
         try:
+            self.registry.is_holding_a_call = True
             finding = self._finding_of(check)
         except BaseException as error:
             raise Postponed(error) from None
+        finally:
+            self.registry.is_holding_a_call = False
         if finding:
             call_log, conflict = finding
             is_latest = bool(conflict.transfer) or conflict.number == call_log.count

@@ -25,7 +25,7 @@ from safecoll._checks.monitor.waits import progress_of
 from safecoll._checks.monitor.watchdog import Watchdog
 from safecoll._checks.observer import GroupObserver
 from safecoll._checks.precheck import Precheck
-from safecoll._checks.record import blocking, fingerprint
+from safecoll._checks.record import blocking, fingerprint, loaders, wrappers
 from safecoll._checks.record.board import Board
 from safecoll._checks.record.call_log import CallLog
 from safecoll._checks.record.events import Receipt
@@ -36,6 +36,7 @@ from safecoll._core.signals import Postponed
 from safecoll._faults import delivery, exiting, site, stop, threads
 from safecoll._faults.alarm import Alarm
 from safecoll._faults.logs import Warnings
+from safecoll._faults.text import cut
 from safecoll._torch import devices, features, groups, nccl, stores
 from safecoll._torch.devices import Accelerator
 
@@ -63,6 +64,7 @@ class Session:
         connect = stores.connector(store, times.REQUEST)
         job_store = JobStore(connect, self._seat.prefix, stores.is_served_by_rank_0(store))
         self.channel = Channel(group.size(), board, job_store, self._warnings)
+        self.channel.report_id = self._seat.report_id
         self.watchdog = Watchdog(self.channel, first_inquiry, self._follow_restart)
         self.registry = self.watchdog.monitor.registry
         self.alarm: Alarm = self.registry.outside_groups
@@ -82,6 +84,8 @@ class Session:
         self._undos: list[Callable[[], object]] = []
         try:
             kernel.install(observer_of)
+            self._undos.append(wrappers.follow(is_new))
+            self._undos.append(loaders.follow(board))
             self._undos.append(groups.follow_new_groups(self._note_new_group))
             self._undos.append(nccl.follow_aborts(self._note_abort))
             finalizer = weakref.finalize(group, on_gone, weakref.ref(self))
@@ -142,6 +146,7 @@ class Session:
         call_log.was_used_unchecked = group in self._used
         call_log.has_one_queue = nccl.has_one_queue(group, backend)
         call_log.tells_lists_apart = nccl.list_form(backend) == "broadcasts"
+        call_log.timeout = groups.group_timeout(group, device_type).total_seconds()
         _note_nccl_setting(call_log, backend)
         if device and "nccl" in backend and device_type == "cuda" and len(members) > 1:
             call_log.progress = self._progress_on(device)
@@ -212,7 +217,7 @@ class Session:
 
     def refused(self, error: BaseException) -> None:
         text = f"{error} ({site.of_caller()})".replace("\n", " ")
-        self.watchdog.inbox.post(Refusal(text[:300], progress_of(self.registry.call_logs)))
+        self.watchdog.inbox.post(Refusal(cut(text, 300), progress_of(self.registry.call_logs)))
 
     def waiting_for(self, turn: Turn) -> AbstractContextManager[None]:
         return blocking.waiting_for(turn)
@@ -237,8 +242,9 @@ class Session:
             seat = rounds.later_seat(self._seat, channel.board.rank, add)
             if seat:
                 self._seat = seat
+                channel.report_id = seat.report_id
                 channel.store.prefix = seat.prefix
-                channel.store.put(f"joined/{channel.board.rank}", b"1")
+                channel.store.put(f"joined/{channel.board.rank}", rounds.whereabouts())
                 channel.board.move_to(seat.job)
                 self._precheck.start_afresh()
 

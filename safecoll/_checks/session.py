@@ -2,19 +2,26 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import threading
 import weakref
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from safecoll._checks.monitor.inbox import How
 from safecoll._checks.observer import GroupObserver
 from safecoll._checks.running import Session
+from safecoll._checks.start_up.roll_call import RollCall
 from safecoll._core import observer
+from safecoll._core.signals import is_interruption
 from safecoll._faults import exiting
-from safecoll._torch import groups
+from safecoll._torch import c10d, groups, starting
+from safecoll._torch.starting import Start
 
 current: Session | None = None
+_roll_call: RollCall | None = None
+_starting = threading.Lock()
 _lock = threading.RLock()
 _inherited: list[Session] = []
 
@@ -26,12 +33,71 @@ def observer_of(group: Any, device_type: str) -> GroupObserver | None:
     return session.observer_of(group, device_type)
 
 
+@contextlib.contextmanager
+def roll_call(function: Callable[..., Any], args: Any, kwargs: Any) -> Iterator[None]:
+    """Around a call of torch's that may start the default group."""
+    if not _starting.acquire(blocking=False):  # One such call may make another.
+        yield
+        return
+    try:
+        _end_roll_call()
+        with starting.following(function, args, kwargs, _hear_of):
+            yield
+    except BaseException as error:
+        if _roll_call:
+            _roll_call.after_failure(error)
+        raise
+    else:
+        _finish_starting()
+    finally:
+        _starting.release()
+
+
+def _hear_of(start: Start) -> None:
+    global _roll_call
+    if not (_roll_call or start.size < 2 or start.rank < 0):
+        try:
+            _roll_call = RollCall(start, _has_met)
+        except Exception as error:  # If the store is at fault, torch or the checks will say so.
+            if is_interruption(error):
+                raise
+    if _roll_call and start.store is None:
+        _roll_call.before_connecting()
+    elif _roll_call:
+        _roll_call.after_connecting()
+
+
+def _finish_starting() -> None:
+    try:
+        if _roll_call:
+            _roll_call.after_success()
+    except RuntimeError:
+        c10d.destroy_process_group()  # A start that fails leaves no group.
+        raise
+
+
+def _has_met() -> bool:
+    """Whether a call has finished, or there is no group any more."""
+    session = current
+    if session is None:
+        return not c10d.is_initialized()
+    return any(each.count > 1 for each in session.registry.call_logs)
+
+
+def _end_roll_call() -> None:
+    global _roll_call
+    ending = _roll_call
+    _roll_call = None
+    if ending:
+        ending.end()
+
+
 def start(group: Any, is_new: bool) -> None:
     """`group` is the default one. `is_new` says that no call has been made yet."""
     with _lock:
         if current and current.group() is group:
             return
-        stop("destroyed")
+        _close("destroyed")
         if groups.is_resizable(group) or groups.backend_name(group, "cpu") == "fake":
             return  # Its ranks are not fixed processes.
         exiting.at_the_end(_stop_at_exit)
@@ -40,6 +106,11 @@ def start(group: Any, is_new: bool) -> None:
 
 def stop(how: How = "unchecked") -> None:
     """`how` says what becomes of this rank."""
+    _end_roll_call()
+    _close(how)
+
+
+def _close(how: How) -> None:
     with _lock:
         session = current
         if session:
@@ -75,8 +146,10 @@ def _set_current(session: Session | None) -> None:
 
 def _leave_to_the_parent() -> None:
     """A forked child is not a rank. It keeps the session's objects so as not to close them."""
-    global _lock
+    global _lock, _roll_call, _starting
     _lock = threading.RLock()
+    _starting = threading.Lock()
+    _roll_call = None
     if current:
         _inherited.append(current)
         _set_current(None)

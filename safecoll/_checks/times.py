@@ -28,6 +28,8 @@ LAST_COMPARISON = 1.5
 # A rank that has had a report stays for its peers to read it: on one host, and beyond the news.
 LINGERING = 0.2
 LINGERING_ACROSS_HOSTS = 0.3
+# The roll call looks this often in a small job, and allows as long again for a late look.
+ROLL_CALL_TICK = 0.25
 
 # The store
 
@@ -92,8 +94,12 @@ EXITING = 8.0
 UNFINISHED_CALL = 3.0
 # The deadline gives the checks so long to find which rank an NCCL error is due to.
 EXPLAINING_A_FAILURE = 6.0
+# A DataLoader's worker looks at its own stack this often.
+LOADER_TICK = 0.5
 # A watchdog that has not written its note for this long cannot run.
 FROZEN = 2.0
+# `safecoll status` waits so long for other hosts' ranks, and longer in a large job.
+ASKING_FOR_THE_STATUS = 8.0
 
 # NaNs
 

@@ -25,7 +25,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         description="Starts two ranks, or uses the job's ranks under torchrun. "
         "Exits with 1 if safecoll gets a case wrong.",
     )
-    status = commands.add_parser("status", help="show where this host's running ranks are")
+    status = commands.add_parser("status", help="show where the ranks of a running job are")
     status.add_argument("--json", action="store_true", help="print it as JSON")
     status.add_argument("--shm-dir", default=settings.shm_dir, help="default: %(default)s")
     running = commands.add_parser(

@@ -1,19 +1,27 @@
-"""`safecoll status`: where this host's ranks are, from their boards. It only reads."""
+"""`safecoll status`: where the ranks are of each job that has a rank on this host."""
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import json
 import mmap
 import os
-import time
 from typing import Any
 
 from safecoll._checks import times
+from safecoll._checks.exchange import roll, status_request
 from safecoll._checks.record import folder, snapshot
 from safecoll._checks.record.board import File
-from safecoll._checks.record.snapshot import Snapshot
-from safecoll._faults.text import aligned
+from safecoll._checks.record.snapshot import Count, Sighting
+from safecoll._faults.ranges import includes
+from safecoll._faults.text import aligned, name_ranks
+
+_MAX_ROWS = 20
+# Among ranks that are equally far behind, the suspicious come first.
+_STATES = ("absent", "unknown", "dead", "frozen", "left", "running", "starting", "waiting")
+_ALIKE_IN = ("state", "behind", "call", "call_line", "line")
+_HEADING = ("ranks", "host", "pid", "state", "for", "calls", "behind", "latest call", "now at")
 
 
 def print_status(shm_dir: str, *, as_json: bool) -> None:
@@ -23,73 +31,109 @@ def print_status(shm_dir: str, *, as_json: bool) -> None:
     elif not jobs:
         print(f"No job with safecoll's checks is running on this host (looked in {shm_dir}).")
     else:
-        print("\n\n".join(map(_text, jobs)))
+        print("\n\n".join(map(text_of, jobs)))
 
 
 def running_jobs(shm_dir: str) -> list[dict[str, Any]]:
     jobs = []
     with contextlib.suppress(OSError):
         for name, path in folder.jobs_in(shm_dir).items():
-            seen = _read(path)
-            if any(state == "alive" for state, _ in seen.values()):
-                ranks = [_rank(rank, state, own, seen) for rank, (state, own) in seen.items()]
-                ranks.sort(key=lambda r: (-r["behind"], r["state"] == "waiting", r["rank"]))
-                size = max(own.note.size for _, own in seen.values())
+            files = _files_in(path)
+            if any(file.state == "alive" for file in files.values()):
+                size = max(snapshot.note_of(file).size for file in files.values())
+                ranks = ranks_of(_sightings(path, files, size))
                 jobs.append({"job": name, "world_size": size, "ranks": ranks})
     return jobs
 
 
-def _read(path: str) -> dict[int, tuple[str, Snapshot]]:
-    seen: dict[int, tuple[str, Snapshot]] = {}
+def _files_in(path: str) -> dict[int, File]:
+    files = {}
     with contextlib.suppress(OSError):
         for name in os.listdir(path):
             rank = name.removesuffix(folder.SUFFIX)
             if rank.isdigit():
                 with contextlib.suppress(OSError, ValueError):
-                    file = File(os.open(os.path.join(path, name), os.O_RDONLY), mmap.ACCESS_READ)
-                    seen[int(rank)] = file.state, snapshot.of(file)
-    return seen
+                    descriptor = os.open(os.path.join(path, name), os.O_RDONLY)
+                    files[int(rank)] = File(descriptor, mmap.ACCESS_READ)
+    return files
 
 
-def _rank(
-    rank: int, state: str, own: Snapshot, seen: dict[int, tuple[str, Snapshot]]
-) -> dict[str, Any]:
-    note = own.note
-    latest = own.latest
-    furthest: dict[int, int] = {}
-    for _, other in seen.values():
-        for key, lane in other.collectives.items():
-            if lane.has(rank) or key in own.lanes:
-                furthest[key] = max(furthest.get(key, 0), lane.number)
-    behind = sum(
-        n - (own.lanes[key].number if key in own.lanes else 0) for key, n in furthest.items()
+def _sightings(path: str, files: dict[int, File], size: int) -> dict[int, Sighting]:
+    """This host's ranks are read directly, which works while they are frozen."""
+    told: dict[int, Sighting] = {}
+    if len(files) < size:
+        seconds = times.ASKING_FOR_THE_STATUS + 3 * roll.seconds_between_looks(size)
+        told = status_request.ask(path, seconds)
+    local = {rank: snapshot.sighting_of(file, file.state) for rank, file in files.items()}
+    is_starting = any(each.state == "starting" for each in told.values())
+    unseen = Sighting("absent" if is_starting else "unknown")
+    # The answers are of one moment, so their counts can be compared.
+    return (
+        dict.fromkeys(range(size), unseen)
+        | local
+        | {
+            rank: each
+            for rank, each in told.items()
+            if each.state != "unknown" or rank not in local
+        }
     )
-    if state == "alive":
-        is_frozen = time.time() - note.time > times.FROZEN
-        if is_frozen:
-            state = "frozen"
-        else:
-            state = "waiting" if note.is_waiting else "running"
-    return {
-        "rank": rank,
-        "pid": note.pid,
-        "state": state,
-        "calls": sum(lane.number for lane in own.lanes.values()),
-        "behind": behind,
-        "call": f"{latest.call} on {latest.title}" if latest and latest.call else None,
-        "call_line": latest.site if latest and latest.call else None,
-        "line": note.where,
-    }
 
 
-def _text(job: dict[str, Any]) -> str:
-    rows = [["rank", "pid", "state", "calls", "behind", "latest call", "now at"]]
+def ranks_of(seen: dict[int, Sighting]) -> list[dict[str, Any]]:
+    """The laggards come first."""
+    furthest: dict[int, Count] = {}
+    for each in seen.values():
+        for key, count in each.counts.items():
+            furthest[key] = max(furthest.get(key, count), count)
+    ranks = []
+    for rank, each in seen.items():
+        fields = {"rank": rank, **each._asdict(), "behind": _behind(rank, each, furthest)}
+        del fields["counts"]
+        ranks.append(fields)
+    return sorted(ranks, key=lambda r: (-r["behind"], _STATES.index(r["state"]), r["rank"]))
+
+
+def _behind(rank: int, own: Sighting, furthest: dict[int, Count]) -> int:
+    if own.seconds is None:  # Nothing is known of its calls.
+        return 0
+    behind = 0
+    for key, (number, members) in furthest.items():
+        if key in own.counts:
+            behind += number - own.counts[key].number
+        elif includes(members, rank):
+            behind += number
+    return behind
+
+
+def text_of(job: dict[str, Any]) -> str:
+    alike = collections.defaultdict(list)
     for rank in job["ranks"]:
-        if rank["call"]:
-            call = f"{rank['call']}, {rank['call_line']}"
-        else:
-            call = "none"
-        numbers = [str(rank[name]) for name in ("rank", "pid", "state", "calls", "behind")]
-        rows.append([*numbers, call, rank["line"] or "unknown"])
-    heading = f"job {job['job']}: {len(job['ranks'])} of {job['world_size']} ranks are on this host"
-    return "\n  ".join([heading, *aligned(rows)])
+        alike[tuple(rank[name] for name in _ALIKE_IN)].append(rank)
+    folded = list(alike.values())
+    lines = aligned([_HEADING, *map(_row_of, folded[:_MAX_ROWS])])
+    rest = [rank["rank"] for ranks in folded[_MAX_ROWS:] for rank in ranks]
+    if rest:
+        lines.append(f"and {name_ranks(rest)}; see --json")
+    return "\n  ".join([f"job {job['job']}: {job['world_size']} ranks", *lines])
+
+
+def _row_of(ranks: list[dict[str, Any]]) -> list[str]:
+    first = ranks[0]
+    hosts = {rank["host"] for rank in ranks} - {None}
+    seconds = [rank["seconds"] for rank in ranks if rank["seconds"] is not None]
+    row = dict.fromkeys(_HEADING, "-")
+    row["ranks"] = name_ranks(rank["rank"] for rank in ranks).partition(" ")[2]
+    row["state"] = first["state"]
+    if hosts:
+        row["host"] = f"{len(hosts)} hosts" if len(hosts) > 1 else hosts.pop()
+    if len(ranks) == 1 and first["pid"]:
+        row["pid"] = str(first["pid"])
+    if seconds:
+        row["for"] = f"{max(seconds):.0f} s"
+        row["calls"] = str(max(rank["calls"] for rank in ranks))
+        row["behind"] = str(first["behind"])
+    if first["call"]:
+        row["latest call"] = f"{first['call']}, {first['call_line']}"
+    if first["line"]:
+        row["now at"] = first["line"]
+    return list(row.values())

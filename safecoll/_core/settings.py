@@ -38,8 +38,8 @@ class Settings:
     # A function, or its name as "module:function".
     on_report: Callback | str | None = None
     report_dir: str | None = None
-    # 0 for never.
-    replicas_every: int = 0
+    # 0 for never, and "auto" for steps 1, 2, 4 and so on, with only a warning.
+    replicas_every: int | Literal["auto"] = "auto"
     trace_nans: bool = False
     # Replaced when a setting changes or the checks start or end. What is cached goes with it.
     revision: object = field(default_factory=object)
@@ -85,13 +85,15 @@ def _seconds(name: str, value: Any) -> float:
     )
 
 
-def _steps(name: str, value: object) -> int:
+def _steps(name: str, value: object) -> int | str:
     word = str(value).strip().lower()
+    if word == "auto":
+        return word
     if word in ("off", "false"):
         return 0
     if not (word.isascii() and word.isdigit()):
         raise ValueError(
-            f"{name} is {value!r}; use a whole number of steps, or 0 or off for never."
+            f"{name} is {value!r}; use a whole number of steps, auto, or 0 or off for never."
         )
     return int(word)
 

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from types import FrameType
 
 from safecoll._faults.site import LIBRARY_FOLDERS
+from safecoll._faults.text import cut
 
 log = logging.getLogger("safecoll")
 
@@ -66,5 +67,5 @@ class Warnings:
     def once(self, topic: str, message: str, cause: object = "") -> None:
         if topic not in self._given:
             self._given.add(topic)
-            reason = str(cause).partition("\n")[0][:200]
+            reason = cut(str(cause).partition("\n")[0], 200)
             say(message + (f" ({reason})" if reason else ""))

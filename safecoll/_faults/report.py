@@ -148,4 +148,8 @@ class Report(NamedTuple):
 
 
 def new_id() -> str:
-    return time.strftime("%Y%m%dT%H%M%SZ-", time.gmtime()) + secrets.token_hex(4)
+    return id_from(time.time(), secrets.token_hex(4))
+
+
+def id_from(moment: float, letters: str) -> str:
+    return time.strftime("%Y%m%dT%H%M%SZ-", time.gmtime(moment)) + letters

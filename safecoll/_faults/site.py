@@ -26,7 +26,8 @@ CHECKS = SAFECOLL + "_checks" + os.sep
 LIBRARY_FOLDERS = SAFECOLL, frames.FOLDER
 _PYTHON = sysconfig.get_path("stdlib") + os.sep
 _PACKAGES = tuple(os.sep + name + os.sep for name in ("site-packages", "dist-packages"))
-_MAX_PATH = 12
+_MAX_PATH = 64
+_WRAPPER = inspect.CO_NESTED | inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
 _PROGRAM = ("user", "package")
 # The ids of the helpers' code. Code is never hashed, since what Dynamo has rewritten may not be.
 _helpers: set[int] = set()
@@ -65,9 +66,17 @@ class Place(NamedTuple):
     def identity(self) -> tuple[int, int]:
         return id(self.code), self.offset
 
+    @property
+    def is_in_a_package(self) -> bool:
+        return owner_of(self.code.co_filename) == "package"
+
     def __str__(self) -> str:
-        file = os.path.basename(self.code.co_filename)
-        return f"{file}:{self.line_number or '?'} in {self.code.co_name}"
+        file = self.code.co_filename
+        line = f"{os.path.basename(file)}:{self.line_number or '?'} in {self.code.co_name}"
+        if not self.is_in_a_package:
+            return line
+        package = file.rpartition("-packages" + os.sep)[2].partition(os.sep)[0]
+        return f"{package.removesuffix('.py')} ({line})"
 
 
 class Where(NamedTuple):
@@ -94,6 +103,8 @@ class Site(NamedTuple):
     package: Place | None = None
     inside: CodeType | None = None
     may_be_replayed: bool = False
+    # Whether a package makes the call from a module's hook, as sharded training does.
+    is_in_a_hook: bool = False
 
     def identity(self) -> tuple[object, ...]:
         """Cheaper to hash than code is, and valid for as long as the site is kept."""
@@ -115,21 +126,29 @@ class Site(NamedTuple):
 def capture(frame: FrameType | None) -> Site:
     package = inside = None
     may_be_replayed = False
+    is_in_a_hook = False
     while frame is not None:
         code = frame.f_code
         owner = owner_of(code.co_filename)
         if owner == "user":
-            return Site(Place(code, frame.f_lasti), package, inside, may_be_replayed)
+            return Site(Place(code, frame.f_lasti), package, inside, may_be_replayed, is_in_a_hook)
         if owner == "torch":
             may_be_replayed = may_be_replayed or frames.manages_cuda_graphs(code)
-            if package is None and not code.co_filename.endswith(frames.PLUMBING):
+            if package is not None:
+                is_in_a_hook = is_in_a_hook or frames.is_calling_a_module(code)
+            elif not (code.co_filename.endswith(frames.PLUMBING) or _is_a_decorators(code)):
                 inside = code
-        elif owner == "package" and package is None:
+        elif owner == "package" and package is None and not _is_a_decorators(code):
             package = Place(code, frame.f_lasti)
         elif owner == "safecoll" and package is None and id(code) in _helpers:
             inside = code
         frame = frame.f_back
-    return Site(None, package, inside, may_be_replayed)
+    return Site(None, package, inside, may_be_replayed, is_in_a_hook)
+
+
+def _is_a_decorators(code: CodeType) -> bool:
+    """Whether it is an inner function that takes any arguments."""
+    return code.co_flags & _WRAPPER == _WRAPPER
 
 
 def of_caller() -> Site:
@@ -154,7 +173,7 @@ def key_of_caller(skipped: int) -> tuple[object, ...]:
             return (*key, id(code), frame.f_lasti)
         if not has_a_package or owner == "torch":  # A site names only the innermost package.
             key += id(code), frame.f_lasti
-            has_a_package = has_a_package or owner == "package"
+            has_a_package = has_a_package or (owner == "package" and not _is_a_decorators(code))
         frame = frame.f_back
     waiting = _of_waiting_backward()
     if waiting:
@@ -200,13 +219,13 @@ def of_other_threads(read: Callable[[], dict[int, _T]]) -> dict[int, _T]:
 
 def path_of_caller() -> tuple[Place, ...]:
     """The program's lines that led to this call, the innermost first."""
-    path = _path_from(sys._getframe(1))
+    path = path_from(sys._getframe(1))
     if path or frames.current_backward_pass() < 0:
         return path
-    return _path_from(current_frames().get(threading.main_thread().ident or 0))
+    return path_from(current_frames().get(threading.main_thread().ident or 0))
 
 
-def _path_from(frame: FrameType | None) -> tuple[Place, ...]:
+def path_from(frame: FrameType | None) -> tuple[Place, ...]:
     path: list[Place] = []
     while frame is not None and len(path) < _MAX_PATH:
         if owner_of(frame.f_code.co_filename) in _PROGRAM:

@@ -81,3 +81,9 @@ def _ending_of(name: str) -> str:
     if len(name) <= _MAX_NAME_LENGTH:
         return name
     return "..." + name[3 - _MAX_NAME_LENGTH :]
+
+
+def cut(text: str, length: int) -> str:
+    if len(text) <= length:
+        return text
+    return text[: length - 3] + "..."

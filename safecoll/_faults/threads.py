@@ -42,6 +42,17 @@ def places_of_callers() -> set[tuple[int, int, int]]:
     return places
 
 
+def stacks_of_callers() -> set[tuple[int, int, int]]:
+    """Every instruction that the threads which communicate are at, or have come from."""
+    main = threading.main_thread().ident
+    return {
+        (thread, id(frame.f_code), frame.f_lasti)
+        for thread, top in site.current_frames().items()
+        if thread in callers or thread == main
+        for frame, _ in traceback.walk_stack(top)
+    }
+
+
 def is_due_to_a_peer(error: BaseException) -> bool:
     return isinstance(error, (LostRankError, MismatchError, StallError)) or (
         groups.is_connection_loss(error)

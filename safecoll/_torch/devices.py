@@ -141,3 +141,17 @@ def default_accelerator() -> Accelerator | None:
     if device is None:
         return None
     return accelerator(device.type)
+
+
+def gpus_in_use() -> dict[str, int]:
+    """By UUID, the index of each GPU on which this process has a context. It creates none."""
+    cuda = accelerator("cuda")
+    if not (isinstance(cuda, _Cuda) and cuda.is_in_use()):
+        return {}
+    found = {}
+    for index in filter(cuda.has_context, range(cuda.count())):
+        properties = torch.cuda.get_device_properties(index)
+        # The slices of one card may share its UUID.
+        if hasattr(properties, "uuid") and "MIG" not in properties.name:
+            found[str(properties.uuid)] = index
+    return found

@@ -186,6 +186,14 @@ WILDCARDS = Feature("a receive from any rank is not compared", _of(_C10D, "Work.
 BACKWARD_PASSES = Feature(
     "a report may not name the line of a backward pass", _of("torch._C", "_current_graph_task_id")
 )
+DDP_INPUTS = Feature(
+    "ranks that train on the same batches are not found",
+    ["torch.nn.parallel:DistributedDataParallel._pre_forward"],
+)
+UNUSED_PARAMETERS = Feature(
+    "reports do not name DDP's unused parameters",
+    _of(_BINDINGS, "Reducer._check_reducer_finalized"),
+)
 TENSOR_VERSIONS = Feature(
     'checks="debug" misses writes to a whole tensor, and trace_nans may name no parameter',
     ["torch:Tensor._version"],

@@ -15,6 +15,7 @@ import torch
 from safecoll._torch import c10d, features
 
 FOLDER = os.path.dirname(torch.__file__) + os.sep
+_DATA_LOADER = os.path.join(FOLDER, "utils", "data", "dataloader.py")
 # Frames in these say how torch got somewhere, not what it was doing.
 PLUMBING = ("module.py", "_contextlib.py", "c10d_logger.py", "_ops.py", "eval_frame.py")
 # How the names of the functions that run a backward pass end.
@@ -48,6 +49,26 @@ def works_left_by(error: BaseException) -> list[Any]:
             if work or ".wait(" in linecache.getline(c10d.__file__, line):
                 return [work]
     return []
+
+
+def is_calling_a_module(code: CodeType) -> bool:
+    return code.co_name == "_call_impl"
+
+
+def is_running_a_backward_pass(code: CodeType) -> bool:
+    return code.co_name == "_engine_run_backward"
+
+
+def is_waiting_for_a_worker(code: CodeType) -> bool:
+    return code.co_name == "_get_data" and code.co_filename == _DATA_LOADER
+
+
+def is_starting_workers(code: CodeType) -> bool:
+    return code.co_name == "__init__" and code.co_filename == _DATA_LOADER
+
+
+def is_fetching_a_batch(code: CodeType) -> bool:
+    return code.co_name == "fetch" and code.co_filename.startswith(FOLDER)
 
 
 def is_making_a_group(code: CodeType) -> bool:

@@ -30,6 +30,7 @@ _CONNECTION_LOSS = re.compile(
     "Connection (closed by peer|reset by peer|was likely closed)|Broken pipe|Socket closed"
     "|remote process exited"
 )
+_TIMEOUT = re.compile("Timed out (waiting|after)|timed out after|[Ww]ait timeout|Socket Timeout")
 
 
 def binding_to(device: torch.device) -> dict[str, Any]:
@@ -243,6 +244,12 @@ def is_connection_loss(error: BaseException) -> bool:
     else:
         text = ""
     return bool(_CONNECTION_LOSS.search(text))
+
+
+def is_timeout(error: BaseException) -> bool:
+    """Whether a backend or a store raised this because its timeout had passed."""
+    is_torchs = isinstance(error, RuntimeError) and "report" not in vars(error)
+    return is_torchs and bool(error.args and _TIMEOUT.search(str(error.args[0])))
 
 
 def follow_new_groups(on_new: Callable[[Sequence[int]], None]) -> Callable[[], None]:

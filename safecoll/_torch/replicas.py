@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
+import re
 import sys
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from safecoll._torch import find
+from safecoll._torch import features, find
+from safecoll._torch.compiler import is_compiling, run_uncompiled_after_graph_break
 from safecoll._torch.living import instances_of
 
 _norms = find("torch:_foreach_norm", lambda tensors, order: [t.norm(order) for t in tensors])
+_UNUSED = re.compile(r"indices which did not receive grad for rank \d+:([ \d]+)")
 _LOCAL_HOOKS = ("post_localSGD_hook", "noop_hook", "PostLocalSGDState")
 
 
@@ -66,8 +70,81 @@ def _is_built(module: nn.Module) -> bool:
     return True
 
 
-def wrappers_in(modules: Sequence[nn.Module]) -> list[DistributedDataParallel]:
+def is_a_wrapper(module: object) -> bool:
+    return isinstance(module, DistributedDataParallel) or _is_the_first_fsdp(module)
+
+
+def _is_the_first_fsdp(module: object) -> bool:
+    """It does not import that, which is slow."""
+    kind = getattr(sys.modules.get("torch.distributed.fsdp"), "FullyShardedDataParallel", ())
+    return isinstance(module, kind)
+
+
+def ddps_in(modules: Sequence[nn.Module]) -> list[DistributedDataParallel]:
     return [m for m in modules if isinstance(m, DistributedDataParallel) and "reducer" in vars(m)]
+
+
+class FlatShard(NamedTuple):
+    """A shard of the first FSDP that `group` replicates."""
+
+    name: str
+    tensor: Tensor
+    group: Any
+    # An optimizer has the shard itself, or else these views of it.
+    parameters: Sequence[Tensor]
+
+
+def replicated_shards_in(modules: Sequence[Any]) -> list[FlatShard]:
+    found = []
+    for fsdp in filter(_is_the_first_fsdp, modules):
+        with contextlib.suppress(AttributeError):  # It has no parameters, or this torch differs.
+            flat = fsdp._handle.flat_param
+            group = fsdp._inter_node_pg if "HYBRID" in fsdp.sharding_strategy.name else None
+            if fsdp.sharding_strategy.name == "NO_SHARD":
+                group = fsdp.process_group
+            if group is not None:
+                name = f"the shard with {type(fsdp.module).__name__}.{flat._fqns[0]}"
+                found.append(FlatShard(name, flat, group, flat._params or ()))
+    return found
+
+
+def without_a_gradient(ddp: Any) -> list[str]:
+    """The names for which its reduction is waiting. Only an error of torch's tells them."""
+    if not features.UNUSED_PARAMETERS.works:
+        return []
+    try:
+        ddp.reducer._check_reducer_finalized()
+    except RuntimeError as error:
+        listed = _UNUSED.search(str(error))
+        reduced = parameters_of(ddp).items()
+        names = [name.removeprefix("module.") for name, each in reduced if each.requires_grad]
+        indices = map(int, listed[1].split() if listed else ())
+        return [names[index] for index in indices if index < len(names)]
+    return []
+
+
+def follow_inputs(listener: Callable[[Any, object], None]) -> Callable[[], None]:
+    """Pass on each DDP and its arguments as its forward pass begins. Returns what ends that.
+
+    A hook would be saved with the model, and compiled with it.
+    """
+    if not features.DDP_INPUTS.works:
+        return lambda: None
+    kind: Any = DistributedDataParallel
+    original = kind._pre_forward
+
+    @run_uncompiled_after_graph_break
+    def _pre_forward(ddp: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not is_compiling():
+            listener(ddp, (args, kwargs))
+        return original(ddp, *args, **kwargs)
+
+    def undo() -> None:
+        if kind._pre_forward is _pre_forward:
+            kind._pre_forward = original
+
+    kind._pre_forward = _pre_forward
+    return undo
 
 
 def may_differ(ddp: Any) -> bool:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import socket
+import stat
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 
 from safecoll._torch import VERSION, c10d, find, torch_dist
@@ -14,6 +16,7 @@ from safecoll._torch import VERSION, c10d, find, torch_dist
 QUERIES = {"VALIDATE": 0, "SET": 1, "COMPARE_SET": 2, "ADD": 4, "DELETE_KEY": 8, "APPEND": 9}
 MAGIC_NUMBER = 0x3C85F7CE
 _NUMBER = struct.Struct("=q")
+_INTERNET = socket.AF_INET, socket.AF_INET6
 
 
 def default_store() -> Any:
@@ -36,16 +39,50 @@ def is_served_by_rank_0(store: Any) -> bool:
     return type(bare_store(store)) is torch_dist.TCPStore and not is_launchers
 
 
-def connector(store: Any, seconds: float) -> Callable[[], Any]:
-    """A way to reach the bare store that a blocking `get` by the program cannot hold up."""
+def address_of(store: Any) -> tuple[str, int] | None:
     bare = bare_store(store)
     if type(bare) is not torch_dist.TCPStore:
+        return None
+    return bare.host, bare.port
+
+
+def connector(store: Any, seconds: float) -> Callable[[], Any]:
+    """A way to reach the bare store that a blocking `get` by the program cannot hold up."""
+    address = address_of(store)
+    if address is None:
+        bare = bare_store(store)
         return lambda: bare
     # Not a reference to the store, which would keep its server up after the group is destroyed.
-    address = bare.host, bare.port
-    if VERSION >= (2, 17):
-        return lambda: torch_dist.TCPStore(*address, wait_for_workers=False)
-    return lambda: TcpClient(socket.create_connection(address, seconds))
+    return lambda: connect_to(address, seconds)
+
+
+def connect_to(address: tuple[str, int], seconds: float) -> Any:
+    """Raises OSError at once if nothing listens there, where torch would go on trying."""
+    connection = socket.create_connection(address, seconds)
+    if VERSION < (2, 17):
+        return TcpClient(connection)
+    connection.close()
+    return torch_dist.TCPStore(*address, wait_for_workers=False)
+
+
+def open_sockets() -> dict[int, int]:
+    """This process's, each as its descriptor by its inode."""
+    found = {}
+    for name in os.listdir("/dev/fd") if os.path.isdir("/dev/fd") else ():
+        with contextlib.suppress(OSError):
+            status = os.fstat(int(name))
+            if stat.S_ISSOCK(status.st_mode):
+                found[status.st_ino] = int(name)
+    return found
+
+
+def break_connections_to(port: int, spared: Container[int]) -> None:
+    """Whatever waits on such a store then raises. Torch has no way to interrupt it."""
+    for inode, descriptor in open_sockets().items():
+        if inode not in spared:
+            with contextlib.suppress(OSError), socket.socket(fileno=os.dup(descriptor)) as found:
+                if found.family in _INTERNET and found.getpeername()[1] == port:
+                    found.shutdown(socket.SHUT_RDWR)
 
 
 class TcpClient:

@@ -29,6 +29,7 @@ from safecoll.functional import _arithmetic as arithmetic
 from safecoll.functional import _joining as joining
 from safecoll.functional import _mapping as mapping
 from safecoll.functional import _packing as packing
+from safecoll.functional import _samples as samples
 from safecoll.functional._group_info import info_of
 from safecoll.functional._objects import all_gather_object, broadcast_object, gather_object
 from safecoll.functional._primitives import primitive
@@ -40,6 +41,7 @@ __all__ = [
     "all_gather",
     "all_gather_cat",
     "all_gather_object",
+    "all_gather_samples",
     "all_reduce",
     "all_to_all",
     "broadcast",
@@ -292,6 +294,30 @@ def all_gather_cat(
         >>> assert tokens.tolist() == [[1, 0], [1, 1]]
     """
     return joining.cat("all_gather", data, None, dim, pad, return_lengths, group)
+
+
+@keeps_structure
+def all_gather_samples(data: Any, indices: Tensor | Sequence[int], *, group: Group = None) -> Any:
+    """The rows of every rank's `data`, in the order of their indices, and each index once.
+
+    That undoes a `DistributedSampler`'s interleaving, shuffling and padding. Of rows with one
+    index, the lowest rank's first is kept.
+
+    Args:
+        data: tensors with a row for each sample, or any nesting of them. A rank without samples
+            passes empty tensors.
+        indices: each row's index in the dataset.
+        group: by default all ranks.
+
+    Raises:
+        ValueError: on every rank, if one rank's indices do not fit its rows.
+        MismatchError: if keys, dtypes or shapes differ between ranks.
+
+    Example:
+        >>> indices = torch.tensor([[0, 2], [1, 0]][rank])  # The last one is padding.
+        >>> assert functional.all_gather_samples(10 * indices, indices).tolist() == [0, 10, 20]
+    """
+    return samples.gather(data, indices, group)
 
 
 @overload

@@ -33,17 +33,17 @@ def cat(
             raise TypeError(f"{name}: pad is {pad!r}. Pass a number.")
         arguments = kind, f"{call} with pad", data, info, root, dim, with_lengths, pad
         if is_compiling():
-            return run_eagerly(_uneven_cat, *arguments)
-        return _uneven_cat(*arguments)
+            return run_eagerly(uneven_cat, *arguments)
+        return uneven_cat(*arguments)
     if not is_compiling():
-        return _uneven_cat(kind, call, data, info, root, dim, with_lengths)
+        return uneven_cat(kind, call, data, info, root, dim, with_lengths)
     from safecoll._torch import tracing
 
     if with_lengths or not (isinstance(data, Tensor) and tracing.WORKS):
-        return run_eagerly(_uneven_cat, kind, call, data, info, root, dim, with_lengths)
+        return run_eagerly(uneven_cat, kind, call, data, info, root, dim, with_lengths)
     tensor = torch.atleast_1d(data)
     if tensor.shape != (0,) and not -tensor.dim() <= dim < tensor.dim():
-        return run_eagerly(_uneven_cat, kind, call, data, info, root, dim, with_lengths)
+        return run_eagerly(uneven_cat, kind, call, data, info, root, dim, with_lengths)
     if not info.is_alone():
         from safecoll._core import compiling
 
@@ -57,7 +57,7 @@ def cat(
     return gathered.reshape((length, *rows.shape[1:])).movedim(0, dim).contiguous()
 
 
-def _uneven_cat(
+def uneven_cat(
     kind: str,
     call: str,
     data: Any,

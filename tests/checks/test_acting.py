@@ -4,6 +4,7 @@ import ctypes
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -165,7 +166,7 @@ def test_status_puts_a_frozen_laggard_first(rank, join, tmp_path):
         ]
         assert found["ranks"][2]["call"] == "all_reduce float32[2] SUM on the default group"
         assert all("test_acting.py" in rank["line"] for rank in found["ranks"][::2])
-        assert text.splitlines()[2].split()[:2] == ["2", str(pids[2])]
+        assert text.splitlines()[2].split()[:3] == ["2", socket.gethostname(), str(pids[2])]
     handle.wait()
 
 
@@ -183,7 +184,7 @@ def test_run_passes_the_settings_on(tmp_path):
     assert programs.run([*command, *flags, sys.executable, "-c", show]).endswith(
         f"90.0 debug {tmp_path}\n"
     )
-    assert "use one of on, strict, off, debug" in programs.run(
+    assert "use one of on, warn, strict, debug, off" in programs.run(
         [*command, "--checks=x", "ls"], status=2
     )
 

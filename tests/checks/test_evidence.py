@@ -24,7 +24,7 @@ def build(kind, data):
         return build(parts[0], data)
     if hasattr(kind, "_fields"):
         hints = typing.get_type_hints(kind)
-        fields = data.items() if isinstance(data, dict) else zip(hints, data, strict=True)
+        fields = data.items() if isinstance(data, dict) else zip(hints, data, strict=False)
         return kind(**{name: build(hints[name], value) for name, value in fields})
     if isinstance(data, dict):
         return {parts[0](key): build(parts[1], value) for key, value in data.items()}

@@ -29,7 +29,10 @@ def test_calls_through_a_package_from_several_lines_and_depths():
     def assert_came_from_the_line_above(via):
         line = sys._getframe(1).f_lineno - 1
         site = str(call_log.event_at(call_log.count).site)
-        assert site.startswith(f"test_sites.py:{line} in ") and f"via trainer.py:{via}" in site
+        assert (
+            site.startswith(f"test_sites.py:{line} in ")
+            and f"via trainer (trainer.py:{via})" in site
+        )
 
     for _ in range(3):
         for module in (dist, torch_dist):

@@ -92,3 +92,11 @@ def test_accelerate_launch_is_patched(tmp_path):
     assert "all_reduce is from safecoll" in run(
         [sys.executable, "-m", "safecoll", "run", *launcher]
     )
+
+
+def test_planted_faults_get_the_right_suspect_and_no_wrong_cause():
+    command = [sys.executable, "-m", "tests.integration.planted", "skipped module|early stop"]
+    output = run(command, timeout=600)
+    totals = json.loads(output.splitlines()[-1])
+    assert totals["culprit among the suspects"] == totals["jobs"] == 9, output
+    assert not totals["cause wrong"] and totals["silent without a fault"] == 5, output

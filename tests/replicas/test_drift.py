@@ -150,7 +150,7 @@ def a_scaler_that_skips(rank):
     for number in range(4):
         optimizer.zero_grad()
         factor = float("inf") if (rank, number) == (1, 1) else rank + 1
-        scaler.scale(model(torch.randn(2, 4))[0, 0] * factor).backward()
+        scaler.scale(model(torch.randn(2, 4) + rank)[0, 0] * factor).backward()
         scaler.step(optimizer)
         scaler.update()
 

@@ -19,6 +19,7 @@ from safecoll._checks import times
 from safecoll._checks.compare.pairing import WINDOW, Pairing
 from safecoll._checks.compare.splits import SplitSums
 from safecoll._checks.compare.strict import Strict
+from safecoll._checks.compare.swaps import Swaps
 from safecoll._checks.detectors.evidence import Dispute
 from safecoll._checks.detectors.wording import as_users_see_it, shown
 from safecoll._checks.exchange.channel import Channel
@@ -59,6 +60,7 @@ class Comparison:
         self.call_log = call_log
         self._channel = channel
         self.pairing = Pairing(call_log, channel)
+        self.swaps = Swaps()
         self.strict = Strict(call_log, channel, self.is_trusted)
         # By group rank: the number up to which its collectives have been compared.
         self.compared: collections.Counter[int] = collections.Counter()
@@ -241,6 +243,9 @@ class Comparison:
                         self.compared[index] = number - 1
                         return Conflict(number, peer, theirs, peer in self._channel.board.peers)
                 agreed[position] = event
+                site = window.sites[window.site_of[position]]
+                if site != event.origin.text:
+                    self.swaps.note(peer, number, event, site)
             if event.balance is None:
                 continue
             if self._sums.is_uneven_with(number, event.balance, window.balances[position]):

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from torch import Tensor
 
@@ -13,6 +14,9 @@ from safecoll._checks.record.call_log import CallLog
 from safecoll._checks.record.progress import Progress
 from safecoll._faults.alarm import Alarm
 
+if TYPE_CHECKING:
+    from safecoll._checks.record.replicas import Series
+
 
 class Registry:
     """All threads share it. The program's add groups, and the watchdog's removes them."""
@@ -22,8 +26,12 @@ class Registry:
         self._groups: dict[str, Comparison] = {}
         # The GPU's marks, from the first group that has them.
         self.progress: Progress | None = None
+        # Whether one waits in the gate for its peers.
+        self.is_holding_a_call = False
         # The error of a wait for other ranks' turn, and of an optimizer's step.
         self.outside_groups = Alarm(bool, None)
+        # The checksums of parameters and inputs, unless `replicas_every` has always been 0.
+        self.series: Mapping[str, Series] = {}
         # Under `trace_nans`, it is given each reduction's call log, input and op.
         self.tracer: Callable[[CallLog, Sequence[Tensor], str | None], None] | None = None
 

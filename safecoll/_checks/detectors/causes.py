@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from safecoll._checks.detectors.evidence import PastCall, Statement
+from safecoll._checks.detectors.wording import REMEDY_FOR_UNUSED, about_unused
 from safecoll._checks.record.blocks import Block
 from safecoll._checks.record.events import Call
 from safecoll._faults.text import name_ranks
@@ -41,6 +42,10 @@ _OF_DATA = {
         "this NCCL backend sends a list of tensors in another way than one flat tensor.",
         "use the list form on every rank, or the flat form on every rank.",
     ),
+    "module": (
+        "ranks run different FSDP modules here, and would mix their weights.",
+        "run the same modules in the same order on every rank, if need be on dummy input.",
+    ),
     "sends": (
         "what one rank sends to a peer is not what that peer expects from it.",
         "exchange the split sizes first, with an even all_to_all_single.",
@@ -64,6 +69,10 @@ def _they(did: str, remedy: str, weight: int = 0) -> Cause:
 
 
 _FLOW = Cause("control flow differs by rank, since the ranks are on different lines.", _CONDITION)
+_THREADS = Cause(
+    "two threads share this group, and ranks ran their calls in different orders.",
+    "give the other thread a group of its own, as with async_save(process_group=new_group()).",
+)
 _EXTRA = _they("made an extra call, which the other ranks did not.", _CONDITION)
 
 
@@ -80,8 +89,16 @@ def find(
         text = f"{name_ranks(failed)} raised {raised[failed[0]]}, and made this call handling it."
         return failed, Cause(text, "fix that error, and keep collectives out of `finally`.")
 
+    unused = {rank: said.unused for rank, said in statements.items() if said.unused}
+    if 0 < len(unused) < len(calls):
+        first = min(unused)
+        text = f"DDP on rank {first} skipped a reduction: {about_unused(unused[first])}."
+        return sorted(unused), Cause(text, REMEDY_FOR_UNUSED)
+
     def cause_of(odd: Sequence[int], usual: Sequence[int]) -> Cause:
         ours, theirs = (_history_of(side, statements) for side in (odd, usual))
+        if field == "module":
+            return of_data(field)
         if len(sides) == 2 and ours and theirs:
             return _from_histories(ours, theirs, field)
         if len({site for _, site in calls.values()}) == 1:
@@ -121,6 +138,10 @@ def _from_histories(odd: list[PastCall], usual: list[PastCall], field: str) -> C
     usual = usual[-length:]
     ours = odd[-1]
     theirs = usual[-1]
+    if _are_of_two_threads(odd, theirs) or _are_of_two_threads(usual, ours):
+        return _THREADS
+    if field not in ("nccl_is_direct", "is_list") and not _follow_the_users_code(odd, usual):
+        return Cause()
     is_known = [any(_is_alike(step, each) for each in odd[:-1]) for step in (ours, theirs)]
     is_one_line = ours.site == theirs.site and not (ours.path != theirs.path and all(is_known))
     if is_one_line and ours.path != theirs.path and any(is_known):
@@ -138,7 +159,35 @@ def _from_histories(odd: list[PastCall], usual: list[PastCall], field: str) -> C
         if _are_branches(odd[at - 1], usual[at - 1]):
             break
         at -= 1
+    if not _follow_the_users_code(odd[: at + 1], usual[: at + 1]):
+        return Cause()
     return _of_control_flow(odd[:at], odd[at], usual[at])
+
+
+def _are_of_two_threads(history: list[PastCall], theirs: PastCall) -> bool:
+    """Whether the other side's call is one that this side makes on another thread than its own."""
+    ours = history[-1]
+    if ours.site == theirs.site:
+        return False
+    if bool(ours.thread) != bool(theirs.thread):
+        return True
+    return any(step.site == theirs.site and step.thread != ours.thread for step in history)
+
+
+def _follow_the_users_code(odd: list[PastCall], usual: list[PastCall]) -> bool:
+    """If not, a library's loop or another thread could give any pattern."""
+    ours = odd[-1]
+    theirs = usual[-1]
+    if ours.is_for_a_module or theirs.is_for_a_module or not (ours.path and theirs.path):
+        return False
+    if ours.thread and any(step.thread != ours.thread for step in odd):
+        return False
+    for line, other in zip(reversed(ours.path), reversed(theirs.path), strict=False):
+        if line != other:
+            return not (line.is_in_a_package or other.is_in_a_package)
+    # One line of a library that has made several kinds of call is going through a list.
+    kinds = {step.call for step in odd[:-1] if step.site == ours.site}
+    return not ours.path[0].is_in_a_package or len(kinds) < 2
 
 
 def _of_control_flow(past: list[PastCall], ours: PastCall, theirs: PastCall) -> Cause:
@@ -161,9 +210,9 @@ def _of_control_flow(past: list[PastCall], ours: PastCall, theirs: PastCall) -> 
             return _FLOW  # Or the others have begun an inner loop again.
         if _comes_before(past[-1], theirs):
             return _they("skipped this call, or left the loop before it.", _TOGETHER, 2)
-        file, _, number = min(left, key=lambda loop: loop.start.number).start
+        start = min(left, key=lambda loop: loop.start.number).start
         why = "(fewer batches, or a stop decided on one rank)"
-        return _they(f"left the loop at {file}:{number} early {why}.", _LOCKSTEP, 2)
+        return _they(f"left the loop at {start.file}:{start.number} early {why}.", _LOCKSTEP, 2)
     if (own_loops & earlier) - their_loops and own_last >= 0:
         return _they("stayed in a loop that the other ranks had left.", _LOCKSTEP)
     if own_last < 0 and their_last < 0 and not (own_loops & earlier) - their_loops:

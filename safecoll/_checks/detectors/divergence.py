@@ -23,7 +23,7 @@ class Checksums(NamedTuple):
 
 
 def detect(
-    title: str, names: Sequence[str], step: int, answers: Mapping[int, Checksums]
+    title: str, names: Sequence[str], step: int, answers: Mapping[int, Checksums], is_fatal: bool
 ) -> Report | None:
     totals = {rank: answer.total for rank, answer in answers.items()}
     if len(set(totals.values())) < 2:
@@ -45,11 +45,13 @@ def detect(
         f"Last agreed: step {agreed}" if agreed else "Last agreed: none",
         REMEDY_FOR_DIVERGENCE,
     ]
+    if not is_fatal:
+        lines.append("This is only a warning. Set replicas_every to stop the job, or to 0.")
     return Report(
         kind="divergence",
         text="\n".join(lines),
         ranks=to_ranges(sorted(answers)),
         suspects=minority_of(totals),
-        is_fatal=True,
-        keys=(EVERY_GROUP,),
+        is_fatal=is_fatal,
+        keys=(EVERY_GROUP,) if is_fatal else (),
     )

@@ -5,6 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
+from safecoll._checks.detectors import parting
+from safecoll._checks.detectors.parting import Frame
+from safecoll._checks.detectors.wording import about_unused
 from safecoll._checks.record.blocks import Block, Line
 from safecoll._checks.record.events import Call, Route
 from safecoll._checks.record.fingerprint import Fingerprint
@@ -48,6 +51,10 @@ class PastCall(NamedTuple):
     site: Where
     path: tuple[Line, ...]
     blocks: tuple[Block, ...]
+    # 0 for the main one.
+    thread: int = 0
+    # Whether a library makes it for a module, and may do so ahead of the module's turn.
+    is_for_a_module: bool = False
 
 
 class History(NamedTuple):
@@ -158,14 +165,27 @@ class Statement(NamedTuple):
     # Its check's own message, encoded. It is empty if the rank has nothing to say, and None if it
     # has to be asked again.
     answer: str | None = None
+    # The program's lines that it is in, the outermost first.
+    frames: tuple[Frame, ...] = ()
+    # If it waits for a DataLoader, the line of a busy worker. That is empty if it is not known.
+    worker: str | None = None
+    # DDP's parameters that its last backward pass left without a gradient.
+    unused: tuple[str, ...] = ()
+    # A call that torch's timeout has ended.
+    timed_out: Need | None = None
 
     def state(self) -> str:
         if self.refusal:
-            refusal = f", having refused its arguments: {self.refusal}"
-        else:
-            refusal = ""
-        handling = f", handling {self.exception}" if self.exception else ""
-        return f"is at {self.where}{refusal or handling}"
+            return f"is at {self.where}, having refused its arguments: {self.refusal}"
+        if self.exception:
+            return f"is at {self.where}, handling {self.exception}"
+        if self.worker:
+            return f"waits for a DataLoader at {self.where.line}. Its worker is at {self.worker}"
+        if self.worker is not None:
+            return f"waits for a DataLoader at {self.where.line}"
+        if self.unused:
+            return f"is at {self.where}, and {about_unused(self.unused)}"
+        return f"is at {self.where}"
 
 
 class EarlierFault(NamedTuple):
@@ -190,6 +210,9 @@ class Departure(NamedTuple):
     after: EarlierFault | None = None
     # Whether it is known to make no more calls. Whoever reads a departure decides that.
     is_final: bool = False
+    # Of one that died: for how long it had been waiting in a call.
+    waited: float = 0.0
+    unused: tuple[str, ...] = ()
 
     def state(self) -> str:
         if self.how == "unchecked":
@@ -247,4 +270,8 @@ class Evidence(NamedTuple):
         def entry_of(rank: int) -> RankEntry:
             return RankEntry(rank, self.state_of(rank), self.of(rank).info)
 
+        if report.kind in ("mismatch", "deadlock", "stall", "timeout"):
+            stacks = {rank: said.frames for rank, said in self.statements.items() if said.frames}
+            lines = [report.text, *parting.of(stacks, report.suspects)]
+            report = report._replace(text="\n".join(lines))
         return report._replace(id=new_id()).with_ranks([*self.statements, *self.silent], entry_of)

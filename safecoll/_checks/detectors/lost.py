@@ -8,6 +8,7 @@ from typing import NamedTuple
 from safecoll._checks import times
 from safecoll._checks.detectors.evidence import Departure, Evidence, Need, Wait
 from safecoll._checks.detectors.graph import Edge, Graph, Lack, Node, rows_of
+from safecoll._checks.detectors.wording import REMEDY_FOR_UNUSED, about_unused
 from safecoll._faults.ranges import from_ranges, includes, to_ranges
 from safecoll._faults.report import Report
 from safecoll._faults.text import name_ranks, section
@@ -71,13 +72,17 @@ def detect(graph: Graph, broken: BrokenCall | None, store_has_ended: bool) -> Lo
     causes = causes or needed
     first = next(iter(causes.values()))
     state = f"rank {first.rank} {first.state()}"
+    if after:
+        state = f"an earlier fault has ended {name_ranks(causes)}: {after.summary}"
     others = {rank: (each.state(),) for rank, each in needed.items() if each is not first}
     lines = [
-        f"{name_ranks(causes)} ended after this fault: {after.summary}" if after else state,
+        state,
         *(f"Its last call: {call}" for call in first.info.last_calls[-1:]),
         *section("Still needed by:", rows_of(edges)),
         *section("Also gone:", others),
     ]
+    if first.unused:
+        lines += [f"Before that, {about_unused(first.unused)}.", f"Try: {REMEDY_FOR_UNUSED}"]
     keys = tuple(sorted({e.need.key for e in edges if e.need and e.need.is_collective}))
     waiting = to_ranges(sorted({edge.node.rank for edge in edges}))
     listed = [each._replace(is_final=True) for each in (causes | needed).values()][:MAX_GONE]

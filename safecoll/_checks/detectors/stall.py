@@ -32,20 +32,24 @@ def detect(graph: Graph, patience: float, fail_after: float) -> Report | None:
     rows = rows_of([*leads, *_beside(graph, [*edges, *leads])]) | waiting
     rows = {rank: row for rank, row in rows.items() if rank not in late}
     suspects = tuple(late)
-    ending = "A rank that is slow on purpose is correct."
+    ending = "This is only a warning."
+    if not any(rank in evidence.silent for rank in late):
+        ending += " A rank that is slow on purpose is correct."
     core = graph.core_of(graph.knot(lambda node: True))
     if core:
         suspects = suspects or graph.suspects_in(core)
-        ending = f"They seem to wait for each other: {cycle_in(graph, core)}."
+        ending = (
+            f"This is only a warning. They seem to wait for each other: {cycle_in(graph, core)}."
+        )
     is_fatal = seconds >= fail_after
+    if is_fatal:
+        ending = f"That is longer than fail_after ({fail_after:g} s), so every rank stops."
     lines = [
         f"ranks have been waiting for over {_rounded(seconds, patience)} s. Waiting:",
         *table(rows),
         *_of_crossed_transfers(graph, rows),
         *section("Not arrived:", {rank: (_state_of(graph, node),) for rank, node in late.items()}),
-        f"That is longer than fail_after ({fail_after:g} s), so every rank stops."
-        if is_fatal
-        else f"This is only a warning. {ending}",
+        ending,
     ]
     ranks = to_ranges(sorted(evidence.statements if is_fatal else rows))
     report = Report("stall", "\n".join(lines), ranks, suspects)

@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from safecoll._checks.record.fingerprint import Fingerprint
 from safecoll._faults.site import Where
 
+REMEDY_FOR_UNUSED = "give DDP find_unused_parameters=True, or use every parameter on every rank."
+_MAX_PARAMETERS = 6
 _CALLS_ON_OBJECTS = ("_object", "_object_list")
 
 
@@ -22,3 +24,10 @@ def shown(call: object, where: Where) -> tuple[str, str]:
     if where.inside.endswith(_CALLS_ON_OBJECTS):
         return where.inside, where.line
     return str(call), str(where)
+
+
+def about_unused(parameters: Sequence[str]) -> str:
+    names = ", ".join(parameters[:_MAX_PARAMETERS])
+    if len(parameters) > _MAX_PARAMETERS:
+        names += ", ..."
+    return f"its last backward pass gave no gradient to {names}"

@@ -16,6 +16,7 @@ from safecoll._checks.exchange.store import JobStore
 from safecoll._checks.record import folder
 from safecoll._checks.record.board import Board
 from safecoll._faults.logs import Warnings
+from safecoll._faults.report import new_id
 
 _M = TypeVar("_M")
 
@@ -87,6 +88,8 @@ class Channel:
         self.board = board
         self.store = store
         self.warnings = warnings
+        # For a report that hosts make each by itself, because the store has gone.
+        self.report_id: Callable[[object], str] = lambda subject: new_id()
         self._folder = _JobFolder(board, warnings)
 
     @property

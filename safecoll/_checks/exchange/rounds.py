@@ -7,11 +7,16 @@ each process counts the times that it has started the checks.
 
 from __future__ import annotations
 
+import hashlib
 import os
 import secrets
+import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from safecoll._checks.exchange import messages
+from safecoll._checks.record import snapshot
+from safecoll._faults.report import RankInfo, id_from
 from safecoll._torch import stores
 
 
@@ -30,6 +35,11 @@ class Seat(NamedTuple):
     def prefix(self) -> str:
         return f"safecoll/{self.job}/"
 
+    def report_id(self, subject: object) -> str:
+        """One that all ranks come to without talking. Its time is when the store was first used."""
+        digest = hashlib.sha256(f"{self.job}{subject}".encode()).hexdigest()
+        return id_from(int(self.store_id[:8], 16), digest[:8])
+
 
 # By process and store.
 _seats: dict[tuple[int, str], Seat] = {}
@@ -37,15 +47,20 @@ _seats: dict[tuple[int, str], Seat] = {}
 
 def join(store: Any, rank: int) -> tuple[Seat, int]:
     """Also returns the number of inquiries so far, which may be from before a restart."""
-    store_id = _id_of(store)
+    store_id = id_of(store)
     bare = stores.bare_store(store)
     before = _seats.get((os.getpid(), store_id))
     seat = later_seat(before or Seat(store_id, -1, 0), rank, bare.add)
     if seat is None:
         assert before
         seat = _seats[os.getpid(), store_id] = before._replace(start=before.start + 1)
-    bare.set(f"{seat.prefix}joined/{rank}", b"1")
+    bare.set(f"{seat.prefix}joined/{rank}", whereabouts())
     return seat, bare.add(f"{seat.prefix}inquiries", 0)
+
+
+def whereabouts() -> bytes:
+    """What a rank leaves in the store as it joins, for when it can no longer say."""
+    return messages.encode(RankInfo(snapshot.host(), os.getpid()))
 
 
 def later_seat(seat: Seat, rank: int, add: Callable[[str, int], int | None]) -> Seat | None:
@@ -65,8 +80,8 @@ def later_seat(seat: Seat, rank: int, add: Callable[[str, int], int | None]) -> 
     return seat
 
 
-def _id_of(store: Any) -> str:
-    offered = secrets.token_hex(8)
+def id_of(store: Any) -> str:
+    offered = f"{int(time.time()):08x}{secrets.token_hex(4)}"
     try:
         found = store.compare_set("safecoll/id", "", offered)
     except RuntimeError:  # Not every store has that method.

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 
 from safecoll._checks import times
 from safecoll._checks.detectors.evidence import Counts, Departure, Silence
+from safecoll._checks.exchange import messages
 from safecoll._checks.exchange.channel import Channel
 from safecoll._checks.record import snapshot
 from safecoll._checks.record.board import TAG_MASK, File
@@ -22,6 +23,8 @@ class Departures:
         self.known: dict[int, Departure] = {}
         self._first_seen: dict[int, float] = {}
         self._call_logs: Sequence[CallLog] = ()
+        self._whereabouts: dict[int, RankInfo] = {}
+        self._tries_for_rank_0 = 5
 
     def look(self, now: float, call_logs: Sequence[CallLog]) -> None:
         """At this host's ranks."""
@@ -36,8 +39,9 @@ class Departures:
                 self.note(channel.get(Departure, f"left/{rank}") or Departure(rank, "ended"))
             elif state == "dead" and not snapshot.is_running(note := snapshot.note_of(file)):
                 is_final = time.time() - note.time > times.STILLNESS
+                info, counts = self._on_the_board(file)
                 self.known[rank] = Departure(
-                    rank, "died", *self._on_the_board(file), is_final=is_final
+                    rank, "died", info, counts, is_final=is_final, waited=note.seconds_waited
                 )
                 if is_final and channel.spans_hosts:  # It could not say so itself.
                     channel.put(f"left/{rank}", self.known[rank])
@@ -50,6 +54,7 @@ class Departures:
     def forget_all(self) -> None:
         self.known = {}
         self._first_seen = {}
+        self._whereabouts = {}
 
     def ask_about(self, ranks: Iterable[int]) -> None:
         """Those on other hosts."""
@@ -89,9 +94,26 @@ class Departures:
             reason = "does not answer (stopped, or holds the GIL)"
             reason += f", and was last seen at {where}" if where else ""
             return Silence(reason, *self._on_the_board(file), is_on_this_host=True)
-        if not may_ask or channel.store.get(f"joined/{rank}") or channel.store.failure:
-            return Silence("does not answer: it has died, or cannot be reached")
+        info = None
+        if may_ask:
+            info = self._whereabouts_of(rank)
+        if info or not may_ask or channel.store.failure:
+            return Silence("does not answer: it has died, or cannot be reached", info or RankInfo())
         return Silence("does not run safecoll's checks", has_joined=False)
+
+    def remember_rank_0(self) -> None:
+        """If it serves the store, nothing will say where it was once it has gone."""
+        channel = self._channel
+        if channel.store.is_served_by_rank_0 and channel.spans_hosts and self._tries_for_rank_0:
+            self._tries_for_rank_0 -= 1
+            self._whereabouts_of(0)
+
+    def _whereabouts_of(self, rank: int) -> RankInfo | None:
+        if rank not in self._whereabouts:
+            value = self._channel.store.get(f"joined/{rank}")
+            if value:
+                self._whereabouts[rank] = messages.decode(RankInfo, value)
+        return self._whereabouts.get(rank)
 
     def _is_final(self, departure: Departure, now: float) -> bool:
         file = self._channel.board.peers.get(departure.rank)

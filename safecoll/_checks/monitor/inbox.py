@@ -29,6 +29,8 @@ class Request:
     # What it has seen itself: a peer's call that differs, or a call that lost a connection.
     conflict: Conflict | None = None
     broken: Need | None = None
+    # Whether it was torch's timeout that broke the call.
+    has_timed_out: bool = False
     # The answer is the group's error, if any, and the report of the rank whose loss broke the call.
     loss: Held | None = None
     is_settled: threading.Event = field(default_factory=threading.Event)

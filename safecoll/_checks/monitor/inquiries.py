@@ -122,7 +122,10 @@ class Inquiries:
         evidence = Evidence(statements, silent)
         own = check.judge(inquiry, evidence)
         if own.report:
-            own = own._replace(report=evidence.completed(own.report))
+            report = evidence.completed(own.report)
+            if self._channel.store.has_ended_with_rank_0 and report.kind == "lost_rank":
+                report = report._replace(id=self._channel.report_id(report.suspects))
+            own = own._replace(report=report)
         verdict = self._channel.claim(self._key_of("verdict"), own)
         if verdict.author == self._rank:
             self._channel.delete(self._key_of("statements"))

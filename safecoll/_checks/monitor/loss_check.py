@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
+
 from typing_extensions import override
 
 from safecoll._checks import times
-from safecoll._checks.detectors import lost
+from safecoll._checks.detectors import lost, timeout
 from safecoll._checks.detectors.evidence import TURN, Departure, Evidence, Need, Statement, Wait
 from safecoll._checks.detectors.graph import Graph
 from safecoll._checks.detectors.lost import BrokenCall
@@ -31,6 +33,7 @@ class LossCheck(Check):
         super().__init__(monitor)
         # For each call log, a call that lost a connection and has yet to be inquired into.
         self._broken: dict[CallLog, Need] = {}
+        self._timed_out: Need | None = None
         self._put_off_until = 0.0
         self._quiet_until = 0.0
         self._next_look_at_devices = 0.0
@@ -50,6 +53,8 @@ class LossCheck(Check):
     def hear(self, request: Request) -> None:
         if request.broken and not self._loss_of(request.broken.ranks):
             self._broken[request.call_log] = request.broken
+            if request.has_timed_out:
+                self._timed_out = request.broken
 
     @override
     def is_looking_into(self, call_log: CallLog) -> bool:
@@ -161,7 +166,8 @@ class LossCheck(Check):
     def statement(self, inquiry: Inquiry, now: float) -> Statement:
         waits = self.monitor.waits
         own = list(waits.lasting(now, 0).values())
-        return self.monitor.status.of_waits(own, waits.has_other_threads(now, 0))
+        said = self.monitor.status.of_waits(own, waits.has_other_threads(now, 0))
+        return said._replace(timed_out=self._timed_out)
 
     @override
     def is_ripe(self, inquiry: Inquiry, answers: Answers) -> bool:
@@ -175,8 +181,14 @@ class LossCheck(Check):
 
     @override
     def judge(self, inquiry: Inquiry, evidence: Evidence) -> Verdict:
-        store = self.monitor.channel.store
-        loss = lost.detect(Graph(evidence), inquiry.broken, store.has_ended_with_rank_0)
+        monitor = self.monitor
+        shortest = min((each.timeout for each in monitor.registry.call_logs), default=math.inf)
+        stall = monitor.verdicts.warnings.get("stall")
+        graph = Graph(timeout.with_victims(evidence, stall, shortest))
+        report = timeout.detect(graph)
+        if report:
+            return Verdict(monitor.rank, report)
+        loss = lost.detect(graph, inquiry.broken, monitor.channel.store.has_ended_with_rank_0)
         if loss is None:
             return Verdict(self.monitor.rank)
         return Verdict(self.monitor.rank, loss.report, gone=loss.gone)
@@ -189,6 +201,8 @@ class LossCheck(Check):
         self._quiet_until = now
         if not verdict.report:
             self._quiet_until += 4 * self.monitor.pace.news_seconds
+        if verdict.report or inquiry.opener == self.monitor.rank:
+            self._timed_out = None
         asked = inquiry.broken and inquiry.broken.need
         for call_log, need in list(self._broken.items()):
             if asked and need.key == asked.key and need.ranks == asked.ranks:

@@ -10,6 +10,7 @@ from safecoll._checks.detectors.evidence import Wait
 from safecoll._checks.exchange.channel import Channel
 from safecoll._checks.exchange.messages import Verdict
 from safecoll._checks.exchange.pace import Pace
+from safecoll._checks.monitor.activity import Activity
 from safecoll._checks.monitor.departures import Departures
 from safecoll._checks.monitor.states import RankState
 from safecoll._checks.monitor.status import StatusBuilder
@@ -34,8 +35,9 @@ class Monitor:
         self.pace = Pace(channel.size, self.rank)
         self.departures = Departures(channel)
         self.waits = Waits()
+        self.activity = Activity()
         self.verdicts = Verdicts(self.rank, self.registry)
-        self.status = StatusBuilder(self.rank, channel.size, self.waits, self.registry)
+        self.status = StatusBuilder(channel, self.waits, self.registry)
 
     @property
     def is_leaving(self) -> bool:
@@ -64,6 +66,7 @@ class Monitor:
         if is_news:
             delivery.hand_over(report)
         if not report.is_fatal:
+            self.verdicts.warnings[report.kind] = report
             if verdict.author == self.rank:
                 delivery.announce(report)
             return False

@@ -1,4 +1,4 @@
-"""Under `replicas_every`: compares the replicas' checksums round a ring, as calls are compared."""
+"""Compares the replicas' checksums round a ring, as calls are compared."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ from safecoll._checks.record.replicas import Sampler, Series
 from safecoll._core.settings import settings
 from safecoll._faults.errors import DivergenceError
 from safecoll._faults.report import MAX_DESCRIBED_RANKS, Report
+from safecoll._torch import replicas
 from safecoll._torch.compiler import is_compiling, run_eagerly, run_uncompiled_after_graph_break
 
 
@@ -81,16 +82,19 @@ class ReplicaCheck(QuestionCheck[Checksums]):
         super().__init__(monitor)
         self._channel = monitor.channel
         self._alarm = monitor.registry.outside_groups
-        self._sampler = Sampler()
+        self._sampler = Sampler(monitor.channel.warnings)
+        monitor.registry.series = self._sampler.series
         self._rings: dict[str, _Ring] = {}
         self._has_reported = False
         self._pid = os.getpid()
         self._hook = register_optimizer_step_post_hook(self._after_step)
+        self._stop_following = replicas.follow_inputs(self._sampler.before_forward)
 
     @run_uncompiled_after_graph_break
     def _after_step(self, optimizer: Any, *_: object) -> None:
         if is_compiling():
-            run_eagerly(self._after_step, optimizer)
+            if settings.replicas_every not in ("auto", 0):  # Only a setting may break the graph.
+                run_eagerly(self._after_step, optimizer)
         elif settings.replicas_every and os.getpid() == self._pid:  # A forked child is no rank.
             if isinstance(self._alarm.error, DivergenceError):
                 self._alarm.raise_error()
@@ -99,6 +103,7 @@ class ReplicaCheck(QuestionCheck[Checksums]):
     @override
     def close(self) -> None:
         self._hook.remove()
+        self._stop_following()
 
     @property
     def _is_over(self) -> bool:
@@ -163,12 +168,13 @@ class ReplicaCheck(QuestionCheck[Checksums]):
             return None
         self._exchange(ring, publishes=True, reads=True)
         total, *parts = checksums
-        agreed = question.number - settings.replicas_every
+        earlier = [each.step for each in ring.series.samples.copy() if each.step < question.number]
+        agreed = max(earlier, default=0)
         if ring.disputed:
             agreed = min(agreed, ring.last_agreed)
         elif len(ring.series.members) > MAX_DESCRIBED_RANKS:
             parts = []
-        return Checksums(total, tuple(parts), sample.site, max(agreed, 0))
+        return Checksums(total, tuple(parts), sample.site, agreed)
 
     @override
     def detect(
@@ -184,7 +190,8 @@ class ReplicaCheck(QuestionCheck[Checksums]):
             for total in published.steps:
                 if total.step == question.number:
                     answers[rank] = Checksums(total.checksum)
-        return divergence.detect(series.title, series.names, question.number, answers)
+        is_fatal = settings.replicas_every != "auto"
+        return divergence.detect(series.title, series.names, question.number, answers, is_fatal)
 
     @override
     def conclude(self, now: float, inquiry: Inquiry, verdict: Verdict) -> None:

@@ -12,7 +12,8 @@ from safecoll._checks.monitor.monitor import Monitor
 from safecoll._checks.monitor.waits import broken_call
 from safecoll._checks.monitor.watchdog import Watchdog
 from safecoll._checks.record import blocking
-from safecoll._faults import threads
+from safecoll._faults import delivery, threads
+from safecoll._faults.report import Report
 from safecoll._torch import groups
 
 
@@ -21,8 +22,11 @@ def shut_down(watchdog: Watchdog, leaving: Leaving) -> None:
     error = threads.first_of(leaving.error)
     last = monitor.registry.latest
     # Torch's own error for a closed connection does not say whose it was.
-    if error and groups.is_connection_loss(error) and last and not monitor.verdicts.latest:
-        watchdog.receive(Request(last, broken=broken_call(last, last.ranges)))
+    if error and last and not monitor.verdicts.latest and not _timeout_behind(monitor, error):
+        has_timed_out = groups.is_timeout(error)
+        if has_timed_out or groups.is_connection_loss(error):
+            broken = broken_call(last, last.ranges)
+            watchdog.receive(Request(last, broken=broken, has_timed_out=has_timed_out))
     _finish_comparing(watchdog, leaving.deadline)
     departure = _departure(monitor, leaving.how, error)
     monitor.channel.put(f"left/{monitor.rank}", departure)
@@ -42,7 +46,12 @@ def _finish_comparing(watchdog: Watchdog, deadline: float) -> None:
 
 def _departure(monitor: Monitor, how: How, error: BaseException | None) -> Departure:
     departure = Departure(monitor.rank, how)
-    if error and not threads.is_due_to_a_peer(error):
+    timeout = error and _timeout_behind(monitor, error)
+    if timeout:
+        delivery.announce(timeout)
+        earlier = EarlierFault(timeout.id, timeout.suspects, timeout.summary)
+        departure = departure._replace(is_consequence=True, after=earlier)
+    elif error and not threads.is_due_to_a_peer(error):
         departure = departure._replace(exception=blocking.describe(error))
     elif error:
         departure = departure._replace(is_consequence=True)
@@ -52,6 +61,15 @@ def _departure(monitor: Monitor, how: How, error: BaseException | None) -> Depar
             earlier = EarlierFault(held.report.id, held.report.suspects, held.report.summary)
             departure = departure._replace(after=earlier)
     return monitor.status.departure(departure)
+
+
+def _timeout_behind(monitor: Monitor, error: BaseException) -> Report | None:
+    """Gloo closes its connections at a timeout, so that is behind its peers' errors too."""
+    if monitor.verdicts.latest or not (
+        groups.is_timeout(error) or groups.is_connection_loss(error)
+    ):
+        return None
+    return monitor.verdicts.warnings.get("timeout")
 
 
 def _linger(watchdog: Watchdog, departure: Departure, deadline: float) -> None:

@@ -17,10 +17,12 @@ from safecoll._checks.detectors.evidence import (
     Statement,
     Wait,
 )
+from safecoll._checks.detectors.parting import Frame
 from safecoll._checks.detectors.wording import as_users_see_it, shown
+from safecoll._checks.exchange.channel import Channel
 from safecoll._checks.monitor.inbox import Refusal
 from safecoll._checks.monitor.waits import Waits, counter_of, progress_of, text_of
-from safecoll._checks.record import blocking, blocks, fingerprint, snapshot
+from safecoll._checks.record import blocking, blocks, fingerprint, loaders, snapshot, wrappers
 from safecoll._checks.record.call_log import CallLog
 from safecoll._checks.record.events import Issued, Route, indexed
 from safecoll._faults import site, threads
@@ -37,11 +39,12 @@ _TALKATIVE_RANKS = 8
 class StatusBuilder:
     """The watchdog's thread uses it. `info` only reads, so any thread may call that."""
 
-    def __init__(self, rank: int, size: int, waits: Waits, registry: Registry) -> None:
-        self._rank = rank
+    def __init__(self, channel: Channel, waits: Waits, registry: Registry) -> None:
+        self._board = channel.board
+        self._rank = channel.board.rank
         self._waits = waits
         self._registry = registry
-        self.says_all = size <= MAX_DESCRIBED_RANKS or rank < _TALKATIVE_RANKS
+        self.says_all = channel.size <= MAX_DESCRIBED_RANKS or self._rank < _TALKATIVE_RANKS
         self.refusal: Refusal | None = None
         self._retired = Counts({}, {}, (), is_complete=True)
 
@@ -59,6 +62,8 @@ class StatusBuilder:
         is_waiting = any(wait.kind == "call" for wait in waits)
         counts = self._counts(self._registry.call_logs)
         said = self._statement(counts, self._registry.latest, is_wanted=not is_waiting)
+        if not is_waiting:
+            said = said._replace(unused=wrappers.unused_parameters())
         return said._replace(waits=tuple(waits), has_other_threads=has_other_threads)
 
     def of_answer(self, answer: str | None) -> Statement:
@@ -84,6 +89,9 @@ class StatusBuilder:
             return said
         if is_party or self.says_all:
             said = said._replace(history=_history(call_log, dispute.number))
+        if said.where.line != event.origin.text.line:  # It has gone on since.
+            said = said._replace(frames=())
+        said = said._replace(unused=wrappers.unused_parameters())
         name = fingerprint.spelled_out(event.fingerprint).name
         return said._replace(where=event.origin.text, call=event.fingerprint, whole_name=name)
 
@@ -111,6 +119,7 @@ class StatusBuilder:
             info=self.info(self._registry.latest, _LAST_CALLS // 2)._replace(stack=()),
             counts=self._counts(self._registry.call_logs),
             refusal=self._refusal(),
+            unused=wrappers.unused_parameters() if departure.exception else (),
         )
 
     def info(self, last: CallLog | None, calls: int = _LAST_CALLS) -> RankInfo:
@@ -128,9 +137,12 @@ class StatusBuilder:
         if error and not threads.is_due_to_a_peer(error):
             exception = blocking.describe(error)
         info = RankInfo(snapshot.host(), os.getpid())
+        said = Statement(self._rank, self.where(), info, counts, self._refusal(), exception)
+        waiting = self._waits.thread()
+        thread = waiting.ident if waiting else None
         if is_wanted or exception or self.says_all:
-            info = self.info(last)
-        return Statement(self._rank, self.where(), info, counts, self._refusal(), exception)
+            said = said._replace(info=self.info(last), frames=_frames_of(thread))
+        return said._replace(worker=loaders.line_of_a_worker(self._board, thread))
 
     def _refusal(self) -> str | None:
         """The error of this rank's latest call, if it was refused."""
@@ -148,6 +160,11 @@ class StatusBuilder:
             counter = counter_of(call.key, call.route) if call.route else call.key
             counts.reached[counter] = min(counts.reached.get(counter, call.number), call.number - 1)
         return counts
+
+
+def _frames_of(thread: int | None) -> tuple[Frame, ...]:
+    top = next(iter(threads.frames_of(thread)), None)
+    return tuple(Frame(str(each), each.is_in_a_package) for each in reversed(site.path_from(top)))
 
 
 def _joined(before: Counts, call_logs: Sequence[CallLog]) -> Counts:
@@ -192,8 +209,10 @@ def _history(call_log: CallLog, number: int) -> History:
         PastCall(
             str(as_users_see_it(event.fingerprint, call_log.members)),
             event.origin.text,
-            tuple(map(blocks.line_of, event.origin.path)),
+            blocks.lines_of(event.origin.path),
             blocks.around(event.origin.path),
+            event.origin.thread,
+            event.origin.is_fsdps or event.site.is_in_a_hook,
         )
         for event in distinct
     ]

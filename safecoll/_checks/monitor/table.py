@@ -6,6 +6,8 @@ import pkgutil
 from collections.abc import Callable
 from typing import NamedTuple
 
+import torch
+
 from safecoll._checks.monitor.check import Check
 from safecoll._checks.monitor.monitor import Monitor
 from safecoll._core.settings import settings
@@ -27,7 +29,12 @@ class Row(NamedTuple):
 CHECKS = [
     Row("mismatch", "mismatch_check:MismatchCheck"),
     Row("loss", "loss_check:LossCheck"),
+    Row("devices", "device_check:DeviceCheck", torch.backends.cuda.is_built),
     Row("replicas", "replica_check:ReplicaCheck", lambda: settings.replicas_every),
+    Row("batches", "batch_check:BatchCheck", lambda: settings.replicas_every),
+    Row("swaps", "swap_check:SwapCheck"),
     Row("nans", "nan_check:NanCheck", lambda: settings.traces_nans),
     Row("stall", "stall_check:StallCheck"),
+    Row("idle", "idle_check:IdleCheck"),
+    Row("status", "status_check:StatusCheck"),
 ]

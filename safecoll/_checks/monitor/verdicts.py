@@ -48,6 +48,8 @@ class Verdicts:
         self.concluded_at: float | None = None
         self.latest: Held | None = None
         self.losses: list[Held] = []
+        # By kind, the latest report that was not fatal.
+        self.warnings: dict[str, Report] = {}
         # By key: what ended the comparing of a group, which this rank may not have used yet.
         self._final: dict[str, Held] = {}
 

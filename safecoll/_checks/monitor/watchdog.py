@@ -26,6 +26,7 @@ from safecoll._checks.monitor.inbox import (
 from safecoll._checks.monitor.inquiries import Inquiries
 from safecoll._checks.monitor.monitor import Monitor
 from safecoll._checks.monitor.states import RankState, moved
+from safecoll._checks.monitor.waits import progress_of
 from safecoll._checks.record import snapshot
 
 
@@ -154,13 +155,18 @@ class Watchdog:
         board = monitor.channel.board
         board.refresh()
         monitor.waits.observe(tick.now, monitor.registry)
+        activity = monitor.activity
+        calls = progress_of(monitor.registry.call_logs)
+        is_waiting = monitor.waits.is_in_a_call() or monitor.registry.is_holding_a_call
+        activity.observe(tick.now, is_waiting, calls)
         if board.folder:
             where = str(monitor.status.where())
-            is_waiting = monitor.waits.is_in_a_call()
-            board.write_note(snapshot.new_note(monitor.channel.size, where, is_waiting))
+            size = monitor.channel.size
+            board.write_note(snapshot.new_note(size, where, activity.state, activity.since))
         monitor.departures.look(tick.now, monitor.registry.call_logs)
         if tick.is_time_for_news:
             self._find_restart()
+            monitor.departures.remember_rank_0()
         for check in self.checks.values():
             check.look(tick)
         self._drop_retired_groups(tick.now)

@@ -17,6 +17,7 @@ from safecoll._core.buffers import transfer
 from safecoll._core.observer import Turn
 from safecoll._faults import site
 from safecoll._faults.site import Place, Site, owner_of
+from safecoll._faults.text import cut
 from safecoll._faults.threads import callers, frames_of
 from safecoll._torch import frames
 
@@ -140,7 +141,5 @@ def describe(error: BaseException) -> str:
         is_better = owner_of(step.tb_frame.f_code.co_filename) == "user" or not last
         if is_better:
             last = Site(Place(step.tb_frame.f_code, step.tb_lasti))
-        else:
-            last = last
         step = step.tb_next
-    return text[:160] + (f" at {last}" if last else "")
+    return cut(text, 160) + (f" at {last}" if last else "")

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import ast
 import functools
+import itertools
 import linecache
 import os
+import zlib
 from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
@@ -20,6 +22,7 @@ class Line(NamedTuple):
     file: str
     function: str
     number: int
+    is_in_a_package: bool = False
 
 
 class Block(NamedTuple):
@@ -33,10 +36,24 @@ def line_of(place: Place) -> Line:
     return Line(os.path.basename(place.code.co_filename), place.code.co_name, place.line_number)
 
 
+def lines_of(path: Iterable[Place]) -> tuple[Line, ...]:
+    """Each run of a package's lines is one, which tells only whether two runs are the same."""
+    lines: list[Line] = []
+    for is_in_a_package, run in itertools.groupby(path, lambda place: place.is_in_a_package):
+        if is_in_a_package:
+            digest = zlib.crc32(ascii([*map(line_of, run)]).encode())
+            lines.append(Line("", "", digest, is_in_a_package=True))
+        else:
+            lines += map(line_of, run)
+    return tuple(lines)
+
+
 def around(path: Iterable[Place]) -> tuple[Block, ...]:
-    """None are known in a file whose source is not to be had."""
+    """The user's. None are known in a file whose source is not to be had."""
     found = []
     for place in path:
+        if place.is_in_a_package:
+            continue
         line = line_of(place)
         for kind, start, lines in _blocks_in(place.code.co_filename):
             if start >= place.code.co_firstlineno and line.number in lines:

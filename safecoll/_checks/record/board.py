@@ -56,8 +56,6 @@ class Lane:
     def __init__(self, memory: memoryview | None = None) -> None:
         if memory is None:
             memory = memoryview(mmap.mmap(-1, _LANE_BYTES, access=mmap.ACCESS_COPY))
-        else:
-            memory = memory
         self.words = memory[: 8 * WORDS].cast("Q")
         rest = memory[8 * WORDS :]
         self.label = rest[:_LABEL_BYTES]
@@ -67,6 +65,8 @@ class Lane:
         entry = b"\n".join(
             [event.brief, *(part.encode(errors="replace") for part in event.origin.text)]
         )
+        if len(entry) > _ENTRY_BYTES:
+            entry = entry[: _ENTRY_BYTES - 3] + b"..."
         _write(self._entries[event.slot * _ENTRY_BYTES :][:_ENTRY_BYTES], entry)
 
     def call_at(self, tag: int) -> Call | None:
@@ -127,7 +127,7 @@ class Board:
         self.latest_key = 0  # As in the header, and quicker to read.
         self.peers: dict[int, File] = {}
         self.folder: str | None = None
-        self._own: File | None = None
+        self.own: File | None = None
         self._news = 0
         self._lock = threading.RLock()
 
@@ -148,7 +148,7 @@ class Board:
         except OSError:
             folder.sweep(shm_dir)
             raise
-        self._own = own
+        self.own = own
         self.header = own.header
         self.folder = path
         self._announce()
@@ -165,7 +165,7 @@ class Board:
     def open_lane(self, key: int, label: bytes = b"") -> Lane:
         """Raises OSError if there is no room."""
         with self._lock:
-            own = self._own
+            own = self.own
             if own is None:
                 return Lane()
             index = own.index_of(0)
@@ -178,7 +178,7 @@ class Board:
         return own.lane(index)
 
     def close_lane(self, key: int) -> None:
-        own = self._own
+        own = self.own
         if own:
             index = own.index_of(key)
             if index is not None:
@@ -188,7 +188,7 @@ class Board:
         self.header[LATEST] = self.latest_key = lane_key
 
     def write_note(self, note: bytes) -> None:
-        own = self._own
+        own = self.own
         if own:
             _write(own.note, note)
 
@@ -215,9 +215,9 @@ class Board:
     def close(self) -> None:
         """Leave. The last rank to do so removes the folder."""
         with self._lock:
-            own = self._own
+            own = self.own
             path = self.folder
-            self._own = None
+            self.own = None
             self.folder = None
             self.peers = {}
         if own and path:

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import hashlib
 import json
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -30,6 +31,7 @@ from safecoll._checks.record.progress import Progress
 from safecoll._checks.record.transfers import Transfers
 from safecoll._faults.alarm import Alarm
 from safecoll._faults.ranges import Ranges, to_ranges
+from safecoll._faults.text import cut
 from safecoll._torch.devices import Accelerator
 from safecoll._torch.operations import Step
 
@@ -76,6 +78,7 @@ class CallLog(Alarm):
 
         # What kind of group it is. These are set before its first call.
         self.progress: Progress | None = None
+        self.timeout = math.inf
         # Whether a rank may leave calls out, as it may those that make groups which it is not in.
         self.has_optional_calls = False
         # Whether a transfer may have been posted before the checks began, and paired since.
@@ -114,7 +117,7 @@ class CallLog(Alarm):
             ranges = self.ranges
         else:
             ranges = []
-        return json.dumps([self.title[:64], ranges]).encode()
+        return json.dumps([cut(self.title, 64), ranges]).encode()
 
     def _write_to(self, lane: Lane) -> None:
         self._lane = lane

@@ -46,6 +46,10 @@ class Origin(NamedTuple):
     text: Where
     # The lines that led to the site when the call was first made.
     path: tuple[Place, ...]
+    # The thread that made it then: 0 for the main one, and for autograd's.
+    thread: int = 0
+    # Whether FSDP makes its calls, each for one of its modules.
+    is_fsdps: bool = False
 
 
 @dataclass(slots=True, eq=False)

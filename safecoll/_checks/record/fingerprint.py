@@ -19,8 +19,10 @@ from torch import Tensor
 from safecoll._core.buffers.reductions import real_dtype
 from safecoll._core.buffers.specs import TensorSpec
 from safecoll._core.observer import Description
+from safecoll._faults.text import cut
 from safecoll._torch import operations as ops
 from safecoll._torch.operations import Step
+from safecoll._torch.sharding import Unit
 
 _MAX_BYTES = 256
 _MAX_TEXT = 48
@@ -60,6 +62,9 @@ class Fingerprint(NamedTuple):
     members: Sizes | None = None
     # Whether a call is given a list with a tensor for each rank. None where both forms can meet.
     is_list: bool | None = None
+    # The module that FSDP makes it for, and its place in the model.
+    module: str | None = None
+    module_number: int | None = None
 
     @property
     def is_transfer(self) -> bool:
@@ -87,6 +92,8 @@ class Fingerprint(NamedTuple):
             words.append(f"{self.dtype}[{listed}]" if listed or self.shape == () else self.dtype)
         if self.is_list:
             words.append("(list)")
+        if self.module:
+            words.append(f"of {self.module}")
         if self.op:
             words.append(self.op)
         if self.root is not None and not self.is_transfer:
@@ -159,6 +166,10 @@ def _on_the_wire(call: Fingerprint) -> Fingerprint:
 def _difference(ours: Fingerprint, rank: int, theirs: Fingerprint, peer: int) -> str | None:
     if ours.call != theirs.call:
         return "call"
+    # Ranks may name one module differently, or have other modules before it, but hardly both.
+    is_elsewhere = _are_known_to_differ(ours.module_number, theirs.module_number)
+    if is_elsewhere and ours.module != theirs.module:
+        return "module"
     only_moves = ours.call in _ONLY_MOVING
     is_as_bytes = ours.dtype != theirs.dtype
     if is_as_bytes and not (only_moves and "uint8" in (ours.dtype, theirs.dtype)):
@@ -340,6 +351,13 @@ def of_new_group(ranks: Sequence[int], backend: str) -> Fingerprint:
     return found
 
 
+def for_module(call: Fingerprint, unit: Unit) -> Fingerprint:
+    name = unit.name
+    if len(name) > _MAX_TEXT:
+        name = "..." + name[3 - _MAX_TEXT :]
+    return call._replace(module=name, module_number=unit.number)
+
+
 def balance_of(call: Fingerprint, rank: int) -> int:
     """A hash of each split, added by its sender and subtracted by its receiver.
 
@@ -377,7 +395,7 @@ def shortened(text: str) -> str:
     digest = hashlib.sha256(text.encode(errors="replace")).hexdigest()[:12]
     short = f"{start.encode('ascii', 'replace').decode()}...{digest}"
     if len(_spellings) < _MAX_SPELLINGS:
-        _spellings[short] = text[:200] + "..." * (len(text) > 200)
+        _spellings[short] = cut(text, 203)
     return short
 
 

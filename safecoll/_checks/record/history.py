@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import itertools
+import threading
 import zlib
 from typing import Any
 
@@ -12,7 +13,8 @@ from safecoll._checks.record.board import ENTRIES, SLOT_BITS, digest_of
 from safecoll._checks.record.events import Event, Origin
 from safecoll._checks.record.fingerprint import Fingerprint
 from safecoll._faults import site
-from safecoll._faults.site import Place
+from safecoll._faults.site import Place, Site
+from safecoll._torch import frames, sharding
 
 # The rest of the ring is room for calls that are made while another thread reads it.
 RING = 65536
@@ -99,12 +101,13 @@ class History:
     def _origin_of_caller(self) -> Origin:
         where = site.of_caller()
         path = site.path_of_caller()
-        key = where.identity(), *map(Place.identity, path)
+        thread = _own_thread()
+        key = where.identity(), thread, *map(Place.identity, path)
         origin = self._origins.get(key)
         if origin is None:
             if len(self._origins) >= _MAX_ORIGINS:
                 self._origins.clear()
-            origin = self._origins[key] = Origin(where, where.text(), path)
+            origin = self._origins[key] = _new_origin(where, path, thread)
         return origin
 
     def _start_generation(self, count: int) -> None:
@@ -117,3 +120,14 @@ class History:
             self._forgotten = self._generation_starts.popleft()
             for number in range(max(before, count - RING) + 1, self._forgotten + 1):
                 self.ring[number % RING] = None
+
+
+def _own_thread() -> int:
+    thread = threading.get_ident()
+    if thread == threading.main_thread().ident or frames.current_backward_pass() >= 0:
+        return 0
+    return thread
+
+
+def _new_origin(where: Site, path: tuple[Place, ...], thread: int) -> Origin:
+    return Origin(where, where.text(), path, thread, sharding.is_at_work())

@@ -120,7 +120,7 @@ class Tracer:
             self._versions = {}
         if event.site.identity() not in self._sites_of_passes:
             self._sites_of_passes.add(event.site.identity())
-            self._wrappers = [*map(weakref.ref, replicas.wrappers_in(replicas.live_modules()))]
+            self._wrappers = [*map(weakref.ref, replicas.ddps_in(replicas.live_modules()))]
         changed: dict[torch.device, dict[str, Tensor]] = {}
         for ddp in filter(None, (wrapper() for wrapper in self._wrappers)):
             for name, parameter in ddp.module.named_parameters():

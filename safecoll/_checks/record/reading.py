@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from safecoll._torch.tensors import owns_plain_memory
+
 # Releasing pinned memory calls CUDA, which would spoil a capture if the watchdog did it.
 _pinned: collections.deque[Reading] = collections.deque()
 
@@ -34,3 +36,8 @@ class Reading:
         if self._values is None and self._copies and self._copies[1].tolist() == [1]:
             self._values = self._copies[0].tolist()
         return self._values
+
+
+def can_be_read(tensor: Tensor) -> bool:
+    """Whether a checksum of it can be had without a wait for its device."""
+    return owns_plain_memory(tensor) and (tensor.is_cpu or tensor.is_cuda)

@@ -1,4 +1,4 @@
-"""Under `replicas_every`: checksums of replicated parameters, taken after an optimizer's step."""
+"""Checksums of replicated parameters, taken after an optimizer's step."""
 
 from __future__ import annotations
 
@@ -6,20 +6,28 @@ import collections
 import hashlib
 import weakref
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 from torch.utils.weak import TensorWeakRef
 
-from safecoll._checks.record.reading import Reading
-from safecoll._core.buffers import checksum
+from safecoll._checks.record import wrappers
+from safecoll._checks.record.inputs import Inputs
+from safecoll._checks.record.reading import Reading, can_be_read
 from safecoll._core.settings import settings
+from safecoll._core.signals import is_interruption
 from safecoll._faults import site
+from safecoll._faults.logs import Warnings
 from safecoll._torch import devices, groups, replicas
 from safecoll._torch.tensors import owns_plain_memory
 
 _REMEMBERED = 512
+# Without a setting. A program may have an optimizer for each parameter, or a new one at each step.
+_MAX_OPTIMIZERS = 16
+
+
+_Named: TypeAlias = dict[tuple[int, str], Tensor]
 
 
 class Sample(NamedTuple):
@@ -31,6 +39,8 @@ class Sample(NamedTuple):
     # That of all parameters together, and then each one's.
     checksums: Reading
     site: str
+    # That of the step's first input, if it is of a DDP.
+    input: Reading | None
 
 
 class Series:
@@ -59,70 +69,118 @@ class _Part(NamedTuple):
 class Sampler:
     """The optimizer's thread adds samples, and the watchdog's reads them."""
 
-    def __init__(self) -> None:
+    def __init__(self, warnings: Warnings) -> None:
         self.series: dict[str, Series] = {}
+        self._warnings = warnings
+        self._inputs = Inputs()
+        self._searches = 0
+        self._steps = 0
+        self._has_failed = False
         # By optimizer: what it held when its parts were found, and those.
         self._parts: weakref.WeakKeyDictionary[Any, tuple[object, list[_Part]]]
         self._parts = weakref.WeakKeyDictionary()
 
+    def before_forward(self, ddp: Any, arguments: object) -> None:
+        if self._inputs.is_wanted(ddp):
+            self._harmlessly(self._inputs.note, ddp, arguments)
+
     def after_step(self, optimizer: Any) -> None:
+        self._harmlessly(self._after_step, optimizer)
+
+    def _harmlessly(self, work: Callable[..., None], *arguments: object) -> None:
         accelerator = devices.default_accelerator()
-        if accelerator and accelerator.is_in_use() and accelerator.is_capturing():
+        is_capturing = accelerator and accelerator.is_in_use() and accelerator.is_capturing()
+        if is_capturing or self._has_failed or not settings.replicas_every:
             return
-        held = [len(group["params"]) for group in optimizer.param_groups]
+        try:
+            work(*arguments)
+        except Exception as error:
+            if is_interruption(error):
+                raise
+            self._has_failed = True
+            self._warnings.once("replicas", "replicas can no longer be compared.", repr(error))
+
+    def _after_step(self, optimizer: Any) -> None:
+        for series, parameters, references in self._parts_of(optimizer):
+            ddps = _alive(references)
+            series.steps += 1
+            series.excused += any(not ddp or replicas.may_differ(ddp) for ddp in ddps)
+            model = ddps[0] if ddps else None
+            if _is_due(series.steps):
+                _sample(series, _alive(parameters), model and self._inputs.take(model))
+            if model and _is_due(series.steps + 1):
+                self._inputs.want(model)
+        self._steps += 1
+        is_wanted = settings.replicas_every != "auto" and _is_due(self._steps) and self._steps > 1
+        if is_wanted and not self.series:
+            message = (
+                "replicas_every is set, but no optimizer updates parameters that DDP, FSDP or "
+                "DTensor replicates, so nothing is compared. Use safecoll.assert_same."
+            )
+            self._warnings.once("no replicas", message)
+
+    def _parts_of(self, optimizer: Any) -> list[_Part]:
+        is_auto = settings.replicas_every == "auto"
+        held = is_auto, [len(group["params"]) for group in optimizer.param_groups]
         known = self._parts.get(optimizer)
         if known is None or known[0] != held:
-            known = self._parts[optimizer] = held, self._find_parts(optimizer)
-        for series, parameters, wrappers in known[1]:
-            series.steps += 1
-            series.excused += any(not ddp or replicas.may_differ(ddp) for ddp in _alive(wrappers))
-            if not series.steps % settings.replicas_every:
-                _sample(series, _alive(parameters))
+            self._searches += 1
+            parts = []
+            if self._searches <= _MAX_OPTIMIZERS or not is_auto:
+                parts = self._find_parts(optimizer, wrappers.live(may_be_slow=not is_auto))
+            known = self._parts[optimizer] = held, parts
+        return known[1]
 
-    def _find_parts(self, optimizer: Any) -> list[_Part]:
+    def _find_parts(self, optimizer: Any, modules: list[Any]) -> list[_Part]:
         own = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-        modules = replicas.live_modules()
-        updated = set(map(id, own))
-        # By group: the parameters by name, and the wrappers that hold them.
-        found: dict[Any, tuple[dict[str, Tensor], list[Any]]] = {}
-        for ddp in replicas.wrappers_in(modules):
+        # Two models may use one name. The optimizer's order is the same on every replica.
+        places = {id(parameter): index for index, parameter in enumerate(own)}
+        # By group: the parameters by their places and names, and the DDPs that hold them.
+        found: dict[Any, _Named] = collections.defaultdict(dict)
+        ddps: dict[Any, list[Any]] = collections.defaultdict(list)
+        for ddp in replicas.ddps_in(modules):
             named = replicas.parameters_of(ddp)
-            if updated.intersection(map(id, named.values())):
-                parameters, wrappers = found.setdefault(ddp.process_group, ({}, []))
-                wrappers.append(ddp)
+            if any(id(each) in places for each in named.values()):
+                ddps[ddp.process_group].append(ddp)
                 for name, each in named.items():
-                    if id(each) in updated or not each.requires_grad:
-                        parameters[_unique(name.removeprefix("module."), each, own)] = each
-        sharded = [each for each in own if replicas.is_dtensor(each)]
-        names = _names_of(sharded, modules)
-        for each in sharded:
+                    if id(each) in places or not each.requires_grad:
+                        key = places.get(id(each), len(own)), name.removeprefix("module.")
+                        found[ddp.process_group][key] = each
+        for shard in replicas.replicated_shards_in(modules):
+            held = [places[id(e)] for e in (shard.tensor, *shard.parameters) if id(e) in places]
+            if held:
+                found[shard.group][held[0], shard.name] = shard.tensor
+        copied = [e for e in own if replicas.is_dtensor(e) and replicas.local_part(e)[1]]
+        names = _names_of(copied)
+        for each in copied:
             for group in replicas.local_part(each)[1]:
-                found.setdefault(group, ({}, []))[0][
-                    _unique(names.get(id(each), "parameter"), each, own)
-                ] = each
-        return [self._part(group, *held) for group, held in found.items() if group.size() > 1]
+                found[group][places[id(each)], names.get(id(each), "parameter")] = each
+        return [self._part(g, named, ddps[g]) for g, named in found.items() if g.size() > 1]
 
-    def _part(self, group: Any, named: dict[str, Tensor], wrappers: list[Any]) -> _Part:
+    def _part(self, group: Any, named: _Named, ddps: list[Any]) -> _Part:
         members = sorted(groups.group_ranks(group) or ())
-        order = sorted(named, key=lambda name: (int(name.rpartition("#")[2]), name))
+        order = sorted(named)
         # Ranks that update different parameters, as inside ZeRO, are then never compared.
-        forms = [(name, tuple(named[name].shape)) for name in order]
+        forms = [(each, tuple(named[each].shape)) for each in order]
         key = hashlib.sha256(repr([members, forms]).encode()).hexdigest()[:14]
-        names = [name.rpartition("#")[0] for name in order]
+        names = [name for _, name in order]
         series = self.series.setdefault(key, Series(key, groups.group_title(group), members, names))
-        parameters: list[Callable[[], Any]] = [TensorWeakRef(named[name]) for name in order]
-        return _Part(series, parameters, [*map(weakref.ref, wrappers)])
+        parameters: list[Callable[[], Any]] = [TensorWeakRef(named[each]) for each in order]
+        return _Part(series, parameters, [*map(weakref.ref, ddps)])
 
 
-def _unique(name: str, parameter: Tensor, own: list[Tensor]) -> str:
-    """Two models may use one name. The optimizer's order is the same on every replica."""
-    return f"{name}#{next((i for i, each in enumerate(own) if each is parameter), len(own))}"
+def _is_due(step: int) -> bool:
+    every = settings.replicas_every
+    if every == "auto":
+        return step.bit_count() == 1
+    return every > 0 and not step % every
 
 
-def _names_of(parameters: list[Tensor], modules: list[torch.nn.Module]) -> dict[int, str]:
+def _names_of(parameters: list[Tensor]) -> dict[int, str]:
     """In the outermost module that holds each."""
     if not parameters:
         return {}
+    modules = replicas.live_modules()
     inner = {id(child) for module in modules for child in module.children()}
     roots = [module for module in modules if id(module) not in inner]
     named = [(name, id(each)) for root in roots for name, each in root.named_parameters()]
@@ -133,13 +191,14 @@ def _alive(references: list[Callable[[], Any]] | list[weakref.ref[Any]]) -> list
     return [reference() for reference in references]
 
 
-def _sample(series: Series, parameters: list[Any]) -> None:
+def _sample(series: Series, parameters: list[Any], input: Reading | None) -> None:
     local = [replicas.local_part(p)[0] if replicas.is_dtensor(p) else p for p in parameters]
-    if all(each is not None and owns_plain_memory(each) for each in local):
+    # Without a setting, nothing may wait for a device that is not a GPU.
+    is_readable = can_be_read if settings.replicas_every == "auto" else owns_plain_memory
+    if all(each is not None and is_readable(each) for each in local):
+        from safecoll._core.buffers import checksum
+
         each = checksum.of_each(local, local[0].device)
         checksums = Reading(torch.cat([checksum.combined(each).view(1), each]))
-        series.samples.append(
-            Sample(
-                series.steps, series.excused, checksums, str(site.of_caller()._replace(inside=None))
-            )
-        )
+        line = site.of_caller().text().line
+        series.samples.append(Sample(series.steps, series.excused, checksums, line, input))

@@ -10,10 +10,12 @@ import socket
 import time
 from typing import NamedTuple
 
+from safecoll._checks import times
 from safecoll._checks.record.board import LATEST, OF_TRANSFERS, TAG_MASK, TAG_SHIFT, File, Lane
 from safecoll._checks.record.fingerprint import Fingerprint
 from safecoll._checks.record.transfers import LAST_WORD, TOTAL
-from safecoll._faults.ranges import Ranges, from_ranges, includes
+from safecoll._faults.ranges import Ranges, from_ranges
+from safecoll._faults.text import cut
 
 
 class Note(NamedTuple):
@@ -24,7 +26,15 @@ class Note(NamedTuple):
     size: int = 0
     time: float = 0.0
     where: str | None = None
-    is_waiting: bool = False
+    # "starting", "running" or "waiting", and when that began or the rank last made a call.
+    state: str = "running"
+    since: float = 0.0
+
+    @property
+    def seconds_waited(self) -> float:
+        if self.state != "waiting":
+            return 0.0
+        return self.time - self.since
 
 
 class Latest(NamedTuple):
@@ -36,9 +46,6 @@ class Latest(NamedTuple):
     site: str
     # Empty if they are too scattered to be listed.
     members: Ranges
-
-    def has(self, rank: int) -> bool:
-        return includes(self.members, rank)
 
     def __str__(self) -> str:
         return f"{self.call} on {self.title}, {self.site}"
@@ -57,6 +64,28 @@ class Snapshot(NamedTuple):
         return {key: lane for key, lane in self.lanes.items() if key < OF_TRANSFERS}
 
 
+class Count(NamedTuple):
+    """That of a group's collectives. The members are empty if they are too scattered to list."""
+
+    number: int
+    members: Ranges
+
+
+class Sighting(NamedTuple):
+    """What `safecoll status` knows of a rank."""
+
+    state: str
+    host: str | None = None
+    pid: int | None = None
+    seconds: float | None = None
+    calls: int = 0
+    # By the key of the lane.
+    counts: dict[int, Count] = {}  # noqa: RUF012
+    call: str | None = None
+    call_line: str | None = None
+    line: str | None = None
+
+
 @functools.cache
 def host() -> str:
     return socket.gethostname()
@@ -69,8 +98,8 @@ def pid_namespace() -> str:
     return ""
 
 
-def new_note(size: int, where: str | None, is_waiting: bool) -> bytes:
-    note = Note(os.getpid(), pid_namespace(), size, time.time(), where and where[:500], is_waiting)
+def new_note(size: int, where: str, state: str, since: float) -> bytes:
+    note = Note(os.getpid(), pid_namespace(), size, time.time(), cut(where, 500), state, since)
     return json.dumps(note).encode()
 
 
@@ -97,6 +126,30 @@ def of(file: File) -> Snapshot:
         with contextlib.suppress(ValueError):
             lanes |= {key: _latest(key, file.lane(index))} if key else {}
     return Snapshot(note, lanes, lanes.get(file.header[LATEST]))
+
+
+def sighting_of(file: File, life: str) -> Sighting:
+    """`life` is the file's state, for which a rank must never ask its own file."""
+    seen = of(file)
+    note = seen.note
+    state = note.state
+    since = note.since
+    if life != "alive" or time.time() - note.time > times.FROZEN:
+        state = "frozen" if life == "alive" else life
+        since = note.time
+    found = Sighting(
+        state=state,
+        host=host(),
+        pid=note.pid,
+        seconds=round(max(time.time() - since, 0), 1),
+        calls=sum(lane.number for lane in seen.lanes.values()),
+        counts={key: Count(lane.number, lane.members) for key, lane in seen.collectives.items()},
+        line=note.where,
+    )
+    latest = seen.latest
+    if latest and latest.call:
+        return found._replace(call=f"{latest.call} on {latest.title}", call_line=latest.site)
+    return found
 
 
 def _latest(key: int, lane: Lane) -> Latest:

@@ -106,8 +106,15 @@ GIVES(cudaGetDevice, int, current)
 GIVES(cudaDriverGetVersion, int, 13020)
 GIVES(cudaDeviceCanAccessPeer, int, 0)
 GIVES(cudaDeviceGetAttribute, int, 0)
-SUCCEEDS(cudaGetDeviceProperties)
-SUCCEEDS(cudaGetDeviceProperties_v2)
+
+/* The structure begins with a name of 256 bytes and a UUID of 16. */
+int cudaGetDeviceProperties(char *properties, int device) {
+    return strcpy(properties, "test double"), memset(properties + 256, device + 1, 16), 0;
+}
+
+int cudaGetDeviceProperties_v2(char *properties, int device) {
+    return cudaGetDeviceProperties(properties, device);
+}
 
 int cudaSetDevice(int device) { return has_context = 1, contexts |= 1 << (current = device), 0; }
 

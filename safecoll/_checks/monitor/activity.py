@@ -1,0 +1,28 @@
+"""Whether this rank is running or waiting, and since when."""
+
+from __future__ import annotations
+
+import time
+
+
+class Activity:
+    """The watchdog's thread updates it at every step. Its times are the watchdog's."""
+
+    def __init__(self) -> None:
+        self.state = "running"
+        self.calls = 0
+        # At how many steps there had been new calls, and the latest of those.
+        self.busy_steps = 0
+        self.called_at = 0.0
+        # By the wall clock, which `safecoll status` shares: when the state began, or the last call.
+        self.since = time.time()
+
+    def observe(self, now: float, is_waiting: bool, calls: int) -> None:
+        state = "waiting" if is_waiting else "running"
+        if calls != self.calls:
+            self.busy_steps += 1
+            self.called_at = now
+        if calls != self.calls or state != self.state:
+            self.since = time.time()
+        self.state = state
+        self.calls = calls

@@ -1,0 +1,1 @@
+"""The roll call, which explains a job that does not start."""

@@ -1,0 +1,187 @@
+"""The roll call's thread, which runs beside `init_process_group`, and how a fault ends that."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+import secrets
+import threading
+import time
+from collections.abc import Callable
+
+import torch
+
+from safecoll._checks import times
+from safecoll._checks.detectors.start_up import Process
+from safecoll._checks.exchange import rounds
+from safecoll._checks.exchange.roll import Roll
+from safecoll._checks.exchange.store import within
+from safecoll._checks.record import snapshot
+from safecoll._checks.start_up.caller import Caller
+from safecoll._checks.start_up.showing import Showing
+from safecoll._core.settings import settings
+from safecoll._faults import delivery, site
+from safecoll._faults.alarm import Alarm
+from safecoll._faults.report import Report
+from safecoll._faults.stop import Stop
+from safecoll._torch import groups, stores
+from safecoll._torch.starting import Start
+
+_starts = itertools.count()
+
+
+class RollCall:
+    """The starting thread calls its methods. Its own thread has the `Caller`.
+
+    NCCL can start without meeting anybody, so on a `TCPStore` it goes on until `has_met`. Another
+    store is let go at once: a `FileStore` deletes its file only then.
+    """
+
+    def __init__(self, start: Start, has_met: Callable[[], bool]) -> None:
+        """Raises OSError if the store fails."""
+        prefix = "safecoll/roll/"
+        if start.store is not None:  # Jobs may share a store, each under a prefix of its own.
+            prefix += within(times.REQUEST, rounds.id_of, start.store) + "/"
+        address = start.address
+        connect = stores.connector(start.store, times.REQUEST)
+        if address:
+            connect = lambda: stores.connect_to(address, times.REQUEST)  # noqa: E731
+        own = _own(start)
+        self._address = address
+        # Torch has yet to connect, unless it was given a store.
+        self._spared = stores.open_sockets() if start.store is None else {}
+        self._timeout = start.timeout
+        self._serves_the_store = address is not None and start.rank == 0
+        self._will_bind = self._serves_the_store and start.store is None
+        self._is_bound_to_a_device = bool(start.device)
+        self._is_connected = False
+        self._has_met = has_met
+        self._caller = Caller(own, address, start.timeout, lambda: Roll(connect(), prefix, own))
+        self._showing = Showing(own, f"{address}{prefix}")
+        self._alarm = Alarm(self._interrupt_torch, None)
+        self._alarm.is_attended = True
+        self._began = time.monotonic()
+        self._is_in_torch = True
+        self._is_ending = False
+        self._wake = threading.Event()
+        self._has_signed_in = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="safecoll-roll-call", daemon=True)
+        self._thread.start()
+
+    @property
+    def _seconds(self) -> float:
+        return time.monotonic() - self._began
+
+    # The starting thread
+
+    def before_connecting(self) -> None:
+        """Nothing can interrupt torch's attempts, so under `fail_after` these take their place."""
+        if settings.fail_after < self._timeout and not self._serves_the_store:
+            while self._thread.is_alive() and not self._has_signed_in.wait(times.BUSY_TICK):
+                pass
+            self._alarm.raise_error()
+
+    def after_connecting(self) -> None:
+        self._wake.set()
+        if not self._address:
+            self._has_signed_in.wait(times.REQUEST)
+
+    def after_success(self) -> None:
+        backend = groups.backend_name(groups.default_group(), "cpu")
+        self._is_connected = backend == "gloo" or self._is_bound_to_a_device
+        self._is_in_torch = False
+        self._caller.is_through = True
+        self._showing.close()
+        if not self._address:
+            self.end(times.REQUEST + 2 * self._caller.round_seconds)
+        self._alarm.is_attended = False
+        self._alarm.raise_error()
+
+    def after_failure(self, error: BaseException) -> None:
+        """It may raise a better error."""
+        self._is_in_torch = False
+        caller = self._caller
+        is_torchs = isinstance(error, RuntimeError) and "report" not in vars(error)
+        caller.has_failed = is_torchs and self._has_signed_in.is_set()
+        self.end(4 * caller.round_seconds if is_torchs else 0)
+        if not is_torchs:
+            return
+        self._alarm.raise_error()
+        report = caller.kept
+        # Torch's other errors have nothing to do with who is absent.
+        if report and (report.kind == "device" or groups.is_timeout(error)):
+            delivery.hand_over(report)
+            delivery.announce(report)
+
+    def end(self, seconds: float = 0) -> None:
+        """A call of the roll that is under way gets so long."""
+        self._is_ending = True
+        self._wake.set()
+        if threading.current_thread() is not self._thread:
+            self._thread.join(seconds + times.BUSY_TICK)
+        self._caller.is_through = True
+        self._showing.close()
+
+    # Its own thread
+
+    def _run(self) -> None:
+        caller = self._caller
+        is_ours = True
+        if self._will_bind:  # If torch finds the port taken, the store there is another job's.
+            self._wake.wait(times.ROLL_CALL_TICK)
+            is_ours = caller.is_through or not self._is_ending
+        with contextlib.suppress(Exception):  # Not every store has all methods. The job goes on.
+            while is_ours and self._step() and not caller.fatal:
+                self._wake.wait(caller.pause)
+                self._wake.clear()
+        if caller.fatal:
+            self._stop(caller.fatal)
+        caller.close()
+        self._has_signed_in.set()
+
+    def _step(self) -> bool:
+        """Returns whether to go on."""
+        caller = self._caller
+        is_last = self._is_ending or (caller.is_through and self._is_of_no_more_use())
+        could_reconnect = self._is_in_torch
+        try:
+            caller.step(self._seconds)
+        except OSError:
+            return could_reconnect  # Later, a store at that address may be another job's.
+        finally:
+            if self._is_in_torch:
+                self._showing.update(self._seconds, caller)
+        self._has_signed_in.set()
+        return not is_last or caller.is_busy(self._seconds)
+
+    def _is_of_no_more_use(self) -> bool:
+        return self._has_met() or self._seconds > self._timeout
+
+    def _stop(self, report: Report) -> None:
+        # A rank that has its connections is not harmed by a stray process that comes later.
+        if settings.only_warns or self._is_connected:
+            delivery.announce(report)
+            return
+        if self._serves_the_store:  # The others must read the report before the store goes.
+            time.sleep(self._caller.period + times.ROLL_CALL_TICK)
+        Stop([self._alarm], report, threading.Event()).start()
+
+    def _interrupt_torch(self) -> None:
+        while self._address and self._is_in_torch and self._caller.fatal:
+            stores.break_connections_to(self._address[1], self._spared)
+            time.sleep(times.ROLL_CALL_TICK)
+
+
+def _own(start: Start) -> Process:
+    return Process(
+        rank=start.rank,
+        size=start.size,
+        host=snapshot.host(),
+        pid=os.getpid(),
+        device=start.device,
+        torch=str(torch.__version__),
+        token=secrets.token_hex(8),
+        attempt=f"{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_starts)}",
+        line=site.of_caller().text().line,
+    )

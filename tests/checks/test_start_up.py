@@ -1,0 +1,252 @@
+"""The roll call explains a job that does not start, and leaves one that does alone."""
+
+import itertools
+import json
+import os
+import re
+import shutil
+import socket
+import subprocess
+import sys
+import threading
+import time
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as torch_dist
+
+import safecoll as dist
+from benchmarks import hosts, roll_call
+from safecoll._checks.detectors import start_up
+from tests import programs, ranks
+from tests.checks.test_acting import status
+from tests.ranks import eventually, on_ranks, record_log
+
+WAYS = ["env", "tcp", "file", "store"]
+
+
+@pytest.fixture
+def port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def start(way, rank, size, port, folder, *, module=dist, serves=None, seconds=60):
+    options = {"rank": rank, "world_size": size, "timeout": timedelta(seconds=seconds)}
+    if way == "env":
+        variables = {"RANK": options.pop("rank"), "WORLD_SIZE": options.pop("world_size")}
+        variables |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+        os.environ.update({name: str(value) for name, value in variables.items()})
+    elif way == "store":
+        options["store"] = ranks.tcp_store(rank if serves is None else not serves, folder)
+    else:
+        options["init_method"] = f"tcp://127.0.0.1:{port}" if way == "tcp" else f"file://{folder}/f"
+    module.init_process_group("gloo", **options)
+
+
+def meet(folder, rank, size):
+    """Without a group."""
+    (folder / f"here-{rank}").touch()
+    eventually(lambda: len(list(folder.glob("here-*"))) == size, 40)
+
+
+@pytest.mark.parametrize("way", WAYS)
+@on_ranks(3)
+def test_a_late_rank_is_named_once_and_the_job_goes_on(rank, join, way, port, tmp_path):
+    lines, reports = record_log(), []
+    dist.configure(stall_after=1.5, on_report=reports.append, report_dir=tmp_path / "reports")
+    if rank == 1:
+        eventually(lambda: list(tmp_path.glob("reports/*.json")))
+    start(way, rank, 3, port, tmp_path)
+    [text] = itertools.chain(*dist.functional.all_gather_object(lines))
+    assert "Not signed in: rank 1 of 3" in text and "only a warning" in text
+    assert re.search(rf"ranks 0,2 +on {socket.gethostname()} +torch \S+ +test_start_up.py", text)
+    [saved] = [json.loads(path.read_text()) for path in tmp_path.glob("reports/*.json")]
+    assert (saved["kind"], saved["suspects"], saved["is_fatal"]) == ("stall", [1], False)
+
+
+@pytest.mark.parametrize("is_patched", [False, True])
+@on_ranks(2)
+def test_fail_after_raises_on_the_ranks_that_came(rank, join, is_patched, port, tmp_path):
+    dist.configure(fail_after=1.5)
+    if is_patched:
+        dist.patch()
+    with pytest.raises(dist.StallError, match="Not signed in: ranks 2-3 of 4"):
+        start("env", rank, 4, port, tmp_path, module=torch_dist if is_patched else dist)
+    assert not dist.is_initialized()
+
+
+@pytest.mark.parametrize("way", ["env", "store"])
+@on_ranks(3)
+def test_two_processes_with_one_rank(rank, join, way, port, tmp_path):
+    (tmp_path / f"pid-{rank}").write_text(str(os.getpid()))
+    with pytest.raises(dist.MismatchError, match="signed in as rank 1") as caught:
+        start(way, min(rank, 1), 3, port, tmp_path)
+    for twin in (1, 2):
+        pid = (tmp_path / f"pid-{twin}").read_text()
+        assert f"rank 1 of 3 is pid {pid} on {socket.gethostname()}" in str(caught.value)
+    meet(tmp_path, rank, 3)
+
+
+@on_ranks(3)
+def test_another_world_size(rank, join, port, tmp_path):
+    with pytest.raises(dist.MismatchError, match="world size\n  rank 0 of 4 is pid") as caught:
+        start("tcp", rank, 3 if rank else 4, port, tmp_path)
+    assert caught.value.report["suspects"] == [0]
+
+
+@on_ranks(2)
+def test_under_warn_it_is_only_logged(rank, join, port, tmp_path):
+    lines = record_log()
+    dist.configure(checks="warn")
+    with pytest.raises(RuntimeError) as caught:
+        start("tcp", rank, 3 + rank, port, tmp_path, seconds=4)
+    assert not isinstance(caught.value, dist.MismatchError) and "world size" in lines[0]
+
+
+@on_ranks(2)
+def test_the_report_is_logged_beside_torchs_timeout(rank, join, port, tmp_path):
+    lines = record_log()
+    with pytest.raises(RuntimeError) as caught:
+        start("env", rank, 3, port, tmp_path, seconds=5 + 3 * rank)
+    assert not hasattr(caught.value, "report")
+    assert rank or "Not signed in: rank 2 of 3" in lines[0]
+
+
+@on_ranks(1)
+def test_a_store_that_refuses(join, port, tmp_path):
+    dist.configure(fail_after=1)
+    with pytest.raises(dist.StallError, match=f"127.0.0.1:{port}, and the connection is refused"):
+        start("env", 1, 2, port, tmp_path)
+
+
+OWN = start_up.Process(1, 4, "node1", 7, "", "2", "token", "0", "train.py:3", seconds=60)
+
+
+@pytest.mark.parametrize(
+    ("host", "failure", "variables", "words"),
+    [
+        ("nod0", socket.gaierror(), {}, "no such name"),
+        ("node0", TimeoutError(), {}, "no answer"),
+        ("localhost", ConnectionRefusedError(), {"LOCAL_WORLD_SIZE": "2"}, "has several hosts"),
+        ("127.0.0.1", ConnectionRefusedError(), {"LOCAL_WORLD_SIZE": "4"}, "rank 0 has started"),
+        ("node0", ConnectionRefusedError(), {"LOCAL_WORLD_SIZE": "2"}, "rank 0 has started"),
+    ],
+)
+def test_why_a_store_cannot_be_reached(host, failure, variables, words):
+    assert words in start_up.unreachable_store(OWN, (host, 1), failure, 99, variables).text
+
+
+@pytest.mark.parametrize(
+    ("step", "is_told"), [("", True), ("-6", True), ("4294967291", True), ("0", False)]
+)
+def test_a_lone_task_of_a_slurm_job_is_told_of_srun(step, is_told):
+    variables = {"SLURM_JOB_ID": "5", "SLURM_STEP_ID": step}
+    assert ("srun" in start_up.absence_among(OWN, [OWN], 99, variables).text) == is_told
+
+
+@pytest.mark.parametrize("way", WAYS)
+@on_ranks(3)
+def test_a_healthy_start_with_a_rank_on_plain_torch(rank, join, way, port, tmp_path):
+    lines = record_log()
+    start(way, rank, 3, port, tmp_path, module=torch_dist if rank == 1 else dist)
+    for _ in range(2):
+        torch_dist.all_reduce(total := torch.ones(1))
+    eventually(lambda: "safecoll-roll-call" not in [each.name for each in threading.enumerate()])
+    assert total == 3 and not lines
+
+
+@on_ranks(3)
+def test_a_store_from_before_a_restart_misleads_nobody(rank, join, tmp_path):
+    """Its keys show other ranks, other world sizes, and a fatal report."""
+    with pytest.raises(dist.MismatchError):
+        store = ranks.tcp_store(rank, tmp_path)
+        dist.init_process_group("gloo", store=store, rank=rank + 3, world_size=7 + rank)
+    meet(tmp_path, rank, 3)
+    store, lines = ranks.tcp_store(1, tmp_path), record_log()
+    dist.configure(stall_after=1.5, report_dir=tmp_path / "reports")
+    if rank == 2:
+        eventually(lambda: list(tmp_path.glob("reports/*.json")))
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=3)
+    [text] = itertools.chain(*dist.functional.all_gather_object(lines))
+    assert "Not signed in: rank 2 of 3" in text
+
+
+@on_ranks(4)
+def test_two_jobs_on_one_store_and_ranks_that_change_places(rank, join, tmp_path):
+    store, lines = ranks.tcp_store(rank, tmp_path), record_log()
+    for turn in range(2):
+        own = dist.PrefixStore(f"{rank // 2}/{turn}", store)
+        dist.init_process_group("gloo", store=own, rank=(rank + turn) % 2, world_size=2)
+        time.sleep(0.6)
+        dist.destroy_process_group()
+    assert not lines
+
+
+@pytest.mark.slow
+@on_ranks(3)
+def test_status_sees_other_hosts_during_the_start(rank, join, port, tmp_path):
+    (own := tmp_path / f"host{rank}").mkdir()
+    dist.configure(shm_dir=own)
+    if rank == 2:
+        [found] = eventually(lambda: json.loads(status(tmp_path / "host1", "--json"))["jobs"])
+        states = [(each["rank"], each["state"]) for each in found["ranks"]]
+        assert states == [(2, "absent"), (0, "starting"), (1, "starting")]
+    start("env", rank, 3, port, tmp_path)
+    assert [name for name in os.listdir(own) if "starting" in name] == []
+
+
+def test_a_large_job_takes_no_more_requests_of_each_rank():
+    small, large = (roll_call.simulate([(r, n) for r in range(n)], 12)[0] / n for n in (64, 4096))
+    assert large <= small
+
+
+def test_a_large_job_hears_of_a_rank_that_is_taken_twice():
+    _, callers = roll_call.simulate([(max(rank, 1), 2048) for rank in range(2048)], 25)
+    assert {each.fatal.suspects for each in callers} == {(1,)}
+
+
+@pytest.mark.slow
+def test_across_network_namespaces():
+    if not (os.geteuid() == 0 and shutil.which("ip")):
+        pytest.skip("needs root and ip")
+    if subprocess.run(["unshare", "--net", "true"]).returncode:
+        pytest.skip("cannot make a network namespace")
+    program = [sys.executable, "-c", "import safecoll; safecoll.init_process_group('gloo')"]
+    shared = {"MASTER_PORT": "29500", "WORLD_SIZE": "3", "LOCAL_WORLD_SIZE": "1"}
+    shared |= {"SAFECOLL_FAIL_AFTER": "8", "GLOO_SOCKET_IFNAME": "wire"}
+    outputs = {}
+
+    def run(rank, namespace, address):
+        variables = shared | {"RANK": str(rank), "MASTER_ADDR": address}
+        command = ["ip", "netns", "exec", namespace, *program]
+        outputs[rank] = programs.run(command, env=variables, status=1, timeout=60)
+
+    with hosts.namespaces() as (first, second):
+        places = [(first, hosts.ADDRESSES[0]), (second, hosts.ADDRESSES[0]), (second, "127.0.0.1")]
+        threads = [threading.Thread(target=run, args=(r, *p)) for r, p in enumerate(places)]
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
+    assert all("Not signed in: rank 2 of 3" in outputs[rank] for rank in (0, 1))
+    assert "this host's own, and the job has several hosts" in outputs[2]
+
+
+@pytest.mark.parametrize("stray", [0, 1])
+@on_ranks(3)
+def test_a_stray_process_does_not_end_a_job_that_has_connected(rank, join, stray, port, tmp_path):
+    lines = record_log()
+    if rank == 2:
+        eventually(lambda: len(list(tmp_path.glob("here-*"))) == 2)
+        with ranks.in_a_child(True) as is_the_child:  # It cannot be freed, and is ended.
+            if is_the_child:
+                start("tcp", stray, 2, port, tmp_path, seconds=3)
+    else:
+        start("tcp", rank, 2, port, tmp_path)
+    meet(tmp_path, rank, 3)
+    if rank < 2:
+        time.sleep(1.5)
+        dist.all_reduce(total := torch.ones(1))
+        assert total == 2 and (stray or not lines)

@@ -181,6 +181,16 @@ def key_of_caller(skipped: int) -> tuple[object, ...]:
     return key
 
 
+def key_of_stack() -> tuple[int, ...]:
+    """Cheaper than `path_of_caller`, and equal only for calls with one path on this thread."""
+    key: list[int] = []
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        key += id(frame.f_code), frame.f_lasti
+        frame = frame.f_back
+    return tuple(key)
+
+
 def _of_waiting_backward() -> Site | None:
     """Autograd's threads work for the line that called backward(), which waits there."""
     task = frames.current_backward_pass()

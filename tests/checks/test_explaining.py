@@ -1,6 +1,8 @@
 """Causes that the records prove, and the line that matters."""
 
+import concurrent.futures
 import contextlib
+import functools
 import json
 import os
 import re
@@ -18,7 +20,7 @@ from safecoll._checks.record.snapshot import Count, Sighting
 from safecoll._cli import status as command
 from tests import job
 from tests.checks.test_acting import status
-from tests.checks.test_causes import report_of
+from tests.checks.test_causes import report_of, skips_a_backward
 from tests.checks.torch_parts import fully_shard
 from tests.ranks import eventually, on_ranks, record_log
 from tests.replicas.test_assertions import NEEDS_CPU_FSDP
@@ -98,6 +100,17 @@ def test_two_threads_on_one_group(rank, join):
 
     join()
     assert report_of(program, rank)["cause"].startswith("two threads share this group")
+
+
+@pytest.mark.parametrize("everywhere", [False, True])
+@on_ranks(3)
+def test_a_program_that_runs_on_one_other_thread_gets_its_true_cause(rank, join, everywhere):
+    join()
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        run = functools.partial(report_of, skips_a_backward, rank == 1)
+        report = pool.submit(run).result() if everywhere or rank == 1 else run()
+    assert "two threads" not in (report["cause"] or "") and report["suspects"] == [1]
+    assert not everywhere or report["cause"] == "rank 1 skipped a backward pass."
 
 
 TRAINER = """

@@ -17,6 +17,7 @@ pytestmark = [needs_a_gpu, needs_the_doubles]  # NCCL itself refuses a shared GP
 def reports_of(rank, folder, own, visited=()):
     reports = []
     dist.configure(on_report=reports.append)
+    os.environ["LOCAL_RANK"] = str(own)
     torch.cuda.set_device(own)
     ranks.join(rank, 3, folder, "nccl")
     for index in visited:

@@ -167,11 +167,18 @@ def _from_histories(odd: list[PastCall], usual: list[PastCall], field: str) -> C
 def _are_of_two_threads(history: list[PastCall], theirs: PastCall) -> bool:
     """Whether the other side's call is one that this side makes on another thread than its own."""
     ours = history[-1]
-    if ours.site == theirs.site:
+    if ours.site == theirs.site or ours.thread is None:
         return False
-    if bool(ours.thread) != bool(theirs.thread):
+    elsewhere = _on_other_threads(history)
+    if any(step.site == theirs.site for step in elsewhere):
         return True
-    return any(step.site == theirs.site and step.thread != ours.thread for step in history)
+    # A rank may also run its whole program on a thread of its own.
+    has_two = bool(elsewhere) or len(history) == 1
+    return bool(ours.thread) and theirs.thread == 0 and has_two
+
+
+def _on_other_threads(history: list[PastCall]) -> list[PastCall]:
+    return [step for step in history if step.thread not in (None, history[-1].thread)]
 
 
 def _follow_the_users_code(odd: list[PastCall], usual: list[PastCall]) -> bool:
@@ -180,7 +187,7 @@ def _follow_the_users_code(odd: list[PastCall], usual: list[PastCall]) -> bool:
     theirs = usual[-1]
     if ours.is_for_a_module or theirs.is_for_a_module or not (ours.path and theirs.path):
         return False
-    if ours.thread and any(step.thread != ours.thread for step in odd):
+    if any(side[-1].thread and _on_other_threads(side) for side in (odd, usual)):
         return False
     for line, other in zip(reversed(ours.path), reversed(theirs.path), strict=False):
         if line != other:

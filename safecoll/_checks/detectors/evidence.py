@@ -51,8 +51,8 @@ class PastCall(NamedTuple):
     site: Where
     path: tuple[Line, ...]
     blocks: tuple[Block, ...]
-    # 0 for the main one.
-    thread: int = 0
+    # 0 for the main one, and None in a backward pass.
+    thread: int | None = 0
     # Whether a library makes it for a module, and may do so ahead of the module's turn.
     is_for_a_module: bool = False
 

@@ -44,10 +44,12 @@ class Origin(NamedTuple):
 
     site: Site
     text: Where
+    identity: tuple[object, ...]
     # The lines that led to the site when the call was first made.
     path: tuple[Place, ...]
-    # The thread that made it then: 0 for the main one, and for autograd's.
-    thread: int = 0
+    # The thread that made it then: 0 for the main one, and None in a backward pass, for which
+    # autograd chooses the thread.
+    thread: int | None = 0
     # Whether FSDP makes its calls, each for one of its modules.
     is_fsdps: bool = False
 

@@ -13,7 +13,6 @@ from safecoll._checks.record.board import ENTRIES, SLOT_BITS, digest_of
 from safecoll._checks.record.events import Event, Origin
 from safecoll._checks.record.fingerprint import Fingerprint
 from safecoll._faults import site
-from safecoll._faults.site import Place, Site
 from safecoll._torch import frames, sharding
 
 # The rest of the ring is room for calls that are made while another thread reads it.
@@ -45,12 +44,15 @@ class History:
         self._forgotten = 0
 
     def learn(self, key: tuple[Any, ...], call: Fingerprint, count: int) -> Event:
-        """The event of a call which the caller's line makes, after `count` others."""
+        """The event of a call which the caller's line makes, after `count` others.
+
+        The key's first part tells the site, which on autograd's threads the stack does not.
+        """
         if self._generation_bytes >= _GENERATION_BYTES:
             self._start_generation(count)
-        origin = self._origin_of_caller()
+        origin = self._origin_of_caller(key[0])
         encoded = fingerprint.encode(call)
-        identity = encoded, origin.site.identity()
+        identity = encoded, origin.identity
         event = self._events.get(identity)
         if event is None:
             event = self._events[identity] = self._new_event(call, encoded, origin)
@@ -98,16 +100,19 @@ class History:
             kind=digest if balance is None else hash((digest, balance)),
         )
 
-    def _origin_of_caller(self) -> Origin:
-        where = site.of_caller()
-        path = site.path_of_caller()
+    def _origin_of_caller(self, site_key: object) -> Origin:
         thread = _own_thread()
-        key = where.identity(), thread, *map(Place.identity, path)
+        key = site_key, thread, site.key_of_stack()
         origin = self._origins.get(key)
         if origin is None:
             if len(self._origins) >= _MAX_ORIGINS:
                 self._origins.clear()
-            origin = self._origins[key] = _new_origin(where, path, thread)
+            where = site.of_caller()
+            path = site.path_of_caller()
+            origin = Origin(
+                where, where.text(), where.identity(), path, thread, sharding.is_at_work()
+            )
+            self._origins[key] = origin
         return origin
 
     def _start_generation(self, count: int) -> None:
@@ -122,12 +127,10 @@ class History:
                 self.ring[number % RING] = None
 
 
-def _own_thread() -> int:
+def _own_thread() -> int | None:
+    if frames.current_backward_pass() >= 0:
+        return None
     thread = threading.get_ident()
-    if thread == threading.main_thread().ident or frames.current_backward_pass() >= 0:
+    if thread == threading.main_thread().ident:
         return 0
     return thread
-
-
-def _new_origin(where: Site, path: tuple[Place, ...], thread: int) -> Origin:
-    return Origin(where, where.text(), path, thread, sharding.is_at_work())

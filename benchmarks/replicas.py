@@ -39,11 +39,12 @@ def checksums(join):
         report(case, measures, 7, {"checksum": 3}, lambda name, _, c=calls: peak_mebibytes(c[name]))
 
 
-def new_step(device):
-    layer = torch.nn.TransformerEncoderLayer(64, 2, 256, dropout=0)
+def new_step(device, width=64, tokens=8):
+    layer = torch.nn.TransformerEncoderLayer(width, 2, 4 * width, dropout=0)
     network = torch.nn.TransformerEncoder(layer, 4, enable_nested_tensor=False).to(device)
     model = torch.nn.parallel.DistributedDataParallel(network)
-    optimizer, batch = torch.optim.AdamW(model.parameters(), 0), torch.randn(8, 2, 64).to(device)
+    optimizer = torch.optim.AdamW(model.parameters(), 0)
+    batch = torch.randn(tokens, 2, width).to(device)
 
     def step():
         optimizer.zero_grad()
@@ -69,10 +70,10 @@ def steps(join):
         "`replicas_every=1`": under(replicas_every=1),
         "`trace_nans=True`": under(trace_nans=True),
     }
-    report("DDP step, 2 ranks", measures, 12, {"`replicas_every=100`": 1.01}, lambda *_: "")
+    report("DDP step, 2 ranks", measures, 30, {"`replicas_every=100`": 1.01}, lambda *_: "")
 
 
-def by_default(join):
+def by_default(join, width, tokens):
     """The time inside the two hooks, against that of all 1,000 steps. Noise would hide a ratio."""
     spent = []
 
@@ -87,7 +88,7 @@ def by_default(join):
     Sampler.after_step, Sampler.before_forward = map(
         timing, (Sampler.after_step, Sampler.before_forward)
     )
-    seconds = timed(new_step(join(safecoll)), 1000, until_done=True)() * 1000
+    seconds = timed(new_step(join(safecoll), width, tokens), 1000, until_done=True)() * 1000
     share = f"{sum(spent) / seconds:.2%} of {seconds:.1f} s (target 0.5%)"
     harness.say(
         "1,000 DDP steps", "the default comparisons", f"{sum(spent) * 1e3:.0f} ms", share, ""
@@ -99,4 +100,5 @@ if __name__ == "__main__":
     heading("Case", "Variant", "Time", "Ratio", "Extra host memory")
     harness.launch(checksums, 1, backend=backend)
     harness.launch(steps, 2, backend=backend)
-    harness.launch(by_default, 2, backend=backend)
+    for width, tokens in ((64, 8), (128, 128)):
+        harness.launch(by_default, 2, width, tokens, backend=backend)

@@ -5,6 +5,7 @@ import os
 import torch
 import torch.distributed as torch_dist
 
+import safecoll
 from benchmarks import harness
 from benchmarks.harness import at_level, heading, report
 
@@ -15,6 +16,7 @@ def compare(case, model, optimizer, batch, rounds, target):
         model(batch).square().mean().backward()
         optimizer.step()
 
+    safecoll.configure(replicas_every=0)  # Each restart would compare again. See replicas.py.
     measures = {
         "torch": at_level("off", step, 8, until_done=True),
         "checks on": at_level("on", step, 8, until_done=True),

@@ -147,13 +147,16 @@ def follow_inputs(listener: Callable[[Any, object], None]) -> Callable[[], None]
     return undo
 
 
-def may_differ(ddp: Any) -> bool:
+def skips_reductions(ddp: Any) -> bool:
     """Whether a step that is taken now may part its replicas on purpose."""
+    return not (ddp.require_backward_grad_sync and ddp.require_forward_param_sync)
+
+
+def may_differ(ddp: Any) -> bool:
+    """Whether any step may, for the rest of its life."""
     hooks = [part for pair in getattr(ddp, "_comm_hooks", ()) for part in pair]
     is_local = any(getattr(h, "__name__", type(h).__name__) in _LOCAL_HOOKS for h in hooks)
-    is_synced = ddp.require_backward_grad_sync and ddp.require_forward_param_sync
-    is_joining = getattr(getattr(ddp, "_join_config", None), "enable", True)
-    return is_local or is_joining or not is_synced
+    return is_local or bool(getattr(getattr(ddp, "_join_config", None), "enable", True))
 
 
 def sizes_of(tensors: list[Tensor]) -> Tensor:

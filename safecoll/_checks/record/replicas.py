@@ -72,6 +72,7 @@ class Sampler:
     def __init__(self, warnings: Warnings) -> None:
         self.series: dict[str, Series] = {}
         self._warnings = warnings
+        self._accelerator = devices.default_accelerator()
         self._inputs = Inputs()
         self._searches = 0
         self._steps = 0
@@ -88,9 +89,9 @@ class Sampler:
         self._harmlessly(self._after_step, optimizer)
 
     def _harmlessly(self, work: Callable[..., None], *arguments: object) -> None:
-        accelerator = devices.default_accelerator()
-        is_capturing = accelerator and accelerator.is_in_use() and accelerator.is_capturing()
-        if is_capturing or self._has_failed or not settings.replicas_every:
+        if self._has_failed or not settings.replicas_every:
+            return
+        if self._accelerator and self._accelerator.is_in_use() and self._accelerator.is_capturing():
             return
         try:
             work(*arguments)
@@ -101,18 +102,30 @@ class Sampler:
             self._warnings.once("replicas", "replicas can no longer be compared.", repr(error))
 
     def _after_step(self, optimizer: Any) -> None:
-        for series, parameters, references in self._parts_of(optimizer):
-            ddps = _alive(references)
+        for part in self._parts_of(optimizer):
+            series = part.series
             series.steps += 1
-            series.excused += any(not ddp or replicas.may_differ(ddp) for ddp in ddps)
-            model = ddps[0] if ddps else None
-            if _is_due(series.steps):
-                _sample(series, _alive(parameters), model and self._inputs.take(model))
-            if model and _is_due(series.steps + 1):
-                self._inputs.want(model)
+            for reference in part.wrappers:
+                ddp = reference()
+                series.excused += ddp is None or replicas.skips_reductions(ddp)
+            if _is_due(series.steps) or _is_due(series.steps + 1):
+                self._around_a_sample(part)
+        if not self.series:
+            self._say_if_nothing_is_compared()
+
+    def _around_a_sample(self, part: _Part) -> None:
+        series = part.series
+        ddps = [each for each in _alive(part.wrappers) if each is not None]
+        if _is_due(series.steps):
+            series.excused += any(map(replicas.may_differ, ddps))
+            first_input = self._inputs.take(ddps[0]) if ddps else None
+            _sample(series, _alive(part.parameters), first_input)
+        if ddps and _is_due(series.steps + 1):
+            self._inputs.want(ddps[0])
+
+    def _say_if_nothing_is_compared(self) -> None:
         self._steps += 1
-        is_wanted = settings.replicas_every != "auto" and _is_due(self._steps) and self._steps > 1
-        if is_wanted and not self.series:
+        if settings.replicas_every != "auto" and _is_due(self._steps) and self._steps > 1:
             message = (
                 "replicas_every is set, but no optimizer updates parameters that DDP, FSDP or "
                 "DTensor replicates, so nothing is compared. Use safecoll.assert_same."

@@ -32,7 +32,7 @@ def with_real_compute(join):
     layers = [m for _ in range(4) for m in (torch.nn.Linear(512, 512), torch.nn.BatchNorm1d(512))]
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(*layers).to(device))
     optimizer, batch = torch.optim.SGD(model.parameters(), lr=0), torch.randn(768, 512).to(device)
-    compare("DDP step with real compute", model, optimizer, batch, 40, 1.01)
+    compare("DDP step with real compute", model, optimizer, batch, 100, 1.01)
 
 
 def bound_by_the_host(join):

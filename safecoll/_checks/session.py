@@ -36,8 +36,9 @@ def observer_of(group: Any, device_type: str) -> GroupObserver | None:
 @contextlib.contextmanager
 def roll_call(function: Callable[..., Any], args: Any, kwargs: Any) -> Iterator[None]:
     """Around a call of torch's that may start the default group."""
-    if not _starting.acquire(blocking=False):  # One such call may make another.
+    if not _starting.acquire(blocking=False):  # Under the patch, a device mesh makes another.
         yield
+        _finish_starting()
         return
     try:
         _end_roll_call()

@@ -16,9 +16,10 @@ import torch
 from torch import nn, ones
 
 import safecoll as dist
+from safecoll._checks import session
 from safecoll._checks.record.snapshot import Count, Sighting
 from safecoll._cli import status as command
-from tests import job
+from tests import job, ranks
 from tests.checks.test_acting import status
 from tests.checks.test_causes import report_of, skips_a_backward
 from tests.checks.torch_parts import fully_shard
@@ -196,6 +197,26 @@ def test_torchs_timeout_is_blamed_on_the_late_rank(uses_ddp):
     assert all(statuses) and "Timed out" in outputs[0]
     assert all("rank 2 did not come to a call" in outputs[rank] for rank in (0, 2)), outputs
     assert not re.search(r"LostRankError: rank [01]", "".join(outputs)), outputs
+
+
+@pytest.mark.parametrize(("timeout", "suspect"), [(4, 1), (600, 0)])
+@on_ranks(2)
+def test_a_rank_that_dies_as_its_timeout_passes_is_not_the_suspect(rank, join, timeout, suspect):
+    """As torch's watchdog kills one on NCCL."""
+    dist.configure(stall_after=1)
+    with ranks.in_a_child(rank == 0) as is_the_rank:
+        if not is_the_rank:
+            return
+        join()
+        dist.barrier()
+        session.observer_of(dist.group.WORLD, "cpu").call_log.timeout = timeout
+        if rank == 0:
+            threading.Timer(5, os.kill, [os.getpid(), signal.SIGKILL]).start()
+        else:
+            eventually(lambda: session.current.watchdog.monitor.departures.known)
+        with pytest.raises(dist.LostRankError) as caught:
+            dist.all_reduce(ones(1))
+        assert caught.value.report["suspects"] == [suspect]
 
 
 class Files(torch.utils.data.Dataset):

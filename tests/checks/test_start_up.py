@@ -19,6 +19,7 @@ import torch.distributed as torch_dist
 import safecoll as dist
 from benchmarks import hosts, roll_call
 from safecoll._checks.detectors import start_up
+from safecoll._checks.record.gpus import Gpus
 from tests import programs, ranks
 from tests.checks.test_acting import status
 from tests.ranks import eventually, on_ranks, record_log
@@ -250,3 +251,29 @@ def test_a_stray_process_does_not_end_a_job_that_has_connected(rank, join, stray
         time.sleep(1.5)
         dist.all_reduce(total := torch.ones(1))
         assert total == 2 and (stray or not lines)
+
+
+@pytest.mark.parametrize("is_patched", [False, True])
+@on_ranks(2)
+def test_a_device_mesh_that_starts_the_group(rank, join, is_patched, port, tmp_path):
+    (own := tmp_path / f"host{rank}").mkdir()
+    dist.configure(stall_after=1.5, report_dir=tmp_path / "reports", shm_dir=own)
+    os.environ.update(
+        RANK=str(rank), WORLD_SIZE="2", MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port)
+    )
+    if is_patched:
+        dist.patch()
+    if rank == 1:
+        [path] = eventually(lambda: list(tmp_path.glob("reports/*.json")))
+        assert "Not signed in: rank 1 of 2" in path.read_text()
+    dist.init_device_mesh("cpu", (2,))
+    [folder] = own.iterdir()
+    assert "starting" not in folder.name and (folder / f"{rank}.board").exists()
+    dist.barrier()
+
+
+def test_ranks_whose_eager_start_failed_on_one_gpu():
+    gpus = [Gpus("node1", {uuid: 0}, ("default",)) for uuid in "aab"]
+    present = [OWN._replace(rank=rank, gpus=each) for rank, each in enumerate(gpus)]
+    assert start_up.shared_gpus_among(present).suspects == (0, 1)
+    assert start_up.shared_gpus_among(present[1:]) is None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import sys
 import traceback
@@ -28,8 +29,10 @@ def follow() -> None:
     for group in groups.all_groups():
         if groups.GROUPS_HAVE_HOOKS:
             of(group).add(UNKNOWN)
-        if type(group) is c10d.ProcessGroup and group._has_hooks():
-            of(group).add("completion")
+        # It asks the group's default backend, and on older torch "cpu:gloo" has none.
+        with contextlib.suppress(RuntimeError):
+            if type(group) is c10d.ProcessGroup and group._has_hooks():
+                of(group).add("completion")
     listeners: dict[str, Any] = {"attach": _attach, "_register_on_completion_hook": _on_completion}
     for kind in ("pre", "post"):
         listeners[f"register_{kind}_hook"] = functools.partial(_change, set.add, kind)

@@ -36,7 +36,7 @@ FAULTS = {
     ),
     "summed bytes": (
         lambda d, odd, t: d.all_reduce(t(8, dtype=torch.uint8) if odd else t(2)),
-        "uint8[8] SUM",
+        "all_reduce uint8[8]",
     ),
     "barrier": (lambda d, odd, t: d.barrier() if odd else d.all_reduce(t(1)), "1  barrier"),
     "object": (

@@ -68,7 +68,10 @@ class MismatchCheck(Check):
             ours = call_log.issued_at(call_log.count)
         if ours is None:
             return None
-        for rank in self.monitor.departures.known:
+        ranks = set(self.monitor.departures.known)
+        if self.monitor.is_leaving:  # It may still be dying.
+            ranks.update(self.monitor.channel.board.peers)
+        for rank in ranks:
             theirs = call_log.call_on_the_board(rank, ours.number)
             if theirs and difference(
                 ours.call, call_log.index, theirs.fingerprint, call_log.members.index(rank)

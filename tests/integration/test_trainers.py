@@ -49,6 +49,9 @@ def test_results_are_bit_identical_and_no_warning_is_added(tmp_path, names):
     flags = "--replicas-every", "1", "--trace-nans"
     watched_output, watched = launch(tmp_path / "watched", names, patched=True, flags=flags)
     assert watched == safe
+    # DeepSpeed's parameters are sharded, and the setting is told so.
+    watched_output, told = re.subn("safecoll: replicas_every is set, but no.*", "", watched_output)
+    assert bool(told) == ("deepspeed" in names)
     safe_output += watched_output
     assert len(plain) == 2 * len(names.split())
     assert {job.pop("module").split(".")[0] for job in plain.values()} == {"torch"}

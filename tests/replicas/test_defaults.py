@@ -111,6 +111,16 @@ def test_inputs_that_only_look_the_same(rank, join):
 
 
 @on_ranks(2)
+def test_a_model_that_follows_an_alike_one_with_uneven_steps(rank, join):
+    reports = start(join)
+    train(models.ddp(), rank, 4)
+    with (uneven := models.ddp()).join():
+        train(uneven, rank, 1 + rank)
+    train(models.ddp(), rank, 12)
+    assert nothing_comes(reports)
+
+
+@on_ranks(2)
 def test_local_steps_and_0_are_silent(rank, join):
     reports, model = start(join), models.ddp()
     with model.no_sync():

@@ -74,6 +74,8 @@ class Sampler:
         self._warnings = warnings
         self._accelerator = devices.default_accelerator()
         self._inputs = Inputs()
+        # By a digest of their shapes: a parameter of each model so far.
+        self._models: dict[str, list[Callable[[], Any]]] = {}
         self._searches = 0
         self._steps = 0
         self._has_failed = False
@@ -170,12 +172,22 @@ class Sampler:
                 found[group][places[id(each)], names.get(id(each), "parameter")] = each
         return [self._part(g, named, ddps[g]) for g, named in found.items() if g.size() > 1]
 
+    def _number_of_model(self, digest: str, parameter: Tensor) -> int:
+        """Each of several alike models counts its own steps, since one may have had uneven ones."""
+        known = self._models.setdefault(digest, [])
+        for number, reference in enumerate(known):
+            if reference() is parameter:
+                return number
+        known.append(TensorWeakRef(parameter))
+        return len(known) - 1
+
     def _part(self, group: Any, named: _Named, ddps: list[Any]) -> _Part:
         members = sorted(groups.group_ranks(group) or ())
         order = sorted(named)
         # Ranks that update different parameters, as inside ZeRO, are then never compared.
         forms = [(each, tuple(named[each].shape)) for each in order]
-        key = hashlib.sha256(repr([members, forms]).encode()).hexdigest()[:14]
+        digest = hashlib.sha256(repr([members, forms]).encode()).hexdigest()[:14]
+        key = f"{digest}-{self._number_of_model(digest, named[order[0]])}"
         names = [name for _, name in order]
         series = self.series.setdefault(key, Series(key, groups.group_title(group), members, names))
         parameters: list[Callable[[], Any]] = [TensorWeakRef(named[each]) for each in order]

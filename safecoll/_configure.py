@@ -16,6 +16,7 @@ def configure(
     *,
     checks: Level | None = None,
     stall_after: float | timedelta | Literal["off"] | None = None,
+    slow_after: float | timedelta | Literal["off"] | None = None,
     shm_dir: str | os.PathLike[str] | None = None,
     sync_device: bool | None = None,
     nccl: NcclPath | None = None,
@@ -35,6 +36,8 @@ def configure(
             them again, call `watch()` on every rank.
         stall_after: the seconds that a rank may wait before a warning says for whom, or a
             deadlock raises.
+        slow_after: the seconds for which waiting must have cost a tenth of the time before a
+            warning names the slow rank and its line.
         shm_dir: where one host's ranks share memory. Read when the checks start.
         sync_device: False stops every `barrier()` from waiting for the whole device.
         nccl: whether the main synchronous collectives go straight to libnccl: "auto" where nothing

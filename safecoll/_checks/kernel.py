@@ -22,17 +22,20 @@ from safecoll._checks.record import operators
 from safecoll._checks.record.call_log import CallLog
 from safecoll._checks.record.events import Receipt
 from safecoll._checks.record.fingerprint import Fingerprint
+from safecoll._checks.record.gpu_waits import GpuWaits
 from safecoll._core.buffers import pending
 from safecoll._core.buffers.layout import tensors_in
 from safecoll._core.buffers.specs import UNUSUAL, spec_of
+from safecoll._core.settings import settings
 from safecoll._core.signals import Postponed, keep_result
 from safecoll._faults import site
-from safecoll._torch import dispatcher, frames, nccl
+from safecoll._torch import dispatcher, features, frames, nccl
 from safecoll._torch.compiler import traced_whole_or_eager
 from safecoll._torch.devices import Accelerator
 from safecoll._torch.dispatcher import boxed_op_name, unbox_group
 
 ObserverOf: TypeAlias = Callable[[Any, str], GroupObserver | None]
+FindGpuWaits: TypeAlias = Callable[[], GpuWaits | None]
 
 _MAX_KNOWN_CALLS = 512
 # Who records a call, its fingerprint, whether it looks sound, and the keys that it goes on with.
@@ -51,7 +54,7 @@ _callers: set[int] = set()
 _undos: list[Callable[[], None]] = []
 
 
-def install(observer_of: ObserverOf) -> None:
+def install(observer_of: ObserverOf, gpu_waits: FindGpuWaits) -> None:
     if _undos:
         return
     library = torch.library.Library("c10d", "IMPL")
@@ -62,6 +65,10 @@ def install(observer_of: ObserverOf) -> None:
         if operator:
             kernel = _Kernel(name, operator, observer_of).kernel
             library.impl(name, kernel, "BackendSelect", with_keyset=True)
+    if settings.finds_slow_ranks and features.FUNCTIONAL_WAITS.works:
+        functional = dispatcher.library_of_functional_collectives()
+        _undos.append(lambda: dispatcher.destroy_library(functional))
+        functional.impl("wait_tensor", _wait_kernel(gpu_waits), "BackendSelect", with_keyset=True)
 
 
 def uninstall() -> None:
@@ -69,6 +76,25 @@ def uninstall() -> None:
     _callers.intersection_update(site.current_frames())
     while _undos and not _callers:
         _undos.pop()()
+
+
+def _wait_kernel(gpu_waits: FindGpuWaits) -> Callable[[Any, Any], Any]:
+    """The functional collectives, and so DTensor and compiled code, wait in an operator."""
+    redispatch = dispatcher.below_wait_tensor()
+    keys_below = dispatcher.keys_below_backend_select()
+
+    @traced_whole_or_eager
+    def kernel(keys: Any, tensor: Any) -> Any:
+        _callers.add(get_ident())
+        waits = gpu_waits() if type(tensor) is torch.Tensor and tensor.is_cuda else None
+        if waits:
+            waits.before_wait()
+        result = redispatch(keys & keys_below, tensor)
+        if waits:
+            waits.after_wait()
+        return result
+
+    return kernel
 
 
 class _Kernel:
@@ -136,7 +162,7 @@ class _Kernel:
         if self._is_wildcard:
             call_log.note_wildcard(self._work_in(result))
         elif call_log.device and not announced:
-            self._note_queued(call_log.device, group, result, is_async)
+            self._note_queued(observer, group, result, is_async)
         return result
 
     def _plan(
@@ -184,17 +210,27 @@ class _Kernel:
             _, result = result
         return dispatcher.unbox_work(result)
 
-    def _note_queued(self, device: Accelerator, group: Any, result: Any, is_async: bool) -> None:
+    def _note_queued(
+        self, observer: GroupObserver, group: Any, result: Any, is_async: bool
+    ) -> None:
         """A barrier must know of plain torch's calls that may be waiting for a peer."""
+        device = observer.call_log.device
+        assert device
+        async_op = frames.async_op_of_the_caller() if is_async else None
         if self._is_transfer:
             _thread.batch_device = device
             work = self._work_in(result)
             if work:
                 pending.note_transfer(device, work.is_completed)
-        elif is_async and frames.is_in_an_async_collective():
+        elif async_op:
             work = self._work_in(result)
             if work:
                 pending.note_collective(device, id(group), work.is_completed)
+        gpu_waits = observer.gpu_waits
+        if gpu_waits and (self._is_transfer or async_op is not None):
+            gpu_waits.note_unseen_wait()
+        elif gpu_waits and not is_async:
+            gpu_waits.after_wait()
 
 
 def _note_batch(work: Any) -> None:

@@ -20,6 +20,7 @@ from safecoll._checks.record import fingerprint
 from safecoll._checks.record.call_log import CallLog
 from safecoll._checks.record.events import ANY_RANK, Call, Conflict, Event, Issued, Receipt, Route
 from safecoll._checks.record.fingerprint import Fingerprint
+from safecoll._checks.record.gpu_waits import GpuWaits
 from safecoll._core.buffers.layout import tensors_in
 from safecoll._core.buffers.specs import TensorSpec
 from safecoll._core.buffers.staging import Stage, StagePlan
@@ -58,6 +59,17 @@ class GroupObserver:
     @property
     def wants_stages(self) -> bool:
         return settings.checks == "debug"
+
+    @property
+    def follows_every_wait(self) -> bool:
+        return self.gpu_waits is not None
+
+    @property
+    def gpu_waits(self) -> GpuWaits | None:
+        """None unless they are timed."""
+        if self.call_log.progress and settings.finds_slow_ranks:
+            return self.registry.gpu_waits
+        return None
 
     def before(self, step: Step, subject: TensorSpec | Description, async_op: bool) -> None:
         if not isinstance(subject, TensorSpec):
@@ -113,6 +125,8 @@ class GroupObserver:
             if call_log.device.is_capturing():
                 call_log.add_replayable(event)
                 return
+        if event.origin.thread is None:
+            self._follow_the_backward_pass(event, async_op)
         if event.size_code:
             self._record_transfer(event, tag, receipt, async_op)
         else:
@@ -124,6 +138,11 @@ class GroupObserver:
                 self._compare_off_the_board(receipt.ticket, event, async_op)
         if call_log.is_disputed or call_log.error:
             self._precheck.raise_if_at_fault(Request(call_log))
+
+    def _follow_the_backward_pass(self, event: Event, async_op: bool) -> None:
+        is_fsdps = event.origin.is_fsdps
+        if (async_op or is_fsdps) and settings.finds_slow_ranks:
+            self.registry.backward_waits.follow(is_fsdps, self.gpu_waits)
 
     def _with_its_module(self, event: Event) -> Event:
         """Modules of one size make calls that are alike, from one line."""
@@ -287,20 +306,22 @@ class GroupObserver:
         return call_log.transfers.latest(step.operation is ops.SEND, step.root, step.tag)
 
     def before_wait(self, ticket: Issued | None) -> None:
-        if ticket:
-            self._mark_wait(ticket)
+        progress = self.call_log.progress
+        gpu_waits = self.gpu_waits
+        if progress and ticket and ticket.route:
+            progress.note_wait(ticket)
+        elif gpu_waits:
+            gpu_waits.before_wait()
 
     def after_wait(self) -> None:
         call_log = self.call_log
-        if call_log.progress:
-            self._mark_wait(None)
-        if call_log.transfers and call_log.transfers.wildcards:
-            self._precheck.pair_wildcards(call_log)
-
-    def _mark_wait(self, awaited: Issued | None) -> None:
-        call_log = self.call_log
-        if call_log.progress and call_log.device and not call_log.device.is_capturing():
-            call_log.progress.note_wait(awaited)
+        gpu_waits = self.gpu_waits
+        is_marked = gpu_waits and gpu_waits.after_wait()
+        if call_log.transfers:
+            if call_log.progress and not is_marked:
+                call_log.progress.note_wait(None)
+            if call_log.transfers.wildcards:
+                self._precheck.pair_wildcards(call_log)
 
     def wait_failed(self, ticket: Issued | None, error: BaseException) -> None:
         self._explain(error, ticket.peer if ticket else None)

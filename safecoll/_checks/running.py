@@ -29,6 +29,7 @@ from safecoll._checks.record import blocking, fingerprint, loaders, wrappers
 from safecoll._checks.record.board import Board
 from safecoll._checks.record.call_log import CallLog
 from safecoll._checks.record.events import Receipt
+from safecoll._checks.record.gpu_waits import GpuWaits
 from safecoll._checks.record.progress import Progress
 from safecoll._core.observer import Turn
 from safecoll._core.settings import settings
@@ -49,6 +50,7 @@ class Session:
         group: Any,
         is_new: bool,
         observer_of: kernel.ObserverOf,
+        gpu_waits: kernel.FindGpuWaits,
         on_gone: Callable[[weakref.ref[Session]], None],
     ) -> None:
         """`is_new` says that no call has been made yet. `on_gone` is for a group that has gone."""
@@ -83,7 +85,7 @@ class Session:
         self._thread = threading.Thread(target=self._run, name="safecoll-watchdog", daemon=True)
         self._undos: list[Callable[[], object]] = []
         try:
-            kernel.install(observer_of)
+            kernel.install(observer_of, gpu_waits)
             self._undos.append(wrappers.follow(is_new))
             self._undos.append(loaders.follow(board))
             self._undos.append(groups.follow_new_groups(self._note_new_group))
@@ -162,6 +164,7 @@ class Session:
     def _progress_on(self, device: Accelerator) -> Progress | None:
         if self.registry.progress is None and features.RAW_CUDA.works:
             self.registry.progress = Progress(device)
+            self.registry.gpu_waits = GpuWaits(self.registry.progress)
         return self.registry.progress
 
     def _adopt(self, call_log: CallLog) -> None:

@@ -7,6 +7,7 @@ import contextlib
 import json
 import mmap
 import os
+import statistics
 from typing import Any
 
 from safecoll._checks import times
@@ -20,8 +21,20 @@ from safecoll._faults.text import aligned, name_ranks
 _MAX_ROWS = 20
 # Among ranks that are equally far behind, the suspicious come first.
 _STATES = ("absent", "unknown", "dead", "frozen", "left", "running", "starting", "waiting")
+_NOTABLY_LESS = 0.05
 _ALIKE_IN = ("state", "behind", "call", "call_line", "line")
-_HEADING = ("ranks", "host", "pid", "state", "for", "calls", "behind", "latest call", "now at")
+_HEADING = (
+    "ranks",
+    "host",
+    "pid",
+    "state",
+    "for",
+    "calls",
+    "behind",
+    "waiting",
+    "latest call",
+    "now at",
+)
 
 
 def print_status(shm_dir: str, *, as_json: bool) -> None:
@@ -107,14 +120,27 @@ def _behind(rank: int, own: Sighting, furthest: dict[int, Count]) -> int:
 
 def text_of(job: dict[str, Any]) -> str:
     alike = collections.defaultdict(list)
+    slow = _waiting_least(job["ranks"])
     for rank in job["ranks"]:
-        alike[tuple(rank[name] for name in _ALIKE_IN)].append(rank)
+        alike[rank["rank"] in slow, tuple(rank[name] for name in _ALIKE_IN)].append(rank)
     folded = list(alike.values())
     lines = aligned([_HEADING, *map(_row_of, folded[:_MAX_ROWS])])
     rest = [rank["rank"] for ranks in folded[_MAX_ROWS:] for rank in ranks]
     if rest:
         lines.append(f"and {name_ranks(rest)}; see --json")
     return "\n  ".join([f"job {job['job']}: {job['world_size']} ranks", *lines])
+
+
+def _waiting_least(ranks: list[dict[str, Any]]) -> set[int]:
+    """They get rows of their own."""
+    shares = _shares_of(ranks)
+    usual = statistics.median_high(shares.values()) if shares else 0
+    return {rank for rank, share in shares.items() if share < usual - _NOTABLY_LESS}
+
+
+def _shares_of(ranks: list[dict[str, Any]]) -> dict[int, float]:
+    shares = {rank["rank"]: rank["waiting_share"] for rank in ranks}
+    return {rank: share for rank, share in shares.items() if share is not None}
 
 
 def _row_of(ranks: list[dict[str, Any]]) -> list[str]:
@@ -132,6 +158,9 @@ def _row_of(ranks: list[dict[str, Any]]) -> list[str]:
         row["for"] = f"{max(seconds):.0f} s"
         row["calls"] = str(max(rank["calls"] for rank in ranks))
         row["behind"] = str(first["behind"])
+    percents = sorted(round(100 * share) for share in _shares_of(ranks).values())
+    if percents:
+        row["waiting"] = "-".join(map(str, sorted({percents[0], percents[-1]}))) + "%"
     if first["call"]:
         row["latest call"] = f"{first['call']}, {first['call_line']}"
     if first["line"]:

@@ -59,8 +59,10 @@ class Communicator:
         self.alarm = self.transport.alarm
         # By op: the dtypes of the fast path.
         self.safe_dtypes = backend.native_dtypes
+        self._tells_of_waits = False
         if self.observer:
             self.alarm = self.observer.alarm
+            self._tells_of_waits = self.observer.follows_every_wait
             if self.observer.wants_stages:
                 self.safe_dtypes = NO_DTYPES
 
@@ -131,11 +133,17 @@ class Communicator:
         finally:
             if alarm is not None:
                 alarm.is_attended = False
+        if self._tells_of_waits and not async_op:
+            self._tell_of_the_wait(step)
         if alarm is not None and alarm.error:  # An abort may have ended it as if with success.
             alarm.raise_error()
         if unraised and step.operation is BARRIER and not async_op:
             raise_unraised()  # What follows a barrier trusts the calls before it.
         return handle
+
+    def _tell_of_the_wait(self, step: Step) -> None:
+        if self.observer and step.operation not in TRANSFERS:  # See `note_waited_transfer`.
+            self.observer.after_wait()
 
     def _finish(self, works: list[Any], staged: Staged, async_op: bool) -> Any:
         """It takes up where an earlier attempt left off."""

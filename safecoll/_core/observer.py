@@ -48,6 +48,10 @@ class Observer(Protocol):
     def wants_stages(self) -> bool:
         """Whether every call must get a stage from `new_stage`, and so take no fast path."""
 
+    @property
+    def follows_every_wait(self) -> bool:
+        """Whether `before_wait` and `after_wait` are for collectives too, on a device."""
+
     def before(self, step: Step, subject: TensorSpec | Description, async_op: bool) -> None:
         """The call is about to be sent, unless this raises. A spec stands for a safe tensor.
 
@@ -68,7 +72,7 @@ class Observer(Protocol):
         """What an async call is to return."""
 
     def before_wait(self, ticket: Any) -> None:
-        """A stream is about to be made to wait for a send or a receive."""
+        """A stream is about to be made to wait for an async send or receive."""
 
     def after_wait(self) -> None:
         """A wait for a send or a receive is over."""

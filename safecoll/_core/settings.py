@@ -31,6 +31,7 @@ class Settings:
 
     checks: Level = "on"
     stall_after: float = 60.0
+    slow_after: float = 300.0
     shm_dir: str = "/dev/shm" if sys.platform == "linux" else tempfile.gettempdir()
     sync_device: bool = True
     nccl: NcclPath = "auto"
@@ -52,6 +53,10 @@ class Settings:
     @property
     def only_warns(self) -> bool:
         return self.checks == "warn"
+
+    @property
+    def finds_slow_ranks(self) -> bool:
+        return self.slow_after < math.inf
 
     @property
     def traces_nans(self) -> bool:
@@ -119,6 +124,7 @@ def _callback(name: str, value: object) -> object:
 PARSERS: dict[str, Callable[[str, Any], object]] = {
     "checks": _one_of({level: level for level in get_args(Level)}),
     "stall_after": _seconds,
+    "slow_after": _seconds,
     "shm_dir": _folder,
     "sync_device": _one_of(SWITCH),
     "nccl": _one_of({path: path for path in get_args(NcclPath)}),

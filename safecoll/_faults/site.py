@@ -112,6 +112,14 @@ class Site(NamedTuple):
         package = self.package and self.package.identity()
         return user, package, id(self.inside), self.may_be_replayed
 
+    @property
+    def is_the_users_own(self) -> bool:
+        """Whether the user's line makes the call, and not a trainer or a wrapper such as DDP."""
+        if self.package or not self.user:
+            return False
+        code = self.inside
+        return code is None or id(code) in _helpers or frames.is_of_torch_distributed(code)
+
     def text(self) -> Where:
         places = [str(place) for place in (self.user, self.package) if place]
         line = ", via ".join(places) or "a background thread"

@@ -58,6 +58,17 @@ def c10d_operator(name: str) -> Operator | None:
     return Operator(names, operator._handle.redispatch_boxed, len(operator._schema.returns) > 1)
 
 
+def below_wait_tensor() -> Callable[..., Any]:
+    """Runs the functional collectives' wait, with the keys that it is given."""
+    operator = untyped_torch.ops._c10d_functional.wait_tensor.default
+    redispatch: Callable[..., Any] = operator._handle.redispatch_boxed
+    return redispatch
+
+
+def library_of_functional_collectives() -> torch.library.Library:
+    return torch.library.Library("_c10d_functional", "IMPL")
+
+
 def trailing_arguments(
     operator: Operator, op: str | None, root: int | None, async_op: bool
 ) -> list[Any] | None:

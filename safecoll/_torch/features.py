@@ -186,6 +186,15 @@ WILDCARDS = Feature("a receive from any rank is not compared", _of(_C10D, "Work.
 BACKWARD_PASSES = Feature(
     "a report may not name the line of a backward pass", _of("torch._C", "_current_graph_task_id")
 )
+BACKWARD_WAITS = Feature(
+    "a rank that slows DDP's backward pass is not found",
+    [*BACKWARD_PASSES.names, "torch.autograd:Variable._execution_engine.queue_callback"],
+)
+FUNCTIONAL_WAITS = Feature(
+    "a GPU's waits for functional collectives are not timed",
+    _of("torch:ops._c10d_functional.wait_tensor.default", "_handle.redispatch_boxed"),
+    applies=_HAS_CUDA,
+)
 DDP_INPUTS = Feature(
     "ranks that train on the same batches are not found",
     ["torch.nn.parallel:DistributedDataParallel._pre_forward"],

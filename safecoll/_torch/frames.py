@@ -12,10 +12,13 @@ from typing import Any
 
 import torch
 
-from safecoll._torch import c10d, features
+from safecoll._torch import c10d, features, untyped_torch
 
 FOLDER = os.path.dirname(torch.__file__) + os.sep
 _DATA_LOADER = os.path.join(FOLDER, "utils", "data", "dataloader.py")
+_OPERATORS = FOLDER + "_ops.py"
+# Dynamo, Inductor, which compiles a backward pass at its first run, and the tuning of kernels.
+_COMPILERS = ("convert_frame.py", "compile_fx.py", "benchmarking.py")
 # Frames in these say how torch got somewhere, not what it was doing.
 PLUMBING = ("module.py", "_contextlib.py", "c10d_logger.py", "_ops.py", "eval_frame.py")
 # How the names of the functions that run a backward pass end.
@@ -25,6 +28,11 @@ WAITS_FOR_PEERS = ("distributed_c10d.py", "_functional_collectives.py", "distrib
 current_backward_pass: Callable[[], int] = features.BACKWARD_PASSES.function(
     "torch._C:_current_graph_task_id", fallback=-1
 )
+
+
+def at_the_end_of_the_backward_pass(callback: Callable[[], object]) -> None:
+    """Callbacks run in their order, and DDP's waits in one. A callback may add another."""
+    untyped_torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
 def is_generated(file: str) -> bool:
@@ -59,6 +67,19 @@ def is_running_a_backward_pass(code: CodeType) -> bool:
     return code.co_name == "_engine_run_backward"
 
 
+def is_calling_an_operator(code: CodeType) -> bool:
+    return code.co_filename == _OPERATORS
+
+
+def is_of_torch_distributed(code: CodeType) -> bool:
+    """Whether it is one of the functions that safecoll's stand for."""
+    return code.co_filename == str(c10d.__file__)
+
+
+def is_compiling(code: CodeType) -> bool:
+    return code.co_filename.endswith(_COMPILERS) and code.co_filename.startswith(FOLDER)
+
+
 def is_waiting_for_a_worker(code: CodeType) -> bool:
     return code.co_name == "_get_data" and code.co_filename == _DATA_LOADER
 
@@ -87,14 +108,14 @@ def is_in_a_blocking_transfer() -> bool:
     return False
 
 
-def is_in_an_async_collective() -> bool:
+def async_op_of_the_caller() -> bool | None:
     """Asked by the kernel: whether one of torch's functions will hand the work to the program.
 
-    DDP and the functional collectives keep theirs, and wait for it themselves.
+    It is None for other callers, such as DDP and the functional collectives, which keep their work.
     """
     caller = sys._getframe(2).f_back  # The kernel's, which autograd's threads do not have.
     while caller and caller.f_code.co_name == "asking":  # The kernel's wrapper on older torch.
         caller = caller.f_back
     if not caller or caller.f_globals is not vars(c10d):
-        return False
+        return None
     return bool(caller.f_locals.get("async_op"))

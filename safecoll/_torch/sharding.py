@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import sys
+import traceback
 import weakref
 from types import FrameType
 from typing import Any, NamedTuple
@@ -24,6 +26,12 @@ _units: weakref.WeakKeyDictionary[Any, Unit] = weakref.WeakKeyDictionary()
 
 def is_at_work() -> bool:
     return _self_in("_fsdp_param_group.py") is not None
+
+
+def is_prefetching() -> bool:
+    """Whether it gathers a module that it will not wait for yet."""
+    callers = itertools.islice(traceback.walk_stack(sys._getframe(1)), _MAX_DEPTH)
+    return any(frame.f_code.co_name == "_prefetch_unshard" for frame, _ in callers)
 
 
 def unit_at_work() -> Unit | None:

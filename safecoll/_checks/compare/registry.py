@@ -9,8 +9,10 @@ from torch import Tensor
 
 from safecoll._checks.compare.comparison import Comparison
 from safecoll._checks.exchange.channel import Channel
+from safecoll._checks.record.backward import BackwardWaits
 from safecoll._checks.record.board import OF_TRANSFERS
 from safecoll._checks.record.call_log import CallLog
+from safecoll._checks.record.gpu_waits import GpuWaits
 from safecoll._checks.record.progress import Progress
 from safecoll._faults.alarm import Alarm
 
@@ -26,6 +28,8 @@ class Registry:
         self._groups: dict[str, Comparison] = {}
         # The GPU's marks, from the first group that has them.
         self.progress: Progress | None = None
+        self.gpu_waits: GpuWaits | None = None
+        self.backward_waits = BackwardWaits()
         # Whether one waits in the gate for its peers.
         self.is_holding_a_call = False
         # The error of a wait for other ranks' turn, and of an optimizer's step.

@@ -89,6 +89,11 @@ class Inquiry(NamedTuple):
     # Without this, a stall is reported only if it is fatal.
     may_warn: bool = False
     question: Question | None = None
+    # If it has any, only these members give statements. All read the verdict.
+    panel: tuple[int, ...] = ()
+
+    def is_asked(self, rank: int) -> bool:
+        return not self.panel or rank in self.panel
 
 
 class Verdict(NamedTuple):
@@ -100,6 +105,8 @@ class Verdict(NamedTuple):
     again_in: float | None = None
     # The departures that a report of a loss has confirmed.
     gone: tuple[Departure, ...] = ()
+    # Whether the panel is to time single calls, and then be asked again.
+    wants_a_close_look: bool = False
 
 
 def encode(message: object) -> bytes:

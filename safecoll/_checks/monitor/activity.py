@@ -16,6 +16,8 @@ class Activity:
         self.called_at = 0.0
         # By the wall clock, which `safecoll status` shares: when the state began, or the last call.
         self.since = time.time()
+        # Of its recent time, if that is being sampled.
+        self.waiting_share: float | None = None
 
     def observe(self, now: float, is_waiting: bool, calls: int) -> None:
         state = "waiting" if is_waiting else "running"

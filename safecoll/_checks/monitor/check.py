@@ -157,12 +157,16 @@ class QuestionCheck(Check, Generic[_A]):
     @override
     def judge(self, inquiry: Inquiry, evidence: Evidence) -> Verdict:
         assert inquiry.question
-        answers = {
-            rank: messages.decode(self.answer_type, said.answer.encode())
-            for rank, said in sorted(evidence.statements.items())
-            if said.answer
-        }
+        answers = answers_in(evidence, self.answer_type)
         return Verdict(self.monitor.rank, self.detect(inquiry.question, answers, evidence))
+
+
+def answers_in(evidence: Evidence, kind: type[_A]) -> dict[int, _A]:
+    return {
+        rank: messages.decode(kind, said.answer.encode())
+        for rank, said in sorted(evidence.statements.items())
+        if said.answer
+    }
 
 
 class AbsentCheck(Check):

@@ -67,7 +67,8 @@ class Inquiries:
         if before is None or said.call != before.call or said.answer != before.answer:
             self.state = moved(self.state, InquiryState.STATED)
             self._said = said
-            self._channel.append(self._key_of("statements"), said)
+            if self.current.is_asked(self._rank):
+                self._channel.append(self._key_of("statements"), said)
 
     def verdict(self, now: float, check: Check) -> Verdict | None:
         """None while the inquiry goes on."""
@@ -108,7 +109,8 @@ class Inquiries:
         departures = self._monitor.departures
         said = [*self._channel.appended(Statement, self._key_of("statements")), self._said]
         statements = {each.rank: each for each in said}
-        unheard = [rank for rank in from_ranges(inquiry.members) if rank not in statements]
+        asked = inquiry.panel or from_ranges(inquiry.members)
+        unheard = [rank for rank in asked if rank not in statements]
         if len(unheard) <= _MAX_LOOKUPS:
             departures.ask_about(unheard)
         is_complete = is_overdue or all(rank in departures.known for rank in unheard)

@@ -37,4 +37,5 @@ CHECKS = [
     Row("stall", "stall_check:StallCheck"),
     Row("idle", "idle_check:IdleCheck"),
     Row("status", "status_check:StatusCheck"),
+    Row("slow", "slow_check:SlowCheck", lambda: settings.finds_slow_ranks),
 ]

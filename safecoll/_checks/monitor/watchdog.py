@@ -162,7 +162,8 @@ class Watchdog:
         if board.folder:
             where = str(monitor.status.where())
             size = monitor.channel.size
-            board.write_note(snapshot.new_note(size, where, activity.state, activity.since))
+            share = activity.waiting_share
+            board.write_note(snapshot.new_note(size, where, activity.state, activity.since, share))
         monitor.departures.look(tick.now, monitor.registry.call_logs)
         if tick.is_time_for_news:
             self._find_restart()

@@ -68,16 +68,32 @@ def waiting_for(turn: Turn) -> Iterator[None]:
 def blocked() -> dict[int, Blocked]:
     found = {}
     for thread, top in site.current_frames().items():
-        frame: FrameType | None = top
-        while frame and owner_of(frame.f_code.co_filename) == "python":
-            frame = frame.f_back
-        if frame:
-            kind = "turn" if thread in turns else _kind_of(frame, frame is top)
-            if kind:
-                where = site.capture(frame)
-                if where.user or where.package or (thread in callers and kind != "call"):
-                    found[thread] = Blocked(kind, where, 0 if kind == "turn" else frame.f_lasti)
+        kind, frame = kind_of(thread, top)
+        if kind:
+            where = site.capture(frame)
+            if where.user or where.package or (thread in callers and kind != "call"):
+                found[thread] = Blocked(kind, where, 0 if kind == "turn" else frame.f_lasti)
     return found
+
+
+def kind_of(thread: int, top: FrameType) -> tuple[Kind | None, FrameType]:
+    """What the thread may be waiting in, and the frame that shows it."""
+    frame = top
+    while owner_of(frame.f_code.co_filename) == "python":
+        if frame.f_back is None:
+            return None, top
+        frame = frame.f_back
+    if thread in turns:
+        return "turn", frame
+    return _kind_of(frame, frame is top), frame
+
+
+def is_in_wait_tensor(top: FrameType) -> bool:
+    """That is how the functional collectives wait."""
+    caller = top.f_back if frames.is_calling_an_operator(top.f_code) else None
+    if caller is None:
+        return False
+    return "wait_tensor" in linecache.getline(caller.f_code.co_filename, caller.f_lineno or 0)
 
 
 def _kind_of(frame: FrameType, is_top: bool) -> Kind | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import itertools
 import threading
 from typing import NamedTuple
@@ -13,6 +14,7 @@ from safecoll._nccl.marks import MASK
 from safecoll._torch import devices
 from safecoll._torch.devices import Accelerator
 
+_DEFAULT_STREAM = 0
 _MAX_STREAMS = 256
 _REMEMBERED = 4096
 
@@ -28,7 +30,7 @@ class Position(NamedTuple):
     is_behind: bool
 
 
-class _Mark(NamedTuple):
+class Mark(NamedTuple):
     """One that has been queued."""
 
     number: int
@@ -39,15 +41,31 @@ class _Mark(NamedTuple):
     is_awaited: bool
 
 
-class _Stream:
+class Stream:
     """The marks of one stream. Callers add them, and the watchdog reads them."""
 
     def __init__(self, stream: int) -> None:
+        self.is_default = stream == _DEFAULT_STREAM
         self._word = marks.new_word()
         self._write = marks.writer(stream, self._word)
         self._count = 0
-        self._marks: collections.deque[_Mark] = collections.deque(maxlen=_REMEMBERED)
+        self._marks: collections.deque[Mark] = collections.deque(maxlen=_REMEMBERED)
         self._lock = threading.RLock()
+
+    @property
+    def latest(self) -> Mark | None:
+        return self.mark_at(self._count)
+
+    def landed(self) -> int:
+        return marks.landed(self._word, self._count)
+
+    def mark_at(self, number: int) -> Mark | None:
+        """None if it is not queued or is forgotten, and now and then while another is added."""
+        with contextlib.suppress(IndexError):
+            found = self._marks[number - self._count - 1]
+            if found.number == number:
+                return found
+        return None
 
     def position(self) -> Position:
         queued = self._marks.copy()
@@ -72,7 +90,7 @@ class _Stream:
             count = self._count + 1
             if not self._write(count & MASK, 0):  # A thread without a context cannot.
                 self._count = count
-                self._marks.append(_Mark(count, call, is_own, is_awaited))
+                self._marks.append(Mark(count, call, is_own, is_awaited))
 
 
 class Progress:
@@ -80,11 +98,13 @@ class Progress:
 
     def __init__(self, device: Accelerator) -> None:
         self._device = device
-        self._streams = dict[tuple[int, int], _Stream]()
+        self._streams = dict[tuple[int, int], Stream]()
         self._current_device, self._current_stream, _ = devices.raw_cuda_getters()
         self._can_mark = True
+        self.latest: Issued | None = None
 
     def note(self, call: Issued, is_awaited: bool) -> None:
+        self.latest = call
         index = self._current_device()
         where = index, self._current_stream(index)
         stream = self._streams.get(where) or self._adopt(where)
@@ -93,20 +113,35 @@ class Progress:
 
     def note_wait(self, call: Issued | None) -> None:
         """Before the current stream is made to wait for an async call. None follows any wait."""
-        index = self._current_device()
-        stream = self._streams.get((index, self._current_stream(index)))
+        stream = self.current_stream()
         if stream:
             stream.mark(call, False, call is not None)
+
+    def current_stream(self) -> Stream | None:
+        """None unless it has had a call, and can take a mark now."""
+        if self._device.is_capturing():
+            return None
+        index = self._current_device()
+        return self._streams.get((index, self._current_stream(index)))
+
+    def default_stream(self) -> Stream | None:
+        """That of the current device."""
+        where = self._current_device(), _DEFAULT_STREAM
+        return self._streams.get(where) or self._adopt(where)
+
+    def default_streams(self) -> list[Stream]:
+        """It makes no CUDA call."""
+        return [stream for stream in list(self._streams.values()) if stream.is_default]
 
     def positions(self) -> list[Position]:
         """It makes no CUDA call."""
         return [stream.position() for stream in list(self._streams.values())]
 
-    def _adopt(self, where: tuple[int, int]) -> _Stream | None:
+    def _adopt(self, where: tuple[int, int]) -> Stream | None:
         may_try = self._can_mark and len(self._streams) < _MAX_STREAMS
         try:
             if may_try and self._device.has_context(where[0]) and marks.have_worked(*where):
-                return self._streams.setdefault(where, _Stream(where[1]))
+                return self._streams.setdefault(where, Stream(where[1]))
         except (OSError, RuntimeError):  # Reports then know only how far the host is.
             self._can_mark = False
         return None

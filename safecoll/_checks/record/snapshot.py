@@ -29,6 +29,7 @@ class Note(NamedTuple):
     # "starting", "running" or "waiting", and when that began or the rank last made a call.
     state: str = "running"
     since: float = 0.0
+    waiting_share: float | None = None
 
     @property
     def seconds_waited(self) -> float:
@@ -84,6 +85,7 @@ class Sighting(NamedTuple):
     call: str | None = None
     call_line: str | None = None
     line: str | None = None
+    waiting_share: float | None = None
 
 
 @functools.cache
@@ -98,8 +100,12 @@ def pid_namespace() -> str:
     return ""
 
 
-def new_note(size: int, where: str, state: str, since: float) -> bytes:
+def new_note(
+    size: int, where: str, state: str, since: float, waiting_share: float | None = None
+) -> bytes:
     note = Note(os.getpid(), pid_namespace(), size, time.time(), cut(where, 500), state, since)
+    if waiting_share is not None:
+        note = note._replace(waiting_share=round(waiting_share, 3))
     return json.dumps(note).encode()
 
 
@@ -145,6 +151,7 @@ def sighting_of(file: File, life: str) -> Sighting:
         calls=sum(lane.number for lane in seen.lanes.values()),
         counts={key: Count(lane.number, lane.members) for key, lane in seen.collectives.items()},
         line=note.where,
+        waiting_share=note.waiting_share,
     )
     latest = seen.latest
     if latest and latest.call:

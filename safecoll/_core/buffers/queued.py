@@ -53,7 +53,24 @@ def finish_copies_to(copies: PendingCopies, tensors: Sequence[Tensor]) -> None:
             finish_copies(copies, before=ticket + 1)
 
 
-class _Tracked(Handle):
+class _Observed(Handle):
+    """Its observer is told when a stream is made to wait for it."""
+
+    _is_a_transfer = False
+
+    @override
+    def wait(self, timeout: timedelta = NO_TIMEOUT) -> bool:
+        observer = self.observer
+        if not (observer and (self._is_a_transfer or observer.follows_every_wait)):
+            return super().wait(timeout)
+        try:
+            observer.before_wait(self.ticket)
+            return super().wait(timeout)
+        finally:
+            observer.after_wait()
+
+
+class _Tracked(_Observed):
     """A call that a barrier must not wait for until it is known to need no peer."""
 
     _accelerator: Accelerator
@@ -160,24 +177,16 @@ class QueuedCollective(_QueuedHandle, _Tracked):
         return is_done
 
 
-class QueuedTransfer(_QueuedHandle):
+class QueuedTransfer(_QueuedHandle, _Observed):
     """A send, a receive or a batch of them, which a barrier must not wait for."""
+
+    _is_a_transfer = True
 
     def __init__(
         self, works: Sequence[Any], stage: Stage, accelerator: Accelerator, index: int | None
     ) -> None:
         self._noted = pending.note_transfer(accelerator, works[-1].is_completed)
         super().__init__(works, stage, accelerator, index)
-
-    @override
-    def wait(self, timeout: timedelta = NO_TIMEOUT) -> bool:
-        if not self.observer:
-            return super().wait(timeout)
-        try:
-            self.observer.before_wait(self.ticket)
-            return super().wait(timeout)
-        finally:
-            self.observer.after_wait()
 
     @override
     def _copy_back(self) -> None:

@@ -7,6 +7,7 @@ counts requests, and what one costs is measured on a real TCPStore's server.
 
 import collections
 import logging
+import math
 import multiprocessing
 import os
 import random
@@ -55,10 +56,14 @@ class SimulatedStore(JobStore):
 class Simulation:
     """Beside the default group, each rank is in one group of each of `sizes`."""
 
+    tick_seconds = TICK
+    slow_after = math.inf
+
     def __init__(self, size, sizes=()):
         self.store, self.now = SimulatedStore(), 0.0
         boards = [Board(rank) for rank in range(size)]
-        with mock.patch.object(settings, "replicas_every", 0):  # Its hooks are the process's.
+        # Those would hook into this process, and sample it.
+        with mock.patch.multiple(settings, replicas_every=0, slow_after=self.slow_after):
             self.watchdogs = [Watchdog(Channel(size, b, self.store, Warnings())) for b in boards]
         self._prechecks = [Precheck(watchdog) for watchdog in self.watchdogs]
         for precheck in self._prechecks:  # One loop runs all ranks, so none can wait for another.
@@ -80,7 +85,7 @@ class Simulation:
         return observers
 
     def tick(self):
-        self.now += TICK
+        self.now += self.tick_seconds
         for watchdog in self.watchdogs:
             watchdog.step(self.now)
 
@@ -104,17 +109,20 @@ class Simulation:
         return [self.store.traffic[unit] / seconds for unit in ("requests", "bytes")]
 
     def spend_savings(self):
-        """As long after start-up: each rank is somewhere in the rest that refills a budget."""
-        spread = random.Random(0)
+        """As long after start-up: each rank is somewhere in a rest that pays for its last call."""
+        budgets = []
         for precheck in self._prechecks:
             gate = precheck.gate
             states = [gate._state_of(group) for group in precheck.registry.groups]
-            for budget in (gate._for_check_points, *(each.for_new_calls for each in states)):
-                budget.spend(budget.left)
-                budget.is_resting()
-                rested = spread.random() * (budget.rests_until - precheck.monitor.pace.wall_time)
-                budget.rests_until -= rested
-                budget._filled_at -= rested
+            budgets += [gate._for_check_points, *(each.for_new_calls for each in states)]
+        for budget in budgets:
+            budget.spend(budget.left - 1)
+        self.work(2 * TICK, is_ever_new=True)
+        spread = random.Random(0)
+        for budget in budgets:
+            rested = spread.random() * max(budget.rests_until - budget._pace.wall_time, 0)
+            budget.rests_until -= rested
+            budget._filled_at -= rested
 
     @staticmethod
     def record_as_familiar(observer, call):

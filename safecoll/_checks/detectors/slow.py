@@ -57,7 +57,7 @@ class Calls(NamedTuple):
 
 
 class Timing(NamedTuple):
-    """One rank's answer."""
+    """One rank's answer. Its single shares are of the last window."""
 
     shares: Shares
     # Its thread is `held` by a call or by the GPU.
@@ -99,6 +99,10 @@ def is_lasting(shares: Sequence[float]) -> bool:
     return mean >= THRESHOLD and least >= max(THRESHOLD / 2, mean / 3)
 
 
+def of_the_window(shares: Sequence[float]) -> float:
+    return fmean(shares[-SLICES_IN_A_WINDOW:])
+
+
 def leads_of(own: Shares, usual: Shares) -> list[float]:
     """By slice, the time in which a rank works while others wait."""
     waits_less = [theirs - ours for theirs, ours in zip(usual.waiting, own.waiting, strict=True)]
@@ -126,12 +130,13 @@ def teams_of(answers: Mapping[int, Timing]) -> list[dict[int, Timing]]:
 def find_slow_ranks(team: Mapping[int, Timing]) -> Slowness | None:
     usual = _usual_shares(team.values())
     series = {rank: leads_of(each.shares, usual) for rank, each in team.items()}
-    leads = {rank: fmean(each) for rank, each in series.items() if is_lasting(each)}
+    leads = {rank: of_the_window(each) for rank, each in series.items() if is_lasting(each)}
     if not leads:
         return None
     slowest = max(leads, key=leads.__getitem__)
+    nearly = _NEARLY * leads[slowest]
     # One that narrowly fails to last may be as slow, and on the same host.
-    suspects = sorted(r for r, each in series.items() if fmean(each) >= _NEARLY * leads[slowest])
+    suspects = sorted(r for r, each in series.items() if of_the_window(each) >= nearly)
     others = sorted(team.keys() - suspects)
     if not others:
         return None
@@ -201,7 +206,9 @@ def excess_by_spot(
 
 def may_be_uneven(team: Mapping[int, Timing]) -> bool:
     """Only a close look tells that from a slow network."""
-    return is_lasting(_mean_waiting(team))
+    # A rank that is late from a meant wait, or from compiling, does not have more work.
+    rests = [1 - fmean(each.shares.waiting) - fmean(each.shares.working) for each in team.values()]
+    return max(rests) < THRESHOLD / 2 and is_lasting(_mean_waiting(team))
 
 
 def find_unevenness(team: Mapping[int, Timing]) -> Slowness | None:
@@ -211,7 +218,7 @@ def find_unevenness(team: Mapping[int, Timing]) -> Slowness | None:
     is_felt = all(_is_held_up(each, share) for each in team.values())
     if share < THRESHOLD or not is_felt:
         return None
-    return Slowness(min(share, fmean(_mean_waiting(team))), (), tuple(sorted(team)))
+    return Slowness(min(share, of_the_window(_mean_waiting(team))), (), tuple(sorted(team)))
 
 
 def has_evened_out(team: Mapping[int, Timing], has_looked_closely: bool) -> bool:

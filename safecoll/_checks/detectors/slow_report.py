@@ -63,21 +63,22 @@ def _lateness_of(rank: int, team: Mapping[int, Timing], peers: Sequence[Timing])
         lateness = _duration(fmean(own))
         return f"arrives last at {share:.0%} of the calls that are held up, {lateness} late"
     # It is late by too little at each call, or too seldom, for the close look to have seen it.
-    usual = fmean(fmean(each.shares.waiting) for each in peers)
-    return f"waits {fmean(team[rank].shares.waiting):.0%} of the time, and the others {usual:.0%}"
+    usual = fmean(slow.of_the_window(each.shares.waiting) for each in peers)
+    waiting = slow.of_the_window(team[rank].shares.waiting)
+    return f"waits {waiting:.0%} of the time, and the others {usual:.0%}"
 
 
 def _place_of(own: Timing, peers: Sequence[Timing], share: float) -> str:
     """Where the time goes that the peers do not spend."""
-    # It comes first, since its time is also found at the lines that it interrupts.
+    # These two come first, since their time is also found at the lines that they hold up.
     if own.collecting - fmean(each.collecting for each in peers) >= share / 2:
         return "mostly in the garbage collector"
+    if slow.excess_on_the_gpu(own, peers, share) >= share / 2:
+        return "mostly on its GPU"
     by_spot = slow.excess_by_spot(own, peers, lambda spot: spot)
     place, excess = _likeliest(by_spot)
     if excess >= share / 2:
         return f"mostly {place}"
-    if slow.excess_on_the_gpu(own, peers, share) >= share / 2:
-        return "mostly on its GPU"
     if excess >= share / 4:
         return f"partly {place}"
     return "at no one line, so its CPU may be slow or shared"

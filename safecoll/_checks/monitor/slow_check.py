@@ -89,8 +89,8 @@ class SlowCheck(Check):
         # No rank asks before the first. The second is when this one has to.
         self._quiet_until = 0.0
         self._asks_at = math.inf
-        self._question = _PLAIN
-        self._panel: tuple[int, ...] = ()
+        # The panel, if this rank is to ask it again after its close look.
+        self._closely_watched: tuple[int, ...] | None = None
 
     @override
     def close(self) -> None:
@@ -158,12 +158,10 @@ class SlowCheck(Check):
         is_due = now >= self._asks_at or (has_reason and now >= self._quiet_until)
         if not (sampler and is_due) or self.monitor.is_leaving:
             return None
-        question = _AFTER_A_CLOSE_LOOK if sampler.is_always_close else self._question
-        if self._question is _PLAIN:
-            self._panel = self._new_panel(sampler)
-        return Inquiry(
-            self.monitor.rank, self.monitor.everyone, question=question, panel=self._panel
-        )
+        is_close = sampler.is_always_close or self._closely_watched is not None
+        question = _AFTER_A_CLOSE_LOOK if is_close else _PLAIN
+        panel = self._new_panel(sampler) if self._closely_watched is None else self._closely_watched
+        return Inquiry(self.monitor.rank, self.monitor.everyone, question=question, panel=panel)
 
     def _new_panel(self, sampler: Sampler) -> tuple[int, ...]:
         monitor = self.monitor
@@ -233,7 +231,7 @@ class SlowCheck(Check):
     def conclude(self, now: float, inquiry: Inquiry, verdict: Verdict) -> None:
         super().conclude(now, inquiry, verdict)
         sampler = self.sampler
-        self._question = _PLAIN
+        self._closely_watched = None
         self._asks_at = math.inf
         if sampler is None:
             return
@@ -251,7 +249,7 @@ class SlowCheck(Check):
         self._quiet_until = done_at + sampler.window
         if inquiry.opener == self.monitor.rank:
             self._asks_at = done_at
-            self._question = _AFTER_A_CLOSE_LOOK
+            self._closely_watched = inquiry.panel
 
     def _remember(self, now: float, report: Report, author: int, window: float) -> None:
         before = self._warned

@@ -6,7 +6,7 @@ import collections
 import itertools
 from collections.abc import Iterable, Sequence
 
-from safecoll._checks.detectors.slow import SLICES, Calls, Shares, Spot, Timing
+from safecoll._checks.detectors.slow import SLICES, SLICES_IN_A_WINDOW, Calls, Shares, Spot, Timing
 from safecoll._checks.monitor.monitor import Monitor
 from safecoll._checks.monitor.sampler import CloseSample, Slice
 from safecoll._checks.record.call_log import CallLog
@@ -50,15 +50,16 @@ def timing_of(
     shares = shares_of(slices)
     if shares is None:
         return None
-    seconds = sum(each.seconds for each in slices)
+    window = list(slices)[-SLICES_IN_A_WINDOW:]
+    seconds = sum(each.seconds for each in window)
     groups = groups_of_alike_ranks(monitor, slices)
     local = [monitor.rank, *monitor.channel.board.peers]
     return Timing(
         shares=shares,
-        held=sum(each.held for each in slices) / seconds,
-        on_the_gpu=sum(each.on_the_gpu for each in slices) / seconds,
-        collecting=sum(each.collecting for each in slices) / seconds,
-        spots=_commonest_spots(slices, seconds),
+        held=sum(each.held for each in window) / seconds,
+        on_the_gpu=sum(each.on_the_gpu for each in window) / seconds,
+        collecting=sum(each.collecting for each in window) / seconds,
+        spots=_commonest_spots(window, seconds),
         calls={name: _calls_on(each.key, close_samples) for name, each in groups.items()},
         host=min(local),
         ranks_on_the_host=len(local),

@@ -155,6 +155,7 @@ int cudaStreamQuery(void *handle) {
 }
 
 int cudaStreamSynchronize(void *handle) {
+    has_context = 1; /* Every stand-in for a kernel comes here, and a launch gives a thread one. */
     return double_is_capturing(handle) ? NOT_WHILE_CAPTURING : (double_reach(end_of(stream_of(handle))), 0);
 }
 

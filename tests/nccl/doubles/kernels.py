@@ -1,7 +1,7 @@
 """A test double for CUDA kernels: on cuda.c's host memory, torch's CPU kernels stand in.
 
 Unlike a real one, a kernel holds the host until its stream has got that far. Only those that a
-copy-back uses are queued, and only on a busy side stream.
+copy-back or FSDP's reduction uses are queued, and only on a busy side stream.
 """
 
 import ctypes
@@ -16,7 +16,7 @@ _cuda = ctypes.CDLL("libcuda.so.1")
 _Task = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 _captured = []
 _queued = []
-_QUEUED_KERNELS = ("copy_", "div_", "neg_")
+_QUEUED_KERNELS = ("copy_", "div_", "neg_", "add_")
 _library = torch.library.Library("aten", "IMPL")
 
 

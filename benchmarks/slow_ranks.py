@@ -240,7 +240,7 @@ class SlowSimulation(Simulation):
         self._looks.add((rank, self.now))
         looking.close_samples.clear()
         for number in range(round(self.now), round(self.now + looking.close_look_seconds)):
-            looking.close_samples.append(CloseSample(key, number, waiting, True))
+            looking.close_samples.extend([CloseSample(key, number, waiting / 20, True)] * 20)
             looking.close_samples.append(CloseSample(key, number, 1 - waiting, False))
 
 

@@ -84,7 +84,7 @@ def _wait_kernel(gpu_waits: FindGpuWaits) -> Callable[[Any, Any], Any]:
     keys_below = dispatcher.keys_below_backend_select()
 
     @traced_whole_or_eager
-    def kernel(keys: Any, tensor: Any) -> Any:
+    def timed_wait(keys: Any, tensor: Any) -> Any:
         _callers.add(get_ident())
         waits = gpu_waits() if type(tensor) is torch.Tensor and tensor.is_cuda else None
         if waits:
@@ -94,7 +94,7 @@ def _wait_kernel(gpu_waits: FindGpuWaits) -> Callable[[Any, Any], Any]:
             waits.after_wait()
         return result
 
-    return kernel
+    return timed_wait
 
 
 class _Kernel:

@@ -107,8 +107,6 @@ ASKING_FOR_THE_STATUS = 8.0
 CLOSE_LOOK_TICK = 0.004
 # It does that for at most so long, to compare single calls.
 CLOSE_LOOK = 30.0
-# Ranks that arrive closer together than this cannot be told apart by those looks.
-NOTICEABLY_LATE = 0.01
 # If a look is later than this although the process used no CPU, the process was suspended.
 LATE_LOOK = 0.05
 # The warning is repeated after at most so long.

@@ -266,9 +266,11 @@ def test_it_says_when_it_has_ended(rank, join):
 
 
 @on_ranks(2, timeout=120)
-def test_status_shows_who_waits_long_before_a_warning(rank, join):
-    join(hosts=2)
-    command = [sys.executable, "-m", "safecoll", "status", "--json", "--shm-dir", settings.shm_dir]
+def test_status_shows_who_waits_long_before_a_warning(rank, join, tmp_path):
+    shm_dir = tmp_path / str(rank)
+    shm_dir.mkdir()
+    join(hosts=2, shm_dir=shm_dir)
+    command = [sys.executable, "-m", "safecoll", "status", "--json", "--shm-dir", shm_dir]
     asking = []
     for step in steps_until(lambda: asking and asking[0].poll() is not None, seconds=90):
         work()
@@ -303,7 +305,16 @@ def test_a_large_job_is_warned_at_growing_intervals(join):
     gaps = [after - before for before, after in zip([0, *minutes], minutes, strict=False)]
     assert len(gaps) == 4 and 5 < gaps[0] < 10
     assert all(0 <= gap - due < 4 for gap, due in zip(gaps[1:], (10, 20, 40), strict=True))
-    assert simulation.most_statements <= 64
+
+
+@on_ranks(1, timeout=120)
+def test_a_slow_rank_finds_itself_among_more_than_a_panel_holds(join):
+    lines = record_log()
+    simulation = SlowSimulation(512, slow={300: 0.3})
+    while not lines:
+        simulation.tick()
+        assert simulation.now < 2 * 300
+    assert "rank 300 has slowed" in lines[0] and simulation.most_statements <= 64
 
 
 @on_ranks(1, timeout=120)

@@ -13,8 +13,6 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from statistics import fmean, median_high, median_low
 from typing import NamedTuple, TypeVar
 
-from safecoll._checks import times
-
 _K = TypeVar("_K")
 
 THRESHOLD = 0.1
@@ -52,6 +50,8 @@ class Calls(NamedTuple):
     first: int
     last: int
     seconds_apart: float
+    # In seconds, by how much a wait may be off. It grows on a machine that is overloaded.
+    error: float
     # In seconds, by number. It did not wait for those that are left out.
     waits: dict[int, float]
 
@@ -268,12 +268,13 @@ def delays_on(key: str, team: Mapping[int, Timing]) -> dict[int, Delay]:
     """By number. The ranks leave a call together, so the one that waited least came last."""
     numbers, by_rank = _seen_by_all(key, team)
     waited_for = {number for each in by_rank.values() for number in each.waits if number in numbers}
+    noticeable = 2 * max((each.error for each in by_rank.values()), default=0)
     delays = {}
     for number in waited_for:
         waits = {rank: each.waits.get(number, 0.0) for rank, each in by_rank.items()}
         usual = median_high(waits.values())
         least = min(waits.values())
-        if usual - least > times.NOTICEABLY_LATE:
+        if usual - least > noticeable:
             lateness = {rank: usual - wait for rank, wait in waits.items()}
             delays[number] = Delay(lateness, fmean(waits.values()) - least)
     return delays

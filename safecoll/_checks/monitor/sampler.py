@@ -61,7 +61,7 @@ class Sampler:
 
     def __init__(self, monitor: Monitor, window: float) -> None:
         self.window = window
-        self.slice_seconds = window / SLICES_IN_A_WINDOW
+        self.slice_seconds = max(window / SLICES_IN_A_WINDOW, times.BUSY_TICK)
         self.close_look_seconds = min(window, times.CLOSE_LOOK)
         self.slices: collections.deque[Slice] = collections.deque(maxlen=SLICES)
         most = math.ceil(self.close_look_seconds / times.CLOSE_LOOK_TICK)

@@ -6,6 +6,7 @@ import collections
 import itertools
 from collections.abc import Iterable, Sequence
 
+from safecoll._checks import times
 from safecoll._checks.detectors.slow import SLICES, SLICES_IN_A_WINDOW, Calls, Shares, Spot, Timing
 from safecoll._checks.monitor.monitor import Monitor
 from safecoll._checks.monitor.sampler import CloseSample, Slice
@@ -90,4 +91,6 @@ def _calls_on(key: str, samples: Sequence[CloseSample]) -> Calls | None:
     if len(numbers) > _MAX_WAITS:
         first = numbers[-_MAX_WAITS]
     kept = {number: round(waits[number], 4) for number in numbers if number >= first}
-    return Calls(first, own[-1].number - 1, seconds_apart, kept)
+    gaps = sorted(each.seconds for each in own if each.is_waiting)
+    error = max([times.CLOSE_LOOK_TICK * 1.5, *gaps[: len(gaps) * 49 // 50]])  # But for a few.
+    return Calls(first, own[-1].number - 1, seconds_apart, error, kept)

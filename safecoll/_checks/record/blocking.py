@@ -10,7 +10,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Collection, Iterator
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any, Literal, NamedTuple
 
 from safecoll._core.buffers import transfer
@@ -90,10 +90,16 @@ def kind_of(thread: int, top: FrameType) -> tuple[Kind | None, FrameType]:
 
 def is_in_wait_tensor(top: FrameType) -> bool:
     """That is how the functional collectives wait."""
+    if _is_the_timed_wait(top.f_code):
+        return True
     caller = top.f_back if frames.is_calling_an_operator(top.f_code) else None
     if caller is None:
         return False
     return "wait_tensor" in linecache.getline(caller.f_code.co_filename, caller.f_lineno or 0)
+
+
+def _is_the_timed_wait(code: CodeType) -> bool:
+    return code.co_name == "timed_wait" and code.co_filename.startswith(site.CHECKS)
 
 
 def _kind_of(frame: FrameType, is_top: bool) -> Kind | None:
@@ -101,6 +107,8 @@ def _kind_of(frame: FrameType, is_top: bool) -> Kind | None:
     owner = owner_of(frame.f_code.co_filename)
     if code.co_filename.startswith(_SENDING) or (owner, code.co_name) == ("safecoll", "kernel"):
         return "call"
+    if _is_the_timed_wait(code):  # It may be for any earlier call.
+        return "torch"
     if not is_top or code.co_filename.startswith(site.CHECKS):
         return None
     if owner == "torch" and code.co_filename.endswith(frames.WAITS_FOR_PEERS):

@@ -69,7 +69,7 @@ def survive(rank, join, seed, size, seconds, folder):
     if rank == 0:
         server = os.fork() or _serve_the_store(folder, os.getppid())
     os.makedirs(shm_dir := f"{folder}/shm/{rank * hosts // size}", exist_ok=True)
-    dist.configure(checks=checks, stall_after=1)
+    dist.configure(checks=checks, stall_after=1, slow_after=1)
     join(store=tcp_store(1, folder), shm_dir=shm_dir)
     for members in oracle.GROUPS[size]:
         subgroup(*members)
@@ -115,7 +115,7 @@ def run(seed, seconds):
         assert statuses == [0] * size, f"seed {seed}: {statuses}\n" + "\n".join(outputs)
         for output in outputs:
             assert '{"calls": ' in output and output.count("ranks disagree") <= 1, output
-            assert "could not use" not in output and "Traceback" not in output, output
+            assert "carries on" not in output and "Traceback" not in output, output
         with open(f"{folder}/troubles") as file:
             counts = collections.Counter(file.read().splitlines())
     return counts + collections.Counter(

@@ -251,6 +251,19 @@ def test_uneven_work_blames_nobody_and_ends(rank, size, join):
 
 
 @on_ranks(2)
+def test_collections_at_different_steps_are_named_as_uneven_work(rank, join):
+    reports = start(join)
+    kept = [[] for _ in range(600_000)]
+    for step in steps_until(lambda: reports):
+        work(WORK / 2)
+        if step % 2 == rank:
+            gc.collect()
+        safecoll.all_reduce(torch.ones(1))
+    assert kept and not reports[0]["suspects"]
+    assert "of its time in the garbage collector.\nTry: gc.disable()" in reports[0]["text"]
+
+
+@on_ranks(2)
 def test_it_says_when_it_has_ended(rank, join):
     reports = start(join)
     safecoll.configure(fail_after=20)  # It is no error under that either.

@@ -10,6 +10,7 @@ import math
 import random
 import re
 import sys
+import threading
 import time
 
 import torch
@@ -25,6 +26,7 @@ from safecoll._checks.monitor.sampler import CloseSample, Slice
 from safecoll.testing import run
 
 JOBS = 100
+ROUNDS = 100
 WINDOW = 3
 SIZES = 64, 1024, 16384
 
@@ -171,12 +173,24 @@ def compare_steps(join, make_step, case, target):
     torch_dist.broadcast(repeats, 0)
     repeats = repeats.item()
     measures = {"off": with_setting("off"), "default": with_setting(300)}
-    (seconds, _), (_, ratio) = harness.compare(measures, 60).values()
-    say(case, f"{seconds * 1e3:.0f} ms", f"{ratio:.3f}x (target {target}x)")
+    (seconds, _), (_, ratio) = harness.compare(measures, ROUNDS).values()
+    measures["default"]()
+    share = share_of_the_sampler(harness.timed(step, 20 * repeats))
+    say(case, f"{seconds * 1e3:.0f} ms", f"{ratio:.3f}x (target {target}x)", f"{share:.2%}")
+
+
+def share_of_the_sampler(work):
+    """Of one core. It is known far more exactly than a ratio of times."""
+    [thread] = [each for each in threading.enumerate() if each.name == "safecoll-sampler"]
+    clock = time.pthread_getcpuclockid(thread.ident)
+    used = time.clock_gettime(clock)
+    began = time.monotonic()
+    work()
+    return (time.clock_gettime(clock) - used) / (time.monotonic() - began)
 
 
 def cost():
-    heading("Step", 'With slow_after="off"', "By default")
+    heading("Step", 'With slow_after="off"', "By default", "The sampler's CPU")
     harness.launch(compare_steps, 2, steps.with_real_compute, "DDP with real compute", 1.005)
     harness.launch(compare_steps, 2, steps.bound_by_the_host, "DDP bound by the host", 1.02)
 

@@ -107,6 +107,8 @@ ASKING_FOR_THE_STATUS = 8.0
 CLOSE_LOOK_TICK = 0.004
 # It does that for at most so long, to compare single calls.
 CLOSE_LOOK = 30.0
+# With a `slow_after` up to this it always does, since rarer looks would hardly be cheaper.
+SHORT_WINDOW = 8.0
 # If a look is later than this although the process used no CPU, the process was suspended.
 LATE_LOOK = 0.05
 # The warning is repeated after at most so long.

@@ -21,6 +21,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import safecoll
 from benchmarks.slow_ranks import SlowSimulation
+from safecoll._checks import times
 from safecoll._checks.monitor import sampler
 from safecoll._checks.record.collector import CollectorClock
 from safecoll._checks.record.snapshot import Sighting
@@ -100,7 +101,8 @@ def test_a_slow_rank_is_named_with_its_line(rank, join, kind, hosts):
 
 @on_ranks(2)
 def test_single_calls_are_timed_on_demand_if_samples_are_rare(rank, join):
-    sampler._SAMPLES_IN_A_SLICE = 30  # As if slow_after were over 8 s.
+    times.SHORT_WINDOW = 0
+    sampler._SAMPLES_IN_A_SLICE = 30
     reports = start(join, hosts=2)
     step = ddp_step()
     for _ in steps_until(lambda: reports):

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import threading
-import traceback
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Literal, NamedTuple
 
 from safecoll._checks.compare.registry import Registry
@@ -72,7 +71,7 @@ class Onlooker:
     def _host(self, thread: int, top: FrameType) -> _Host:
         registry = self._registry
         kind, _ = blocking.kind_of(thread, top)
-        codes = [frame.f_code for frame, _ in traceback.walk_stack(top)]
+        codes = _codes_from(top)
         if any(map(frames.is_compiling, codes)):
             return "compiling"
         if kind == "turn":
@@ -113,6 +112,15 @@ def _is_a_consumers(call: Issued, call_log: CallLog) -> bool:
     if found.root == call_log.index:
         return found.call in ("gather", "reduce")
     return found.call in ("broadcast", "scatter")
+
+
+def _codes_from(frame: FrameType | None) -> list[CodeType]:
+    """`traceback.walk_stack` would also work out each frame's line, which is slow."""
+    codes = []
+    while frame is not None:
+        codes.append(frame.f_code)
+        frame = frame.f_back
+    return codes
 
 
 def _training_thread() -> tuple[int, FrameType | None]:

@@ -18,7 +18,8 @@ from safecoll._checks.monitor.occupation import Occupation, Onlooker
 from safecoll._checks.record.collector import CollectorClock
 from safecoll._faults.site import Site
 
-_SAMPLES_IN_A_SLICE = 250
+# That puts a window's share within about 0.03.
+_SAMPLES_IN_A_SLICE = 128
 # Enough of a group's transfers to show a stage's neighbours.
 _LATEST_TRANSFERS = 32
 
@@ -62,15 +63,17 @@ class Sampler:
     def __init__(self, monitor: Monitor, window: float) -> None:
         self.window = window
         self.slice_seconds = max(window / SLICES_IN_A_WINDOW, times.BUSY_TICK)
-        self.close_look_seconds = min(window, times.CLOSE_LOOK)
+        self.is_always_close = window <= times.SHORT_WINDOW
+        self.close_look_seconds = min(window / 2, times.CLOSE_LOOK)
         self.slices: collections.deque[Slice] = collections.deque(maxlen=SLICES)
-        most = math.ceil(self.close_look_seconds / times.CLOSE_LOOK_TICK)
+        kept_seconds = window if self.is_always_close else self.close_look_seconds
+        most = math.ceil(kept_seconds / times.CLOSE_LOOK_TICK)
         self.close_samples: collections.deque[CloseSample] = collections.deque(maxlen=most)
         # Over about the last window, whether the waits are meant or not.
         self.waiting_share: float | None = None
         self._monitor = monitor
         self._onlooker = Onlooker(monitor.registry, monitor.channel.board)
-        self._tick = max(self.slice_seconds / _SAMPLES_IN_A_SLICE, times.CLOSE_LOOK_TICK)
+        self._tick = min(self.slice_seconds / _SAMPLES_IN_A_SLICE, times.SHORTEST_PERIOD)
         self._close_until = -math.inf
         self._sampled = 0.0
         # By key, the collectives and the transfers that each group had made a slice ago.
@@ -87,10 +90,6 @@ class Sampler:
         self._wake.set()
         if self._thread.is_alive() and threading.current_thread() is not self._thread:
             self._thread.join(times.TICK)
-
-    @property
-    def is_always_close(self) -> bool:
-        return self._tick <= times.CLOSE_LOOK_TICK
 
     def look_closely(self) -> None:
         self.close_samples.clear()
@@ -116,7 +115,7 @@ class Sampler:
         end = now + self.slice_seconds
         while now < end:
             is_close = self.is_always_close or now < self._close_until
-            tick = times.CLOSE_LOOK_TICK if is_close else min(self._tick, times.SHORTEST_PERIOD)
+            tick = times.CLOSE_LOOK_TICK if is_close else self._tick
             # An even rhythm could fall in with the job's steps.
             pause = min(tick * _jitter.uniform(0.5, 1.5), end - now)
             if self._wake.wait(pause):

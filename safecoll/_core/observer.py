@@ -75,7 +75,7 @@ class Observer(Protocol):
         """A stream is about to be made to wait for an async send or receive."""
 
     def after_wait(self) -> None:
-        """A wait for a send or a receive is over."""
+        """A wait for a send or a receive is over, in a call or on a handle."""
 
     def wait_failed(self, ticket: Any, error: BaseException) -> None:
         """It may raise a better error."""

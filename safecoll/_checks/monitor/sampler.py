@@ -78,16 +78,14 @@ class Sampler:
         self._sampled = 0.0
         # By key, the collectives and the transfers that each group had made a slice ago.
         self._counts: dict[str, tuple[int, int]] = {}
-        self._wake = threading.Event()
-        self._is_stopped = False
+        self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._run, name="safecoll-sampler", daemon=True)
 
     def start(self) -> None:
         self._thread.start()
 
     def stop(self) -> None:
-        self._is_stopped = True
-        self._wake.set()
+        self._stopped.set()
         if self._thread.is_alive() and threading.current_thread() is not self._thread:
             self._thread.join(times.TICK)
 
@@ -98,7 +96,7 @@ class Sampler:
     def _run(self) -> None:
         collector = CollectorClock()
         try:
-            while not self._is_stopped:
+            while not self._stopped.is_set():
                 try:
                     self._sample_a_slice(collector)
                 except Exception as error:
@@ -118,7 +116,7 @@ class Sampler:
             tick = times.CLOSE_LOOK_TICK if is_close else self._tick
             # An even rhythm could fall in with the job's steps.
             pause = min(tick * _jitter.uniform(0.5, 1.5), end - now)
-            if self._wake.wait(pause):
+            if self._stopped.wait(pause):
                 return
             found = self._onlooker.look()
             before = now

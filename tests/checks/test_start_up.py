@@ -20,7 +20,7 @@ import safecoll as dist
 from benchmarks import hosts, roll_call
 from safecoll._checks.detectors import start_up
 from safecoll._checks.record.gpus import Gpus
-from tests import programs, ranks
+from tests import job, programs, ranks
 from tests.checks.test_acting import status
 from tests.ranks import eventually, on_ranks, record_log
 
@@ -78,16 +78,28 @@ def test_fail_after_raises_on_the_ranks_that_came(rank, join, is_patched, port, 
     assert not dist.is_initialized()
 
 
-@pytest.mark.parametrize("way", ["env", "store"])
+@pytest.mark.parametrize(("way", "taken"), [("env", [0, 1, 1]), ("store", [2, 1, 1])])
 @on_ranks(3)
-def test_two_processes_with_one_rank(rank, join, way, port, tmp_path):
+def test_two_processes_with_one_rank(rank, join, way, taken, port, tmp_path):
+    """Rank 0 never gets to Gloo here, so all wait on the store."""
     (tmp_path / f"pid-{rank}").write_text(str(os.getpid()))
     with pytest.raises(dist.MismatchError, match="signed in as rank 1") as caught:
-        start(way, min(rank, 1), 3, port, tmp_path)
+        start(way, taken[rank], 4, port, tmp_path, serves=rank == 0)
     for twin in (1, 2):
         pid = (tmp_path / f"pid-{twin}").read_text()
-        assert f"rank 1 of 3 is pid {pid} on {socket.gethostname()}" in str(caught.value)
+        assert f"rank 1 of 4 is pid {pid} on {socket.gethostname()}" in str(caught.value)
     meet(tmp_path, rank, 3)
+
+
+def start_with_a_twin(rank, join, port):
+    start("env", min(rank, 1), 3, port, None)
+
+
+def test_a_twin_that_fills_the_job_ends_every_process_with_the_report(port):
+    """Gloo may leave a twin waiting for a connection that goes to the other. It cannot raise."""
+    statuses, outputs = job.run(start_with_a_twin, port, ranks=3, seconds=30)
+    assert statuses == [1, 1, 1], outputs
+    assert all("MismatchError: several processes have signed in as rank 1" in x for x in outputs)
 
 
 @on_ranks(3)

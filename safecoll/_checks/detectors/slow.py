@@ -9,11 +9,9 @@ from __future__ import annotations
 
 import collections
 import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean, median_high, median_low
-from typing import NamedTuple, TypeVar
-
-_K = TypeVar("_K")
+from typing import NamedTuple
 
 THRESHOLD = 0.1
 # A window is `slow_after`. The first and last pair of slices may have only a little of a delay, so
@@ -170,7 +168,7 @@ def _explained(own: Timing, peers: Sequence[Timing], lead: float) -> float:
 
     Where hosts set the pace and never wait, their GPUs idle anyway, perhaps in a call.
     """
-    differences = excess_by_spot(own, peers, lambda spot: spot.line).values()
+    differences = sums_by_line(excess_by_spot(own, peers))
     more = sum(each for each in differences if each > _NOISE)
     less = -sum(each for each in differences if each < -_NOISE)
     held = fmean(each.held for each in peers) - own.held
@@ -188,17 +186,22 @@ def _is_held_up(timing: Timing, share: float) -> bool:
     return timing.held >= share / 2 or timing.on_the_gpu >= 1 / 2
 
 
-def excess_by_spot(
-    own: Timing, peers: Sequence[Timing], name_of: Callable[[Spot], _K]
-) -> dict[_K, float]:
+def excess_by_spot(own: Timing, peers: Sequence[Timing]) -> dict[Spot, float]:
     """How much more of its time a rank spends at each place than its peers do."""
-    excess: dict[_K, float] = collections.defaultdict(float)
+    excess: dict[Spot, float] = collections.defaultdict(float)
     for spot, share in own.spots:
-        excess[name_of(spot)] += share
+        excess[spot] += share
     for peer in peers:
         for spot, share in peer.spots:
-            excess[name_of(spot)] -= share / len(peers)
+            excess[spot] -= share / len(peers)
     return excess
+
+
+def sums_by_line(by_spot: Mapping[Spot, float]) -> list[float]:
+    by_line: dict[str, float] = collections.defaultdict(float)
+    for spot, excess in by_spot.items():
+        by_line[spot.line] += excess
+    return list(by_line.values())
 
 
 # Uneven work
@@ -221,12 +224,12 @@ def find_unevenness(team: Mapping[int, Timing]) -> Slowness | None:
     return Slowness(min(share, of_the_window(_mean_waiting(team))), (), tuple(sorted(team)))
 
 
-def has_evened_out(team: Mapping[int, Timing], has_looked_closely: bool) -> bool:
+def has_evened_out(team: Mapping[int, Timing]) -> bool:
     if _has_faded(_mean_waiting(team)):
         return True
-    parts = [_costs_by_part(key, team) for key in keys_in(team)]
-    is_even = all(each[-1] < THRESHOLD / 2 for each in parts if each)
-    return has_looked_closely and any(parts) and is_even
+    parts = [_costs_by_part(key, team, delays_on(key, team)) for key in keys_in(team)]
+    latest = [each[-1] for each in parts if each]  # There are none without a close look.
+    return bool(latest) and max(latest) < THRESHOLD / 2
 
 
 def _mean_waiting(team: Mapping[int, Timing]) -> list[float]:
@@ -234,8 +237,9 @@ def _mean_waiting(team: Mapping[int, Timing]) -> list[float]:
 
 
 def _unevenness_on(key: str, team: Mapping[int, Timing]) -> float:
-    delays = delays_on(key, team).values()
-    costs = _costs_by_part(key, team)
+    by_number = delays_on(key, team)
+    costs = _costs_by_part(key, team, by_number)
+    delays = by_number.values()
     if len(delays) < _LEAST_DELAYS or not is_lasting(costs) or min(costs) < THRESHOLD / 2:
         return 0.0
     whole = sum(max(each.lateness.values()) for each in delays)
@@ -245,13 +249,14 @@ def _unevenness_on(key: str, team: Mapping[int, Timing]) -> float:
     return fmean(costs)
 
 
-def _costs_by_part(key: str, team: Mapping[int, Timing]) -> list[float]:
+def _costs_by_part(
+    key: str, team: Mapping[int, Timing], delays: Mapping[int, Delay]
+) -> list[float]:
     """The share of the time that late ranks cost, in each third of a close look."""
     numbers, by_rank = _seen_by_all(key, team)
     length = len(numbers) // 3
     if not length:
         return []
-    delays = delays_on(key, team)
     seconds = length * fmean(each.seconds_apart for each in by_rank.values())
     parts = [numbers[start : start + length] for start in range(0, 3 * length, length)]
     return [sum(d.cost for n, d in delays.items() if n in part) / seconds for part in parts]

@@ -75,8 +75,7 @@ def _place_of(own: Timing, peers: Sequence[Timing], share: float) -> str:
         return "mostly in the garbage collector"
     if slow.excess_on_the_gpu(own, peers, share) >= share / 2:
         return "mostly on its GPU"
-    by_spot = slow.excess_by_spot(own, peers, lambda spot: spot)
-    place, excess = _likeliest(by_spot)
+    place, excess = _likeliest(slow.excess_by_spot(own, peers))
     if excess >= share / 2:
         return f"mostly {place}"
     if excess >= share / 4:
@@ -108,10 +107,7 @@ def _worst(
 
 def _total(part: Mapping[Spot, float]) -> float:
     """A line at which peers wait unseen does not make up for another in its function."""
-    by_line: dict[str, float] = collections.defaultdict(float)
-    for spot, excess in part.items():
-        by_line[spot.line] += excess
-    return sum(max(each, 0) for each in by_line.values())
+    return sum(max(each, 0) for each in slow.sums_by_line(part))
 
 
 def _about_unevenness(effect: str, team: Mapping[int, Timing]) -> list[str]:

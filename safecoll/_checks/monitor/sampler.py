@@ -1,4 +1,4 @@
-"""Samples what this rank is doing, on a thread of its own. A call pays nothing for it."""
+"""Samples what this rank is doing, on a thread of its own."""
 
 from __future__ import annotations
 

@@ -119,7 +119,7 @@ class SlowCheck(Check):
         teams = slow.teams_of(answers)
         is_close = inquiry.question == _AFTER_A_CLOSE_LOOK
         found = _worst(map(slow.find_slow_ranks, teams))
-        ending = self._ending(teams, is_close) if found is None else None
+        ending = self._ending(teams) if found is None else None
         if ending:
             return Verdict(rank, ending)
         if not is_close:
@@ -132,14 +132,14 @@ class SlowCheck(Check):
         report = slow_report.of_slowness(found, answers, evidence, window, self.monitor.everyone)
         return Verdict(rank, report)
 
-    def _ending(self, teams: Sequence[dict[int, Timing]], is_close: bool) -> Report | None:
+    def _ending(self, teams: Sequence[dict[int, Timing]]) -> Report | None:
         warned = self._warned
         if warned is None or warned.follower is None:
             return None
         if warned.suspects:
             has_ended = any(slow.has_caught_up(team, warned.suspects) for team in teams)
         else:
-            has_ended = bool(teams) and all(slow.has_evened_out(team, is_close) for team in teams)
+            has_ended = bool(teams) and all(map(slow.has_evened_out, teams))
         if not has_ended:
             return None
         return slow_report.of_its_end(warned.suspects, self.monitor.everyone)

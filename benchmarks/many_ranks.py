@@ -6,14 +6,13 @@ counts requests, and what one costs is measured on a real TCPStore's server.
 """
 
 import collections
+import functools
 import logging
 import math
 import multiprocessing
 import os
-import random
 import sys
 import time
-import types
 from unittest import mock
 
 from benchmarks.harness import heading, say, serve_store
@@ -32,7 +31,6 @@ from safecoll._faults.ranges import to_ranges
 from safecoll._torch import stores, torch_dist
 
 TICK = 0.5
-_NO_WAITING = types.SimpleNamespace(seconds=0, spend=id)
 GRADIENTS = Fingerprint("all_reduce", "float32", numel=74, shape=(74,), op="SUM")
 
 
@@ -42,6 +40,8 @@ class SimulatedStore(JobStore):
         self.values, self.traffic = {}, collections.Counter()
 
     def request(self, method, key, *arguments):
+        if self._thread.limit:
+            self._thread.limit.requests += 1
         found = self.values.get(key)
         if method == "compare_set" and (found or b"") == arguments[0]:
             self.values[key] = found = arguments[1]
@@ -53,6 +53,10 @@ class SimulatedStore(JobStore):
         return found or (arguments[0] if method == "compare_set" else None)
 
 
+def _hold_without_waiting(precheck, calling, check, may_wait=True):
+    Precheck._hold(precheck, calling, check, may_wait=False)
+
+
 class Simulation:
     """Beside the default group, each rank is in one group of each of `sizes`."""
 
@@ -62,12 +66,11 @@ class Simulation:
     def __init__(self, size, sizes=()):
         self.store, self.now = SimulatedStore(), 0.0
         boards = [Board(rank) for rank in range(size)]
-        # Those would hook into this process, and sample it.
-        with mock.patch.multiple(settings, replicas_every=0, slow_after=self.slow_after):
+        with mock.patch.object(settings, "slow_after", self.slow_after):
             self.watchdogs = [Watchdog(Channel(size, b, self.store, Warnings())) for b in boards]
         self._prechecks = [Precheck(watchdog) for watchdog in self.watchdogs]
         for precheck in self._prechecks:  # One loop runs all ranks, so none can wait for another.
-            precheck.gate.wait_budget = _NO_WAITING
+            precheck._hold = functools.partial(_hold_without_waiting, precheck)
         self.observers = self._group("the default group", range(size))
         self.call_logs = [observer.call_log for observer in self.observers]
         self._others = []
@@ -109,20 +112,9 @@ class Simulation:
         return [self.store.traffic[unit] / seconds for unit in ("requests", "bytes")]
 
     def spend_savings(self):
-        """As long after start-up: each rank is somewhere in a rest that pays for its last call."""
-        budgets = []
+        """As long after start-up, when the ranks live on what they earn."""
         for precheck in self._prechecks:
-            gate = precheck.gate
-            states = [gate._state_of(group) for group in precheck.registry.groups]
-            budgets += [gate._for_check_points, *(each.for_new_calls for each in states)]
-        for budget in budgets:
-            budget.spend(budget.left - 1)
-        self.work(2 * TICK, is_ever_new=True)
-        spread = random.Random(0)
-        for budget in budgets:
-            rested = spread.random() * max(budget.rests_until - budget._pace.wall_time, 0)
-            budget.rests_until -= rested
-            budget._filled_at -= rested
+            precheck.budget.spend(precheck.budget.left)
 
     @staticmethod
     def record_as_familiar(observer, call):
@@ -190,7 +182,7 @@ if __name__ == "__main__":
         requests, volume = simulation.work(max(TICK * round(period / TICK), 8))
         simulation.spend_savings()
         simulation.work(TICK, is_ever_new=True)  # Ranks say that they rest.
-        most, _ = simulation.work(max(TICK * round(period / TICK), 8), is_ever_new=True)
+        most, _ = simulation.work(120, is_ever_new=True)  # Rests end once a minute.
         # The worst case: the odd rank has only just published its calls.
         key, store = simulation.call_logs[0].key, simulation.store
         before = dict(store.values)

@@ -32,12 +32,12 @@ def configure(
 
     Args:
         checks: "warn" only logs and delivers reports. "strict" stops a mismatch before data moves
-            across hosts too. "debug" also watches async calls. "off" ends running checks; to start
-            them again, call `watch()` on every rank.
+            across hosts too. "debug" also watches async calls, compares replicas and traces NaNs.
+            "off" ends running checks; to start them again, call `watch()` on every rank.
         stall_after: the seconds that a rank may wait before a warning says for whom, or a
             deadlock raises.
         slow_after: the seconds for which waiting must have cost a tenth of the time before a
-            warning names the slow rank and its line.
+            warning names the slow rank and its line. It is "off" by default; 300 suits most jobs.
         shm_dir: where one host's ranks share memory. Read when the checks start.
         sync_device: False stops every `barrier()` from waiting for the whole device.
         nccl: whether the main synchronous collectives go straight to libnccl: "auto" where nothing
@@ -46,8 +46,9 @@ def configure(
         on_report: called with each report, on a thread of its own. False removes it.
         report_dir: a folder in which to save each report as JSON. False stops that.
         replicas_every: compare replicated parameters after every so many optimizer steps, and
-            stop the job if they differ. "auto" compares after steps 1, 2, 4 and so on, and only
-            warns. 0 is never. Every rank must set it at the same point.
+            stop the job if they differ. "auto" compares after steps 1, 2, 4 and so on, then every
+            1,024 steps and at the end, and only warns. The default, 0, is never. Every rank must
+            set it at the same point.
         trace_nans: warn which ranks first brought a NaN or an infinity into a reduction.
 
     Raises:

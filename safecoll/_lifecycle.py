@@ -19,7 +19,7 @@ from safecoll._core.settings import STRICT_LEVELS, settings
 from safecoll._core.signals import is_interruption
 from safecoll._faults.alarm import raise_unraised, wait_for_aborts
 from safecoll._faults.logs import Warnings
-from safecoll._torch import c10d, features, groups, nccl
+from safecoll._torch import c10d, changes, features, groups, nccl
 
 if TYPE_CHECKING:
     from safecoll._checks.monitor.inbox import How
@@ -89,7 +89,8 @@ def watch() -> None:
 def _start(*, is_new: bool) -> None:
     """`is_new` says that no group has been used yet."""
     group = groups.default_group()
-    nccl.listen_for_the_direct_path(are_groups_new=is_new)
+    if settings.nccl != "torch":
+        nccl.listen_for_the_direct_path(are_groups_new=is_new)
     if settings.checks == "off":
         return
     if settings.checks not in STRICT_LEVELS and not features.CHECKS.works:
@@ -134,6 +135,8 @@ def apply_settings() -> None:
         from safecoll._checks import session
 
         session.follow_settings()
+    if settings.nccl == "torch":
+        changes.undo("direct path")
     settings.revision = object()
 
 
@@ -173,6 +176,8 @@ def destroy_group(group: Group, **kwargs: Any) -> None:
     job = observer.job
     if job:
         job.forget(id(group))
+    if not c10d.is_initialized():
+        changes.undo("direct path")
 
 
 def _is_the_default(group: Group) -> bool:

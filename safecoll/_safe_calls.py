@@ -3,6 +3,7 @@
 from safecoll._core.collectives.all_to_all import all_to_all, all_to_all_single
 from safecoll._core.collectives.barrier import barrier
 from safecoll._core.collectives.gather import (
+    _all_gather_base,
     all_gather,
     all_gather_coalesced,
     all_gather_into_tensor,
@@ -14,6 +15,7 @@ from safecoll._core.collectives.gather import (
 from safecoll._core.collectives.p2p import P2POp, batch_isend_irecv, irecv, isend, recv, send
 from safecoll._core.collectives.reduce import all_reduce, all_reduce_coalesced, reduce
 from safecoll._core.collectives.reduce_scatter import (
+    _reduce_scatter_base,
     reduce_scatter,
     reduce_scatter_single,
     reduce_scatter_tensor,
@@ -25,6 +27,8 @@ from safecoll._torch.compiler import allow_compiling_directly, run_uncompiled_af
 
 __all__ = [
     "P2POp",
+    "_all_gather_base",
+    "_reduce_scatter_base",
     "all_gather",
     "all_gather_coalesced",
     "all_gather_into_tensor",

@@ -28,7 +28,9 @@ import torch.distributed as torch_dist
 SECONDS = 60
 # Shorter than the pauses, so that the checks look into them.
 STALL_AFTER = 0.3
-ACCUSATIONS = re.compile(r"ranks disagree|deadlock|safecoll\.\w+Error|Still needed|could not")
+ACCUSATIONS = re.compile(
+    r"ranks disagree|deadlock|safecoll\.\w+Error|Still needed|could not|bug in safecoll"
+)
 
 
 class Program(NamedTuple):

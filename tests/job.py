@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 import torch
 
+from safecoll._faults.logs import INTERNAL_ERROR
 from tests import programs
 from tests.differential import status_of
 from tests.ranks import join as join_gloo
@@ -33,7 +34,9 @@ def run(body, *arguments, ranks=2, join=join_gloo, seconds=40, env=None):
         variables = {"PYTHONPATH": os.environ.get("PYTHONPATH", "")} | (env or {})
         programs.run([sys.executable, "-m", __name__, job], env=variables, timeout=seconds + 60)
         statuses = json.loads(Path(folder, "statuses").read_text())
-        return Ending(statuses, [Path(folder, f"{rank}.log").read_text() for rank in range(ranks)])
+        outputs = [Path(folder, f"{rank}.log").read_text() for rank in range(ranks)]
+        assert INTERNAL_ERROR not in "".join(outputs), outputs
+        return Ending(statuses, outputs)
 
 
 def _be_a_rank(names, arguments, rank, ranks, folder):

@@ -8,6 +8,8 @@ import tempfile
 import textwrap
 from pathlib import Path
 
+from safecoll._faults.logs import INTERNAL_ERROR
+
 ROOT = Path(__file__).parent.parent
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--local-addr=127.0.0.1"]
 TORCHRUN += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--rdzv-conf=is_host=1"]
@@ -38,6 +40,7 @@ def run(command, *, status=0, timeout=120, env=None, cwd=ROOT):
         log.seek(0)
         output = log.read()
     assert code == status or (status is None and code not in (0, "timed out")), f"{code}\n{output}"
+    assert INTERNAL_ERROR not in output, output
     return output
 
 

@@ -7,6 +7,7 @@ import inspect
 import logging
 import os
 import time
+import traceback
 from collections.abc import Callable
 from datetime import timedelta
 from pathlib import Path
@@ -16,6 +17,7 @@ import pytest
 import torch.distributed as torch_dist
 
 import safecoll
+from safecoll._faults.logs import Warnings
 from safecoll.testing._failures import raise_the_first
 from safecoll.testing._rank import LOOPBACK, yield_to_other_ranks
 from safecoll.testing._team import Team
@@ -23,6 +25,7 @@ from safecoll.testing._team import Team
 GROUP_TIMEOUT = timedelta(seconds=150)
 _pools = {}
 servers = []
+internal_errors = []
 
 
 def join(rank, size, folder, backend="gloo", *, hosts=1, init=None, **options):
@@ -90,7 +93,19 @@ def record_log(level=logging.WARNING):
     return lines
 
 
+def _note_internal_errors():
+    """Safecoll outlives a bug in one of its checks, but no test may."""
+
+    def noting(self, part, error):
+        internal_errors.append("".join(traceback.format_exception(error)))
+        report(self, part, error)
+
+    report = Warnings.internal_error
+    Warnings.internal_error = noting
+
+
 def _start(size, folder, join, is_shared, rank):
+    _note_internal_errors()
     gc.freeze()
     yield_to_other_ranks()
     if is_shared:
@@ -101,6 +116,7 @@ def _call(body, arguments, size, folder, join, rank):
     own = {"rank": rank, "size": size, "join": functools.partial(join, rank, size, folder)}
     wanted = inspect.signature(body).parameters
     body(**arguments, **{name: value for name, value in own.items() if name in wanted})
+    assert not internal_errors, internal_errors[0]
 
 
 def close_pools():

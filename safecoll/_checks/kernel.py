@@ -26,10 +26,9 @@ from safecoll._checks.record.gpu_waits import GpuWaits
 from safecoll._core.buffers import pending
 from safecoll._core.buffers.layout import tensors_in
 from safecoll._core.buffers.specs import UNUSUAL, spec_of
-from safecoll._core.settings import settings
 from safecoll._core.signals import Postponed, keep_result
-from safecoll._faults import site
-from safecoll._torch import dispatcher, features, frames, nccl
+from safecoll._faults import stacks
+from safecoll._torch import changes, dispatcher, features, frames, nccl
 from safecoll._torch.compiler import traced_whole_or_eager
 from safecoll._torch.devices import Accelerator
 from safecoll._torch.dispatcher import boxed_op_name, unbox_group
@@ -51,31 +50,36 @@ class _Thread(threading.local):
 
 _thread = _Thread()
 _callers: set[int] = set()
-_undos: list[Callable[[], None]] = []
 
 
-def install(observer_of: ObserverOf, gpu_waits: FindGpuWaits) -> None:
-    if _undos:
+def install(observer_of: ObserverOf) -> None:
+    if changes.are_made("kernels"):
         return
     library = torch.library.Library("c10d", "IMPL")
-    _undos.append(lambda: dispatcher.destroy_library(library))
-    _undos.append(nccl.follow(_note_batch))
+    changes.note("kernels", lambda: dispatcher.destroy_library(library))
+    changes.note("kernels", nccl.follow(_note_batch))
     for name in (*operators.COLLECTIVES, *operators.TRANSFERS):
         operator = dispatcher.c10d_operator(name)
         if operator:
             kernel = _Kernel(name, operator, observer_of).kernel
             library.impl(name, kernel, "BackendSelect", with_keyset=True)
-    if settings.finds_slow_ranks and features.FUNCTIONAL_WAITS.works:
-        functional = dispatcher.library_of_functional_collectives()
-        _undos.append(lambda: dispatcher.destroy_library(functional))
-        functional.impl("wait_tensor", _wait_kernel(gpu_waits), "BackendSelect", with_keyset=True)
+
+
+def time_functional_waits(gpu_waits: FindGpuWaits) -> None:
+    if changes.are_made("timed waits") or not features.FUNCTIONAL_WAITS.works:
+        return
+    library = dispatcher.library_of_functional_collectives()
+    changes.note("timed waits", lambda: dispatcher.destroy_library(library))
+    library.impl("wait_tensor", _wait_kernel(gpu_waits), "BackendSelect", with_keyset=True)
 
 
 def uninstall() -> None:
     """Torch would free the kernels under another thread that is in one. Then they stay, idle."""
-    _callers.intersection_update(site.current_frames())
-    while _undos and not _callers:
-        _undos.pop()()
+    _callers.discard(get_ident())
+    if _callers and stacks.CAN_BE_READ:
+        _callers.intersection_update(stacks.of_other_threads())
+    if not _callers:
+        changes.undo("timed waits", "kernels")
 
 
 def _wait_kernel(gpu_waits: FindGpuWaits) -> Callable[[Any, Any], Any]:

@@ -131,7 +131,7 @@ class GroupObserver:
             self._record_transfer(event, tag, receipt, async_op)
         else:
             if call_log.count < 2:  # Once a call has finished, every rank has started its checks.
-                self._precheck.find_restart()
+                self._precheck.find_restart(call_log)
             if call_log.add(event, receipt, not async_op):
                 self._compare_neighbours(receipt.ticket, event, async_op)
             if event.needs_more or not call_log.is_on_one_host:
@@ -189,14 +189,15 @@ class GroupObserver:
         is_new = False
         if is_unseen and is_strict:
             self._compare_strictly(number, event)
-        elif is_unseen:
+        if is_unseen:
             is_new = self._is_new(previous, event.kind)
             if not event.needs_more and event.balance is None:
                 event.familiar_after = previous
         if is_barrier and not async_op:
             self._precheck.check_barrier(call_log, is_new)
         elif is_new:
-            self._precheck.check_new_call(call_log, None, may_wait=not async_op)
+            is_blocking = not async_op or event.origin.is_ddps_own
+            self._precheck.check_new_call(call_log, None, may_wait=is_blocking)
 
     def _compare_strictly(self, number: int, event: Event) -> None:
         group = self.registry.get(self.call_log.key)

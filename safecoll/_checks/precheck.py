@@ -5,6 +5,7 @@ Under "warn" nothing here waits or raises, but for the last comparison as the ch
 
 from __future__ import annotations
 
+import math
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -12,6 +13,7 @@ from collections.abc import Callable, Sequence
 from safecoll._checks import times
 from safecoll._checks.compare import leads
 from safecoll._checks.compare.answers import Finding, shortest_pause
+from safecoll._checks.compare.budget import Budget, Hold, longest_hold
 from safecoll._checks.compare.comparison import dispute_of
 from safecoll._checks.compare.gate import Gate
 from safecoll._checks.compare.pairing import conflicts_of_wildcards
@@ -36,11 +38,19 @@ class Precheck:
         self.monitor = watchdog.monitor
         self.registry = watchdog.monitor.registry
         self.channel = watchdog.monitor.channel
-        self.find_restart = find_restart
+        self._find_restart = find_restart
+        self.budget = Budget(self.monitor.pace, self.channel.store)
         self.gate = self._new_gate()
 
     def _new_gate(self) -> Gate:
-        return Gate(self.channel, self.monitor.pace, self.monitor.departures.has_left)
+        return Gate(self.channel, self.budget, self.monitor.departures.has_left)
+
+    def find_restart(self, call_log: CallLog) -> None:
+        if self.budget.is_resting("barriers"):
+            self.channel.board.refresh()
+            return
+        with self.budget.hold(call_log.timeout):
+            self._find_restart()
 
     def adopt(self, call_log: CallLog) -> None:
         """A report may have stopped the group before this rank used it."""
@@ -90,13 +100,14 @@ class Precheck:
         """Compare its latest collective, or the transfer."""
         group = self.registry.get(call_log.key)
         if group:
-            self._hold(call_log, lambda: self.gate.check_new_call(group, transfer, may_wait))
+            check = lambda hold: self.gate.check_new_call(hold, group, transfer)  # noqa: E731
+            self._hold(call_log, check, may_wait)
 
     def announce_wildcards(self, call_log: CallLog) -> None:
         """Other hosts' senders must not wait to see a receive that names its sender only later."""
         group = self.registry.get(call_log.key)
         if group and self.channel.spans_hosts:
-            self._hold(call_log, lambda: self.gate.announce(group))
+            self._hold(call_log, lambda _: self.gate.post(group))
 
     def check_barrier(self, call_log: CallLog, is_new: bool) -> None:
         """Compare the calls before its latest, which is a barrier."""
@@ -106,30 +117,56 @@ class Precheck:
                 self.pair_wildcards(group.call_log)
         own = self.registry.get(call_log.key)
         if own:
-            self._hold(call_log, lambda: self.gate.check_barrier(own, groups, is_new))
+            self._hold(call_log, lambda hold: self.gate.check_barrier(hold, own, groups, is_new))
 
     def is_ahead_of_a_peer(self, barrier: CallLog, may_wait: bool) -> bool:
         call_logs = [group.call_log for group in self.registry.live_groups]
         may_wait = may_wait and not settings.only_warns
         return leads.is_ahead_of_a_peer(barrier, call_logs, self.channel.board, may_wait)
 
-    def check_last_calls(self, call_logs: Sequence[CallLog]) -> None:
-        """What it finds is left for `raise_unraised`."""
-        groups = [group for group in self.registry.live_groups if group.call_log in call_logs]
+    def check_before_destroying(self, call_logs: Sequence[CallLog]) -> None:
+        """A group other than the default one is ending. What is found is for `raise_unraised`."""
+        self._settle_wildcards(call_logs)
+        if self.budget.is_resting("barriers"):
+            return
+        with self.budget.hold(_shortest_timeout(call_logs)) as hold:
+            finding = self._compare_last_calls(hold, call_logs)
+        self._settle(finding)
+
+    def check_at_the_end(self) -> None:
+        """No comparison can follow this one, so it is made even if the budget is spent."""
+        call_logs = self.registry.call_logs
+        self._settle_wildcards(call_logs)
+        seconds = longest_hold(_shortest_timeout(call_logs))
+        deadline = time.monotonic() + seconds
+        with self.channel.store.until(deadline):
+            finding = self._compare_last_calls(Hold(patience=seconds), call_logs)
+            if not finding:
+                self._wait_for_all_to_check(deadline)
+        self._settle(finding)
+
+    def _compare_last_calls(self, hold: Hold, call_logs: Sequence[CallLog]) -> Finding | None:
+        # Torch's own `destroy_process_group` may have retired some of them a moment ago.
+        groups = [group for group in self.registry.groups if group.call_log in call_logs]
+        hold.patience = min(hold.patience, self.monitor.pace.answer_seconds)
+        return self._finding_of(lambda: self.gate.check_last_calls(hold, groups))
+
+    def _settle_wildcards(self, call_logs: Sequence[CallLog]) -> None:
         for call_log in call_logs:
             for conflict in conflicts_of_wildcards(call_log, self.channel.warnings):
                 self._wait_for(Request(call_log, conflict))
-        finding = self._finding_of(lambda: self.gate.check_last_calls(groups))
+
+    def _settle(self, finding: Finding | None) -> None:
         if finding:
             self._wait_for(Request(finding.call_log, finding.conflict))
 
-    def wait_for_all_to_check(self) -> None:
+    def _wait_for_all_to_check(self, deadline: float) -> None:
         """A fault shows only between some ranks. They get a moment to find it before this goes."""
         if not (self.channel.spans_hosts and self.channel.board.latest_key):
             return
         store = self.channel.store
         size = self.channel.size
-        deadline = time.monotonic() + self.monitor.pace.answer_seconds
+        deadline = min(deadline, time.monotonic() + self.monitor.pace.answer_seconds)
         pause = max(0.001, shortest_pause(size))
         checked = store.request("add", f"{store.prefix}checked", 1)
         while checked and checked < size and not unraised and time.monotonic() + pause <= deadline:
@@ -137,12 +174,17 @@ class Precheck:
             pause *= 1.5
             checked = store.request("add", f"{store.prefix}checked", 0)
 
-    def _hold(self, calling: CallLog, check: Callable[[], Finding | None]) -> None:
+    def _hold(
+        self, calling: CallLog, check: Callable[[Hold], Finding | None], may_wait: bool = True
+    ) -> None:
         if settings.only_warns:
             return
         try:
             self.registry.is_holding_a_call = True
-            finding = self._finding_of(check)
+            with self.budget.hold(calling.timeout) as hold:
+                if not may_wait:
+                    hold.patience = 0
+                finding = self._finding_of(lambda: check(hold))
         except BaseException as error:
             raise Postponed(error) from None
         finally:
@@ -160,8 +202,12 @@ class Precheck:
         except Exception as error:
             if is_interruption(error):
                 raise
-            self.channel.warn_of_bad_data(error)
+            self.channel.warn_of(error, "comparison of calls before they are sent")
             return None
+
+
+def _shortest_timeout(call_logs: Sequence[CallLog]) -> float:
+    return min((each.timeout for each in call_logs), default=math.inf)
 
 
 def _stop_without_the_watchdog(call_log: CallLog, conflict: Conflict) -> None:

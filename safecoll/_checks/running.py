@@ -25,20 +25,21 @@ from safecoll._checks.monitor.waits import progress_of
 from safecoll._checks.monitor.watchdog import Watchdog
 from safecoll._checks.observer import GroupObserver
 from safecoll._checks.precheck import Precheck
-from safecoll._checks.record import blocking, fingerprint, loaders, wrappers
+from safecoll._checks.record import blocking, fingerprint
 from safecoll._checks.record.board import Board
 from safecoll._checks.record.call_log import CallLog
 from safecoll._checks.record.events import Receipt
 from safecoll._checks.record.gpu_waits import GpuWaits
 from safecoll._checks.record.progress import Progress
+from safecoll._checks.start_up import restart
 from safecoll._core.observer import Turn
 from safecoll._core.settings import settings
-from safecoll._core.signals import Postponed
-from safecoll._faults import delivery, exiting, site, stop, threads
+from safecoll._core.signals import Postponed, is_interruption
+from safecoll._faults import delivery, exiting, site, stacks, stop, threads
 from safecoll._faults.alarm import Alarm
 from safecoll._faults.logs import Warnings
 from safecoll._faults.text import cut
-from safecoll._torch import devices, features, groups, nccl, stores
+from safecoll._torch import changes, devices, features, groups, nccl, stores
 from safecoll._torch.devices import Accelerator
 
 
@@ -57,13 +58,14 @@ class Session:
         self.group = weakref.ref(group)
         self._warnings = Warnings()
         board = Board(group.rank())
-        store = stores.default_store()
+        # Torch's own `destroy_process_group` would otherwise close it before the last comparison.
+        store = self._store = stores.default_store()
         self._seat, first_inquiry = within(times.JOINING_THE_STORE, rounds.join, store, board.rank)
         try:
             board.share(settings.shm_dir, self._seat.job)
         except (OSError, ValueError) as error:
             self._warn_of_shared_memory(error)
-        connect = stores.connector(store, times.REQUEST)
+        connect = stores.connector(store)
         job_store = JobStore(connect, self._seat.prefix, stores.is_served_by_rank_0(store))
         self.channel = Channel(group.size(), board, job_store, self._warnings)
         self.channel.report_id = self._seat.report_id
@@ -72,6 +74,7 @@ class Session:
         self.alarm: Alarm = self.registry.outside_groups
         self._precheck = Precheck(self.watchdog, self._follow_restart)
         self._on_gone = on_gone
+        self._gpu_waits = gpu_waits
         # By the id of a group, and a device type or the name of a backend.
         self._by_device: dict[tuple[int, str], GroupObserver | None] = {}
         self._by_backend: dict[tuple[int, str], GroupObserver] = {}
@@ -83,16 +86,14 @@ class Session:
         self._follows_until = math.inf
         self._is_closing = False
         self._thread = threading.Thread(target=self._run, name="safecoll-watchdog", daemon=True)
-        self._undos: list[Callable[[], object]] = []
         try:
-            kernel.install(observer_of, gpu_waits)
-            self._undos.append(wrappers.follow(is_new))
-            self._undos.append(loaders.follow(board))
-            self._undos.append(groups.follow_new_groups(self._note_new_group))
-            self._undos.append(nccl.follow_aborts(self._note_abort))
+            kernel.install(observer_of)
+            self._time_gpu_waits_if_wanted()
+            changes.note("checks", groups.follow_new_groups(self._note_new_group))
+            changes.note("checks", nccl.follow_aborts(self._note_abort))
             finalizer = weakref.finalize(group, on_gone, weakref.ref(self))
             finalizer.atexit = False
-            self._undos.append(finalizer.detach)
+            changes.note("checks", finalizer.detach)
             self._thread.start()
         except BaseException:
             self.close("unchecked")  # Peers have seen this rank join, and would wait for its calls.
@@ -105,8 +106,13 @@ class Session:
         )
         self._warnings.once("shm", message, error)
 
+    def _time_gpu_waits_if_wanted(self) -> None:
+        if settings.finds_slow_ranks:
+            kernel.time_functional_waits(self._gpu_waits)
+
     def follow_settings(self) -> None:
         with self._groups_lock:
+            self._time_gpu_waits_if_wanted()
             self.watchdog.follow_settings()
             for (_, backend), observer in list(self._by_backend.items()):
                 _note_nccl_setting(observer.call_log, backend)
@@ -114,27 +120,36 @@ class Session:
     # Groups
 
     def observer_of(self, group: Any, device_type: str) -> GroupObserver | None:
+        """None for a group that is not observed. Only a signal handler's error gets through."""
         try:
             return self._by_device[id(group), device_type]
         except KeyError:
-            with self._groups_lock:
-                return self._find_observer(group, device_type)
+            pass
+        with self._groups_lock:
+            # Torch has replaced the default group, or has yet to register this one's ranks.
+            if self.group() is not groups.default_group_or_none() or not groups.group_ranks(group):
+                return None
+            observer = None
+            try:
+                observer = self._find_observer(group, device_type)
+            except Exception as error:
+                if is_interruption(error):
+                    raise
+                self.registry.has_an_unobserved_group = True
+                self._warnings.internal_error("set-up for a process group", error)
+            self._by_device[id(group), device_type] = observer
+            weakref.finalize(group, _forget, weakref.ref(self), id(group)).atexit = False
+            return observer
 
     def _find_observer(self, group: Any, device_type: str) -> GroupObserver | None:
-        ranks = groups.group_ranks(group)
-        if ranks is None:  # Not registered, or not yet: its members are unknown.
+        if device_type not in groups.device_types(group) or not can_be_observed(group):
             return None
-        observer = None
-        backend = groups.backend_name(group, device_type)
-        is_real = device_type in groups.device_types(group) and backend != "fake"
-        if is_real and not groups.is_resizable(group):
-            # Each backend of a group has its own order of calls.
-            observer = self._by_backend.get((id(group), backend))
-            members = sorted(ranks, key=ranks.__getitem__)
-            observer = observer or self._new_observer(group, device_type, backend, members)
-        self._by_device[id(group), device_type] = observer
-        weakref.finalize(group, _forget, weakref.ref(self), id(group)).atexit = False
-        return observer
+        members = groups.members_in_this_job(group)
+        if members is None:
+            return None
+        backend = groups.backend_name(group, device_type)  # Each has its own order of calls.
+        observer = self._by_backend.get((id(group), backend))
+        return observer or self._new_observer(group, device_type, backend, members)
 
     def _new_observer(
         self, group: Any, device_type: str, backend: str, members: list[int]
@@ -177,7 +192,7 @@ class Session:
     def _note_new_group(self, ranks: Sequence[int]) -> None:
         """Torch names groups by their order, so the calls of `new_group` have a call log too."""
         world = self.group()
-        if self._is_closing or world is None:
+        if self._is_closing or world is None or world is not groups.default_group_or_none():
             return
         with self._groups_lock:
             if not self._of_new_groups:
@@ -203,9 +218,8 @@ class Session:
     def before_destroying(self, group: Any) -> None:
         if not settings.only_warns:
             known = self._by_backend.copy().items()
-            self._precheck.check_last_calls(
-                [e.call_log for (key, _), e in known if key == id(group)]
-            )
+            call_logs = [each.call_log for (key, _), each in known if key == id(group)]
+            self._precheck.check_before_destroying(call_logs)
 
     def forget(self, group_id: int) -> None:
         for key in list(self._by_device):
@@ -253,19 +267,18 @@ class Session:
 
     def close(self, how: How) -> None:
         uncaught = exiting.uncaught_error() if how == "exited" else None
-        error = sys.exc_info()[1] or uncaught or blocking.handled_by(None)
+        error = sys.exc_info()[1] or uncaught or stacks.exception_of_the_main_thread()
         is_watched = self._thread.is_alive() and threading.current_thread() is not self._thread
         try:
             if is_watched and how != "unchecked" and not threads.first_of(error):
-                self._precheck.check_last_calls(self.registry.call_logs)
-                self._precheck.wait_for_all_to_check()
+                self.watchdog.before_leaving()
+                self._precheck.check_at_the_end()
         finally:
             self._shut_down(Leaving(how, error, time.monotonic() + times.SHUTDOWN))
 
     def _shut_down(self, leaving: Leaving) -> None:
         kernel.uninstall()
-        while self._undos:
-            self._undos.pop()()
+        changes.undo("checks")
         self._is_closing = True
         self.watchdog.inbox.post(leaving)
         if self._thread.ident is None:
@@ -273,7 +286,11 @@ class Session:
         elif threading.current_thread() is not self._thread:
             self._thread.join(times.SHUTDOWN + 1)
         self.watchdog.close()
+        if leaving.how != "exited":
+            address = stores.address_of(self._store)
+            restart.note_the_end(self.channel.store, address, self.channel.board.rank)
         self.channel.store.close()
+        self._store = None
         self.channel.board.close()
         for call_log in self.registry.call_logs:
             call_log.withdraw()
@@ -290,15 +307,22 @@ class Session:
                 if not watchdog.leaving:
                     watchdog.step(time.monotonic())
             except Exception as error:
-                self.channel.warn_of_bad_data(error)
+                self.channel.warn_of(error, "watchdog")
             if self.group() is not groups.default_group_or_none() and not self._is_closing:
                 # Torch's function has destroyed it. The last check point needs this thread.
                 with contextlib.suppress(RuntimeError):  # Python is shutting down.
                     _thread.start_new_thread(self._on_gone, (weakref.ref(self),))
         if watchdog.leaving:
-            with contextlib.suppress(Exception):  # The job is over, and has no use for a warning.
+            try:
                 shutdown.shut_down(watchdog, watchdog.leaving)
+            except Exception as error:
+                self.channel.warn_of(error, "watchdog")
         watchdog.end()
+
+
+def can_be_observed(group: Any) -> bool:
+    """False if its ranks are not fixed, real processes."""
+    return not (groups.is_resizable(group) or groups.is_fake(group))
 
 
 def _note_nccl_setting(call_log: CallLog, backend: str) -> None:

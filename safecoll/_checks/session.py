@@ -12,13 +12,14 @@ from typing import Any
 from safecoll._checks.monitor.inbox import How
 from safecoll._checks.observer import GroupObserver
 from safecoll._checks.record.gpu_waits import GpuWaits
-from safecoll._checks.running import Session
+from safecoll._checks.running import Session, can_be_observed
+from safecoll._checks.start_up import restart
 from safecoll._checks.start_up.roll_call import RollCall
 from safecoll._core import observer
 from safecoll._core.settings import settings
 from safecoll._core.signals import is_interruption
 from safecoll._faults import exiting
-from safecoll._torch import c10d, groups, starting
+from safecoll._torch import c10d, starting
 from safecoll._torch.starting import Start
 
 current: Session | None = None
@@ -50,7 +51,7 @@ def roll_call(function: Callable[..., Any], args: Any, kwargs: Any) -> Iterator[
         _finish_starting()
         return
     try:
-        _end_roll_call()
+        stop("destroyed")  # Torch's own function may have destroyed the last group just now.
         with starting.following(function, args, kwargs, _hear_of):
             yield
     except BaseException as error:
@@ -66,6 +67,8 @@ def roll_call(function: Callable[..., Any], args: Any, kwargs: Any) -> Iterator[
 def _hear_of(start: Start) -> None:
     global _roll_call
     if not (_roll_call or start.size < 2 or start.rank < 0):
+        if start.store is None:
+            restart.wait_for_the_old_server(start)
         try:
             _roll_call = RollCall(start, _has_met)
         except Exception as error:  # If the store is at fault, torch or the checks will say so.
@@ -108,8 +111,8 @@ def start(group: Any, is_new: bool) -> None:
         if current and current.group() is group:
             return
         _close("destroyed")
-        if groups.is_resizable(group) or groups.backend_name(group, "cpu") == "fake":
-            return  # Its ranks are not fixed processes.
+        if not can_be_observed(group):
+            return
         exiting.at_the_end(_stop_at_exit)
         _set_current(Session(group, is_new, observer_of, _gpu_waits, _stop_if_current))
 

@@ -33,7 +33,9 @@ ROLL_CALL_TICK = 0.25
 
 # The store
 
-# The longest that one request holds up a call.
+# After rank 0 has ended its checks, it destroys its group and so closes its store within this time.
+SERVER_CLOSING = 1.0
+# A store that takes longer to answer one request is taken to have failed.
 REQUEST = 3.0
 # Attempts to reconnect back off from the first to the second.
 FIRST_RETRY = 0.1
@@ -46,6 +48,11 @@ READING_LAG = 0.5
 COUNT_LAG = 1.5
 
 # Calls that are held back
+
+# The longest that the checks hold up the program at a time, store requests included.
+LONGEST_HOLD = 3.0
+# A rank whose budget is spent still gets so long to tell its partners that.
+SHORTEST_HOLD = 0.01
 
 # A partner that has not posted for so long may have a familiar call, or no checks.
 POSTING = 0.05
@@ -75,6 +82,8 @@ MAJORITY = 3.0
 ASKING_ABOUT_THE_SILENT = 0.5
 # If the opener has died, the others conclude this much later.
 TAKEOVER = 1.5
+# A finished inquiry stays in the store so long, beyond the time that news takes.
+READING_A_VERDICT = 3.0
 
 # Waits and losses
 
@@ -94,8 +103,8 @@ EXITING = 8.0
 UNFINISHED_CALL = 3.0
 # The deadline gives the checks so long to find which rank an NCCL error is due to.
 EXPLAINING_A_FAILURE = 6.0
-# A DataLoader's worker looks at its own stack this often.
-LOADER_TICK = 0.5
+# DDP says at once which parameters it has no gradient for, unless it is blocked in a collective.
+ASKING_DDP = 0.3
 # A watchdog that has not written its note for this long cannot run.
 FROZEN = 2.0
 # `safecoll status` waits so long for other hosts' ranks, and longer in a large job.

@@ -72,11 +72,9 @@ def _files_in(path: str) -> dict[int, File]:
 
 
 def _sightings(path: str, files: dict[int, File], size: int) -> dict[int, Sighting]:
-    """This host's ranks are read directly, which works while they are frozen."""
-    told: dict[int, Sighting] = {}
-    if len(files) < size:
-        seconds = times.ASKING_FOR_THE_STATUS + 3 * roll.seconds_between_looks(size)
-        told = status_request.ask(path, seconds)
+    """Only a rank can tell where it is. Those of this host that are frozen are read directly."""
+    seconds = times.ASKING_FOR_THE_STATUS + 3 * roll.seconds_between_looks(size)
+    told = status_request.ask(path, seconds)
     local = {rank: snapshot.sighting_of(file, file.state) for rank, file in files.items()}
     is_starting = any(each.state == "starting" for each in told.values())
     unseen = Sighting("absent" if is_starting else "unknown")

@@ -15,7 +15,7 @@ from safecoll._core.backends.gloo import Gloo
 from safecoll._core.backends.nccl import Nccl
 from safecoll._core.backends.transport import Transport
 from safecoll._core.buffers import pending
-from safecoll._core.buffers.layout import tensors_in
+from safecoll._core.buffers.layout import tensors_in, with_aliases
 from safecoll._core.buffers.queued import finish_copies
 from safecoll._core.buffers.specs import TensorSpec
 from safecoll._core.buffers.staging import NOTHING_STAGED, Stage
@@ -110,11 +110,13 @@ class Communicator:
                 raise_unraised()
             if staged is not None:
                 handle = self._finish(works, staged, async_op)
+            elif async_op:
+                step.buffers = with_aliases(step.buffers)
+                self.transport.launch(works, step, async_op)
+                handle = self.handle(works, step, kept)
             else:
                 self.transport.launch(works, step, async_op)
-                if async_op:
-                    handle = self.handle(works, step, kept)
-                elif works[0]:
+                if works[0]:
                     works[0].wait()
         except Postponed as interruption:
             with contextlib.suppress(RuntimeError):
@@ -173,6 +175,8 @@ class Communicator:
     def _launch_the_rest(self, works: list[Any], staged: Staged, async_op: bool) -> None:
         transport = staged.transport or self.transport
         for step in staged.steps[len(works) :]:
+            if async_op and not is_intercepted():
+                step.buffers = with_aliases(step.buffers)
             if registers_works():  # `wait_tensor` must find the handle, and not the works in it.
                 with groups.not_registering():
                     transport.launch(works, step, async_op)
@@ -238,10 +242,10 @@ def for_safe(group: Any, spec: TensorSpec, op: str | None = None) -> Communicato
     try:
         found = _communicators[id(group)][spec.device_type]
     except KeyError:
+        found = None
+    if found is None or found.revision is not settings.revision:
         if not groups.is_group(group):
             return None
-        found = communicator_of(group, spec.device_type)
-    if found.revision is not settings.revision:
         found = communicator_of(group, spec.device_type)
     if spec.dtype not in found.safe_dtypes[op] or found.backend.pending_copies:
         return None

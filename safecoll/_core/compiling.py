@@ -20,6 +20,7 @@ from torch.fx import Graph, Node
 from safecoll._core.buffers import reductions
 from safecoll._core.buffers.layout import WIRE_DTYPES
 from safecoll._core.communicator import communicator_of
+from safecoll._faults.errors import ArgumentTypeError, ArgumentValueError
 from safecoll._torch import c10d, coalescing, compiler, groups, pytree, tracing, untyped_torch
 from safecoll._torch import operations as ops
 from safecoll._torch.compiler import run_eagerly
@@ -66,8 +67,8 @@ def trace(
             return run_eagerly(function, *args, **keywords)
         is_of_a_type, message = refusal
         if is_of_a_type:
-            raise TypeError(message)
-        raise ValueError(message)
+            raise ArgumentTypeError(message)
+        raise ArgumentValueError(message)
 
     kind = function.__name__
     destinations = _tensors_in(given.get(written))

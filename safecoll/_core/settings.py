@@ -31,7 +31,7 @@ class Settings:
 
     checks: Level = "on"
     stall_after: float = 60.0
-    slow_after: float = 300.0
+    slow_after: float = math.inf
     shm_dir: str = "/dev/shm" if sys.platform == "linux" else tempfile.gettempdir()
     sync_device: bool = True
     nccl: NcclPath = "auto"
@@ -40,7 +40,7 @@ class Settings:
     on_report: Callback | str | None = None
     report_dir: str | None = None
     # 0 for never, and "auto" for steps 1, 2, 4 and so on, with only a warning.
-    replicas_every: int | Literal["auto"] = "auto"
+    replicas_every: int | Literal["auto"] = 0
     trace_nans: bool = False
     # Replaced when a setting changes or the checks start or end. What is cached goes with it.
     revision: object = field(default_factory=object)
@@ -57,6 +57,13 @@ class Settings:
     @property
     def finds_slow_ranks(self) -> bool:
         return self.slow_after < math.inf
+
+    @property
+    def replica_steps(self) -> int | Literal["auto"]:
+        """`replicas_every`, which the level "debug" turns on."""
+        if self.checks == "debug":
+            return self.replicas_every or "auto"
+        return self.replicas_every
 
     @property
     def traces_nans(self) -> bool:

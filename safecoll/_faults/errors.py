@@ -11,9 +11,20 @@ import torch.distributed
 from safecoll._faults.saved import ReportDict
 from safecoll._faults.site import LIBRARY_FOLDERS
 
+# Torch refuses many arguments with a RuntimeError, and programs catch that. Which ones depends on
+# the backend and the version of torch, so every refusal is one.
 
-class DtypeError(TypeError, ValueError):
-    """A wrong dtype. Also a `ValueError`, which is what torch raises for some of them."""
+
+class ArgumentValueError(ValueError, RuntimeError):
+    """A call has refused an argument's value, and has sent nothing."""
+
+
+class ArgumentTypeError(TypeError, RuntimeError):
+    """A call has refused an argument's type, and has sent nothing."""
+
+
+class DtypeError(ArgumentTypeError, ArgumentValueError):
+    """A call has refused a dtype. Torch raises a `ValueError` for some of them."""
 
 
 # The text of each fault that this process has logged.

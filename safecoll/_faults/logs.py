@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import sys
+import traceback
 import warnings
 from collections.abc import Iterator
 from types import FrameType
@@ -13,11 +14,18 @@ from safecoll._faults.site import LIBRARY_FOLDERS
 from safecoll._faults.text import cut
 
 log = logging.getLogger("safecoll")
+INTERNAL_ERROR = "there is a bug in safecoll's"
 
 
 def user_line() -> str:
     frame, _ = _user_frame()
     return f"{frame.f_code.co_filename}:{frame.f_lineno} in {frame.f_code.co_name}"
+
+
+def user_place() -> tuple[str, int]:
+    """The file and line number of the innermost caller outside safecoll and torch."""
+    frame, _ = _user_frame()
+    return frame.f_code.co_filename, frame.f_lineno
 
 
 def warn_user(message: str) -> None:
@@ -69,3 +77,10 @@ class Warnings:
             self._given.add(topic)
             reason = cut(str(cause).partition("\n")[0], 200)
             say(message + (f" ({reason})" if reason else ""))
+
+    def internal_error(self, part: str, error: BaseException) -> None:
+        """Report a bug in one part of safecoll, which the job and the other parts outlive."""
+        if part not in self._given:
+            self._given.add(part)
+            lines = "".join(traceback.format_exception(error)).rstrip()
+            say(f"{INTERNAL_ERROR} {part}, which may miss faults. The job goes on.\n{lines}")

@@ -3,23 +3,22 @@
 from __future__ import annotations
 
 import functools
-import gc
 import inspect
-import itertools
-import operator
+import linecache
 import os
 import sys
 import sysconfig
 import threading
 from collections.abc import Callable
 from types import CodeType, FrameType
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Literal, NamedTuple
 
+from safecoll._faults import stacks
+from safecoll._faults.stacks import Stack
 from safecoll._torch import frames
 
 Owner = Literal["safecoll", "torch", "python", "package", "user"]
 
-_T = TypeVar("_T")
 
 SAFECOLL = os.path.dirname(os.path.dirname(__file__)) + os.sep
 CHECKS = SAFECOLL + "_checks" + os.sep
@@ -65,6 +64,11 @@ class Place(NamedTuple):
 
     def identity(self) -> tuple[int, int]:
         return id(self.code), self.offset
+
+    @property
+    def source(self) -> str:
+        """The text of its line. It is empty if the file cannot be read."""
+        return linecache.getline(self.code.co_filename, self.line_number)
 
     @property
     def is_in_a_package(self) -> bool:
@@ -131,15 +135,14 @@ class Site(NamedTuple):
         return str(self.text())
 
 
-def capture(frame: FrameType | None) -> Site:
+def of_stack(stack: Stack) -> Site:
     package = inside = None
     may_be_replayed = False
     is_in_a_hook = False
-    while frame is not None:
-        code = frame.f_code
+    for code, offset in stack:
         owner = owner_of(code.co_filename)
         if owner == "user":
-            return Site(Place(code, frame.f_lasti), package, inside, may_be_replayed, is_in_a_hook)
+            return Site(Place(code, offset), package, inside, may_be_replayed, is_in_a_hook)
         if owner == "torch":
             may_be_replayed = may_be_replayed or frames.manages_cuda_graphs(code)
             if package is not None:
@@ -147,10 +150,9 @@ def capture(frame: FrameType | None) -> Site:
             elif not (code.co_filename.endswith(frames.PLUMBING) or _is_a_decorators(code)):
                 inside = code
         elif owner == "package" and package is None and not _is_a_decorators(code):
-            package = Place(code, frame.f_lasti)
+            package = Place(code, offset)
         elif owner == "safecoll" and package is None and id(code) in _helpers:
             inside = code
-        frame = frame.f_back
     return Site(None, package, inside, may_be_replayed, is_in_a_hook)
 
 
@@ -160,7 +162,7 @@ def _is_a_decorators(code: CodeType) -> bool:
 
 
 def of_caller() -> Site:
-    found = capture(sys._getframe(1))
+    found = of_stack(stacks.of_caller())
     if found.user or found.package or found.may_be_replayed:
         return found
     return _of_waiting_backward() or found
@@ -213,43 +215,20 @@ def _of_backward_pass(_task: int) -> Site:
 
 
 def of_main_thread() -> Site:
-    return capture(current_frames().get(threading.main_thread().ident or 0, sys._getframe(1)))
-
-
-def current_frames() -> dict[int, FrameType]:
-    return of_other_threads(sys._current_frames)
-
-
-def of_other_threads(read: Callable[[], dict[int, _T]]) -> dict[int, _T]:
-    """Python 3.11 can deadlock if the collector runs inside `sys._current_frames()` or its like.
-
-    C code makes all four calls, so that no other thread sees or changes the collector's switch.
-    """
-    results: list[Any] = []
-    restore = itertools.compress([gc.enable], results)
-    steps = itertools.chain([gc.isenabled, gc.disable, read], restore)
-    results.extend(map(operator.methodcaller("__call__"), steps))
-    found: dict[int, _T] = results.pop(2)
-    # This thread's frame would keep its callers' variables in a cycle.
-    found.pop(threading.get_ident(), None)
-    return found
+    return of_stack(stacks.of_thread(None))
 
 
 def path_of_caller() -> tuple[Place, ...]:
     """The program's lines that led to this call, the innermost first."""
-    path = path_from(sys._getframe(1))
+    path = path_in(stacks.of_caller())
     if path or frames.current_backward_pass() < 0:
         return path
-    return path_from(current_frames().get(threading.main_thread().ident or 0))
+    return path_in(stacks.of_thread(None))
 
 
-def path_from(frame: FrameType | None) -> tuple[Place, ...]:
-    path: list[Place] = []
-    while frame is not None and len(path) < _MAX_PATH:
-        if owner_of(frame.f_code.co_filename) in _PROGRAM:
-            path.append(Place(frame.f_code, frame.f_lasti))
-        frame = frame.f_back
-    return tuple(path)
+def path_in(stack: Stack) -> tuple[Place, ...]:
+    path = [Place(code, at) for code, at in stack if owner_of(code.co_filename) in _PROGRAM]
+    return tuple(path[:_MAX_PATH])
 
 
 def _qualified_name(code: CodeType) -> str:

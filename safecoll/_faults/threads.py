@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import linecache
 import re
 import threading
 import traceback
-from types import FrameType
 
-from safecoll._faults import site
+from safecoll._faults import stacks
 from safecoll._faults.errors import LostRankError, MismatchError, StallError, contexts_of
-from safecoll._faults.site import owner_of
+from safecoll._faults.site import Place, owner_of
 from safecoll._torch import frames, groups
 
 _HOST_WORK = re.compile(r"\b(sleep|write|write_record|fsync|flush)\(")
@@ -19,51 +17,52 @@ _HOST_WORK = re.compile(r"\b(sleep|write|write_record|fsync|flush)\(")
 callers: set[int] = set()
 
 
-def frames_of(thread: int | None) -> list[FrameType]:
-    top = site.current_frames().get(thread or threading.main_thread().ident or 0)
-    if not top:
-        return []
-    return [frame for frame, _ in traceback.walk_stack(top)]
-
-
 def is_making_a_group() -> bool:
-    return any(frames.is_making_a_group(frame.f_code) for frame in frames_of(None))
+    return any(frames.is_making_a_group(code) for code, _ in stacks.of_thread(None))
+
+
+def _stacks_of_callers() -> dict[int, stacks.Stack]:
+    wanted = {*callers, threading.main_thread().ident}
+    return {thread: each for thread, each in stacks.of_other_threads().items() if thread in wanted}
 
 
 def places_of_callers() -> set[tuple[int, int, int]]:
     """Where the threads that may read a call's result are, unless they sleep or write a file."""
     places = set()
-    for thread, frame in site.current_frames().items():
-        file = frame.f_code.co_filename
-        if thread in callers or thread == threading.main_thread().ident:
-            line = linecache.getline(file, frame.f_lineno or 0)
-            if owner_of(file) != "python" and not _HOST_WORK.search(line):
-                places.add((thread, id(frame.f_code), frame.f_lasti))
+    for thread, stack in _stacks_of_callers().items():
+        top = Place(*stack[0])
+        if owner_of(top.code.co_filename) != "python" and not _HOST_WORK.search(top.source):
+            places.add((thread, *top.identity()))
     return places
 
 
 def stacks_of_callers() -> set[tuple[int, int, int]]:
     """Every instruction that the threads which communicate are at, or have come from."""
-    main = threading.main_thread().ident
     return {
-        (thread, id(frame.f_code), frame.f_lasti)
-        for thread, top in site.current_frames().items()
-        if thread in callers or thread == main
-        for frame, _ in traceback.walk_stack(top)
+        (thread, id(code), offset)
+        for thread, stack in _stacks_of_callers().items()
+        for code, offset in stack
     }
 
 
 def is_due_to_a_peer(error: BaseException) -> bool:
-    return isinstance(error, (LostRankError, MismatchError, StallError)) or (
-        groups.is_connection_loss(error)
-    )
+    is_reported = isinstance(error, (LostRankError, MismatchError, StallError))
+    return is_reported or groups.is_connection_loss(error)
 
 
 def first_of(error: BaseException | None) -> BaseException | None:
-    """The exception that began it, leaving out an exit."""
+    """The exception that began it, leaving out an exit and those that safecoll handled itself."""
     chain = [
-        each for each in contexts_of(error) if not isinstance(each, (SystemExit, GeneratorExit))
+        each
+        for each in contexts_of(error)
+        if not (isinstance(each, (SystemExit, GeneratorExit)) or _is_internal(each))
     ]
     if not chain:
         return None
     return chain[-1]
+
+
+def _is_internal(error: BaseException) -> bool:
+    """Whether safecoll both raised and caught it, as it does the `KeyError` of a cache."""
+    files = [frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return set(map(owner_of, files)) - {"python"} == {"safecoll"}

@@ -16,6 +16,7 @@ from ctypes import c_uint32
 from typing import Any, NamedTuple
 
 from safecoll._core.observer import observer_of
+from safecoll._core.settings import settings
 from safecoll._faults import delivery, exiting, stop
 from safecoll._faults.alarm import Alarm
 from safecoll._faults.logs import Warnings
@@ -24,7 +25,7 @@ from safecoll._nccl import libnccl, marks, overdue
 from safecoll._nccl.kill_timer import KillTimer
 from safecoll._nccl.overdue import Account, Explainer
 from safecoll._nccl.standby import MAX_STREAMS, Slot
-from safecoll._torch import devices, groups, nccl
+from safecoll._torch import changes, devices, groups, nccl
 from safecoll._torch.operations import BARRIER, Operation
 
 TICK_SECONDS = 0.2
@@ -277,9 +278,10 @@ _warnings = Warnings()
 
 def deadline_of(group: Any) -> Deadline:
     """Raises OSError, saying why, if there can be none."""
-    if group not in _by_group:
-        _by_group.setdefault(group, Deadline(group))
-    return _by_group[group]
+    with _lock:
+        if group not in _by_group:
+            _by_group[group] = Deadline(group)
+        return _by_group[group]
 
 
 def unfinished_on(group: Any) -> set[tuple[int, int]]:
@@ -291,13 +293,13 @@ def unfinished_on(group: Any) -> set[tuple[int, int]]:
 
 
 def _watch(deadline: Deadline) -> None:
-    _listen()
     with _lock:
         if not _deadlines:
             try:
                 threading.Thread(target=_run, name="safecoll-deadline", daemon=True).start()
             except RuntimeError as error:  # Python is shutting down.
                 raise OSError(str(error)) from None
+            _listen()
         _deadlines.append(deadline)
 
 
@@ -307,10 +309,15 @@ def _run() -> None:
         with _lock:
             _step()
             if not _deadlines:
+                changes.undo("deadlines")
                 return
 
 
 def _step() -> None:
+    if settings.nccl == "torch":
+        for group, deadline in list(_by_group.items()):
+            if not (deadline.is_armed or deadline.is_entered):
+                _by_group.pop(group).close()
     for deadline in list(_deadlines):
         try:
             if not deadline.step(time.monotonic()):
@@ -319,7 +326,6 @@ def _step() -> None:
             _warnings.once("deadline", "a direct call could not be looked after.", repr(error))
 
 
-@functools.cache
 def _listen() -> None:
     def ending(call: Callable[[], Any], owner: object, *_: object) -> Any:
         for deadline in list(_deadlines):
@@ -341,10 +347,12 @@ def _listen() -> None:
                 deadline.change_timeout(nccl.seconds_in(timeout), is_extension)
         return returned
 
-    nccl.follow_lives(ending, functools.partial(timing, False), functools.partial(timing, True))
-    nccl.follow_aborts(aborting)
+    new_timeout = functools.partial(timing, False)
+    changes.note(
+        "deadlines", nccl.follow_lives(ending, new_timeout, functools.partial(timing, True))
+    )
+    changes.note("deadlines", nccl.follow_aborts(aborting))
     exiting.before_shutdown(_step)  # The thread cannot cancel the timers after that.
-    os.register_at_fork(after_in_child=_leave_to_the_parent)
 
 
 def _leave_to_the_parent() -> None:
@@ -354,3 +362,6 @@ def _leave_to_the_parent() -> None:
         deadline._lock = threading.RLock()
         deadline.is_entered = False
     _deadlines.clear()
+
+
+os.register_at_fork(after_in_child=_leave_to_the_parent)

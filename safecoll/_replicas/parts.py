@@ -95,7 +95,8 @@ def _of_tensor(path: str, value: Any) -> Part:
         raise TypeError("is a shard of FullyShardedDataParallel; pass a full state dict")
     if replicas.is_dtensor(value):
         form += f" placed as {value.placements}"
-        value, groups = replicas.local_part(value)
+        groups = replicas.replicating_groups(value)
+        value = replicas.local_part(value)
     if value.is_quantized:
         value = value.dequantize()
     elif value.layout is not torch.strided and not value.is_nested:

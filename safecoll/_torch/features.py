@@ -195,10 +195,6 @@ FUNCTIONAL_WAITS = Feature(
     _of("torch:ops._c10d_functional.wait_tensor.default", "_handle.redispatch_boxed"),
     applies=_HAS_CUDA,
 )
-DDP_INPUTS = Feature(
-    "ranks that train on the same batches are not found",
-    ["torch.nn.parallel:DistributedDataParallel._pre_forward"],
-)
 UNUSED_PARAMETERS = Feature(
     "reports do not name DDP's unused parameters",
     _of(_BINDINGS, "Reducer._check_reducer_finalized"),

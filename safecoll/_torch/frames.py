@@ -16,6 +16,7 @@ from safecoll._torch import c10d, features, untyped_torch
 
 FOLDER = os.path.dirname(torch.__file__) + os.sep
 _DATA_LOADER = os.path.join(FOLDER, "utils", "data", "dataloader.py")
+_DDP = os.path.join(FOLDER, "nn", "parallel", "distributed.py")
 _OPERATORS = FOLDER + "_ops.py"
 # Dynamo, Inductor, which compiles a backward pass at its first run, and the tuning of kernels.
 _COMPILERS = ("convert_frame.py", "compile_fx.py", "benchmarking.py")
@@ -84,12 +85,12 @@ def is_waiting_for_a_worker(code: CodeType) -> bool:
     return code.co_name == "_get_data" and code.co_filename == _DATA_LOADER
 
 
-def is_starting_workers(code: CodeType) -> bool:
-    return code.co_name == "__init__" and code.co_filename == _DATA_LOADER
+def is_of_ddp(code: CodeType) -> bool:
+    return code.co_filename == _DDP
 
 
-def is_fetching_a_batch(code: CodeType) -> bool:
-    return code.co_name == "fetch" and code.co_filename.startswith(FOLDER)
+def is_preparing_ddps_forward(code: CodeType) -> bool:
+    return code.co_name == "_pre_forward" and is_of_ddp(code)
 
 
 def is_making_a_group(code: CodeType) -> bool:

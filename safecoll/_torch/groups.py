@@ -13,9 +13,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from safecoll._torch import VERSION, ProcessGroup, c10d, c10d_bindings, features, untyped_torch
+from safecoll._torch import (
+    VERSION,
+    ProcessGroup,
+    c10d,
+    c10d_bindings,
+    features,
+    find,
+    stores,
+    untyped_torch,
+)
 
 GLOO_AVERAGES = VERSION >= (2, 8)
+# Earlier, its own float16 type skipped some assignments: 2690 + 24254 stayed 2690.
+GLOO_REDUCES_FLOAT16 = VERSION >= (2, 8)
 GLOO_REDUCE_SCATTER_HONOURS_OP = VERSION >= (2, 10)
 GLOO_FINISHES_CALLS_AT_EXIT = VERSION < (2, 14)
 # Earlier, a group with a CPU backend always ran its barrier there.
@@ -31,6 +42,9 @@ _CONNECTION_LOSS = re.compile(
     "|remote process exited"
 )
 _TIMEOUT = re.compile("Timed out (waiting|after)|timed out after|[Ww]ait timeout|Socket Timeout")
+# Gloo raises a plain RuntimeError, whose text names the file of Gloo's that raised it.
+_GLOOS_SOURCE = re.compile(r"gloo[/\\][\w/\\]+\.(cc|h):\d+\]")
+_DIST_ERROR = find("torch.distributed:DistError", ())
 
 
 def binding_to(device: torch.device) -> dict[str, Any]:
@@ -78,6 +92,30 @@ def group_ranks(group: Any) -> dict[int, int] | None:
         return {rank: index for index, rank in enumerate(c10d.get_process_group_ranks(group))}
     except (KeyError, ValueError):
         return None
+
+
+def is_fake(group: Any) -> bool:
+    """Whether torch's `fake` backend serves it. Before torch 2.8 that has no name of its own."""
+    return "fake" in (*_configured_backends(group).values(), backend_name(group, "cpu"))
+
+
+def members_in_this_job(group: Any) -> list[int] | None:
+    """The global ranks in their order in the group, or None if any process is of another job.
+
+    Trainers make such groups with an inference engine, on a store that is not the job's. The
+    "global ranks" that they register for it are made up.
+    """
+    ranks = group_ranks(group) or {}
+    members = sorted(ranks, key=ranks.__getitem__)
+    world = default_group()
+    if len(members) != group.size() or max(members) >= world.size():
+        return None
+    if members[group.rank()] != world.rank():
+        return None
+    own, jobs = (c10d._world.pg_map[each][1] for each in (group, world))
+    if not stores.are_the_same(own, jobs):
+        return None
+    return members
 
 
 def group_title(group: Any) -> str:
@@ -239,17 +277,27 @@ def wait_tensor(tensor: Tensor) -> None:
 
 def is_connection_loss(error: BaseException) -> bool:
     """Whether a backend raised this because a peer's end of a connection has closed."""
-    if isinstance(error, RuntimeError) and error.args:
-        text = str(error.args[0])
-    else:
-        text = ""
-    return bool(_CONNECTION_LOSS.search(text))
+    return bool(_CONNECTION_LOSS.search(_text_from_a_backend(error)))
 
 
 def is_timeout(error: BaseException) -> bool:
     """Whether a backend or a store raised this because its timeout had passed."""
-    is_torchs = isinstance(error, RuntimeError) and "report" not in vars(error)
-    return is_torchs and bool(error.args and _TIMEOUT.search(str(error.args[0])))
+    return bool(_TIMEOUT.search(_text_from_a_backend(error)))
+
+
+def mentions_a_timeout(error: BaseException) -> bool:
+    """As `is_timeout`, for an error that is known to come from torch.distributed."""
+    return bool(_TIMEOUT.search(str(error)))
+
+
+def _text_from_a_backend(error: BaseException) -> str:
+    """It is empty for any other error. The program's own may well mention a connection."""
+    if not (isinstance(error, RuntimeError) and error.args) or "report" in vars(error):
+        return ""
+    text = str(error.args[0])
+    if isinstance(error, _DIST_ERROR) or _GLOOS_SOURCE.search(text):
+        return text
+    return ""
 
 
 def follow_new_groups(on_new: Callable[[Sequence[int]], None]) -> Callable[[], None]:

@@ -24,8 +24,8 @@ def of(group: Any) -> set[object]:
     return _hooks.setdefault(group, set())
 
 
-@functools.cache
-def follow() -> None:
+def follow() -> Callable[[], None]:
+    """Hear of each hook that is registered from now on. Returns the function that ends this."""
     for group in groups.all_groups():
         if groups.GROUPS_HAVE_HOOKS:
             of(group).add(UNKNOWN)
@@ -37,7 +37,7 @@ def follow() -> None:
     for kind in ("pre", "post"):
         listeners[f"register_{kind}_hook"] = functools.partial(_change, set.add, kind)
         listeners[f"unregister_{kind}_hook"] = functools.partial(_change, set.discard, kind)
-    listen(listeners)
+    return listen(listeners)
 
 
 def note_that_groups_are_new() -> None:

@@ -15,6 +15,7 @@ from safecoll._torch import (
     VERSION,
     c10d,
     c10d_bindings,
+    changes,
     features,
     groups,
     hooks,
@@ -188,20 +189,20 @@ def listen_for_the_direct_path(*, are_groups_new: bool) -> None:
     """From now on, hear what a group's first direct call will have to know."""
     if not features.DIRECT_PATH.is_there:
         return
-    _follow_early_extensions()
-    hooks.follow()
+    if not changes.are_made("direct path"):
+        changes.note("direct path", _follow_early_extensions())
+        changes.note("direct path", hooks.follow())
     if are_groups_new:
         hooks.note_that_groups_are_new()
 
 
-@functools.cache
-def _follow_early_extensions() -> None:
+def _follow_early_extensions() -> Callable[[], None]:
     def extending(call: Callable[[], Any], owner: object, timeout: Any, *_: object) -> Any:
         for group in groups.served_by(owner, "cuda"):
             early_extensions[group] = early_extensions.get(group, 0) + seconds_in(timeout)
         return call()
 
-    listen({"_add_ephemeral_timeout": extending})
+    return listen({"_add_ephemeral_timeout": extending})
 
 
 def seconds_in(timeout: timedelta | float) -> float:
@@ -210,9 +211,11 @@ def seconds_in(timeout: timedelta | float) -> float:
     return timeout
 
 
-def follow_lives(ending: Listener, new_timeout: Listener, extension: Listener) -> None:
-    """From now on, hear what frees a group's communicator or changes its timeout."""
-    listen(
+def follow_lives(
+    ending: Listener, new_timeout: Listener, extension: Listener
+) -> Callable[[], None]:
+    """Hear what frees a group's communicator or changes its timeout. Returns what ends this."""
+    return listen(
         dict.fromkeys(("abort", "_abort", "shutdown", "_shutdown", "shrink"), ending)
         | dict.fromkeys(("set_timeout", "_set_default_timeout"), new_timeout)
         | {"_add_ephemeral_timeout": extension}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import re
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +13,6 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from safecoll._torch import features, find
-from safecoll._torch.compiler import is_compiling, run_uncompiled_after_graph_break
 from safecoll._torch.living import instances_of
 
 _norms = find("torch:_foreach_norm", lambda tensors, order: [t.norm(order) for t in tensors])
@@ -28,16 +27,20 @@ def is_dtensor(value: object) -> bool:
     return isinstance(value, tuple(filter(None, kinds)))
 
 
-def local_part(dtensor: Any) -> tuple[Tensor, list[Any]]:
-    """Also returns this rank's group in each replicated dimension of the mesh."""
-    mesh = dtensor.device_mesh
+def local_part(dtensor: Any) -> Tensor:
     with torch.no_grad():
-        local = dtensor.to_local()
+        local: Tensor = dtensor.to_local()
     if hasattr(local, "trigger_wait"):
         local = local.trigger_wait()
+    return local
+
+
+def replicating_groups(dtensor: Any) -> list[Any]:
+    """This rank's group in each replicated dimension of the mesh."""
+    mesh = dtensor.device_mesh
     dims = [dim for dim, placement in enumerate(dtensor.placements) if placement.is_replicate()]
     is_member = mesh.get_coordinate() is not None
-    return local, [mesh.get_group(dim) for dim in dims if is_member and mesh.size(dim) > 1]
+    return [mesh.get_group(dim) for dim in dims if is_member and mesh.size(dim) > 1]
 
 
 def parameters_of(module: nn.Module) -> dict[str, Tensor]:
@@ -84,6 +87,11 @@ def ddps_in(modules: Sequence[nn.Module]) -> list[DistributedDataParallel]:
     return [m for m in modules if isinstance(m, DistributedDataParallel) and "reducer" in vars(m)]
 
 
+def live_ddps() -> list[DistributedDataParallel]:
+    """It searches all objects, which takes about 0.1 s."""
+    return ddps_in(instances_of(DistributedDataParallel))
+
+
 class FlatShard(NamedTuple):
     """A shard of the first FSDP that `group` replicates."""
 
@@ -92,6 +100,7 @@ class FlatShard(NamedTuple):
     group: Any
     # An optimizer has the shard itself, or else these views of it.
     parameters: Sequence[Tensor]
+    wrapper: Any
 
 
 def replicated_shards_in(modules: Sequence[Any]) -> list[FlatShard]:
@@ -104,12 +113,12 @@ def replicated_shards_in(modules: Sequence[Any]) -> list[FlatShard]:
                 group = fsdp.process_group
             if group is not None:
                 name = f"the shard with {type(fsdp.module).__name__}.{flat._fqns[0]}"
-                found.append(FlatShard(name, flat, group, flat._params or ()))
+                found.append(FlatShard(name, flat, group, flat._params or (), fsdp))
     return found
 
 
 def without_a_gradient(ddp: Any) -> list[str]:
-    """The names for which its reduction is waiting. Only an error of torch's tells them."""
+    """The names for which its reduction is waiting. This blocks while DDP is in a collective."""
     if not features.UNUSED_PARAMETERS.works:
         return []
     try:
@@ -121,30 +130,6 @@ def without_a_gradient(ddp: Any) -> list[str]:
         indices = map(int, listed[1].split() if listed else ())
         return [names[index] for index in indices if index < len(names)]
     return []
-
-
-def follow_inputs(listener: Callable[[Any, object], None]) -> Callable[[], None]:
-    """Pass on each DDP and its arguments as its forward pass begins. Returns what ends that.
-
-    A hook would be saved with the model, and compiled with it.
-    """
-    if not features.DDP_INPUTS.works:
-        return lambda: None
-    kind: Any = DistributedDataParallel
-    original = kind._pre_forward
-
-    @run_uncompiled_after_graph_break
-    def _pre_forward(ddp: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if not is_compiling():
-            listener(ddp, (args, kwargs))
-        return original(ddp, *args, **kwargs)
-
-    def undo() -> None:
-        if kind._pre_forward is _pre_forward:
-            kind._pre_forward = original
-
-    kind._pre_forward = _pre_forward
-    return undo
 
 
 def skips_reductions(ddp: Any) -> bool:

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import ipaddress
 import os
+import socket
 import urllib.parse
 from collections.abc import Callable, Iterator
 from datetime import timedelta
@@ -20,6 +22,7 @@ class Start(NamedTuple):
     size: int
     timeout: float
     device: str
+    may_use_gloo: bool
     address: tuple[str, int] | None = None
     store: Any = None
 
@@ -37,16 +40,19 @@ def following(
     store = given.get("store")
     rank = given.get("rank")
     size = given.get("world_size")
-    is_real = str(given.get("backend")).lower() not in ("fake", "mpi")
+    backend = str(given.get("backend")).lower()
+    is_real = backend != "mpi" and "fake" not in backend
+    may_use_gloo = backend == "none" or "gloo" in backend
     if is_real and store is not None and isinstance(rank, int) and isinstance(size, int):
-        hear(Start(rank, size, _seconds(given), device, stores.address_of(store), store))
+        address = stores.address_of(store)
+        hear(Start(rank, size, _seconds(given), device, may_use_gloo, address, store))
     original = getattr(c10d, "rendezvous", None)
     if original is None or not is_real:
         yield
         return
 
     def rendezvous(url: str, rank: int = -1, world_size: int = -1, **options: Any) -> Iterator[Any]:
-        start = _start_at(url, Start(rank, world_size, _seconds(options), device))
+        start = _start_at(url, Start(rank, world_size, _seconds(options), device, may_use_gloo))
         if start.address:
             hear(start)
         for found in original(url, rank, world_size, **options):
@@ -59,6 +65,17 @@ def following(
         yield
     finally:
         c10d.rendezvous = original
+
+
+def does_gloo_offer_loopback() -> bool:
+    """Whether Gloo gives its peers an address that only this host can reach. It may ask DNS."""
+    interfaces = os.environ.get("GLOO_SOCKET_IFNAME")
+    if interfaces:
+        return interfaces in ("lo", "lo0")
+    try:
+        return ipaddress.ip_address(socket.gethostbyname(socket.gethostname())).is_loopback
+    except OSError:  # Gloo then falls back on the loopback address.
+        return True
 
 
 def _arguments(function: Callable[..., Any], args: Any, kwargs: Any) -> dict[str, Any]:

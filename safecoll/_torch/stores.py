@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import socket
 import stat
 import struct
+import threading
+import time
+import weakref
 from collections.abc import Callable, Container
 from typing import Any
 
@@ -17,6 +21,12 @@ QUERIES = {"VALIDATE": 0, "SET": 1, "COMPARE_SET": 2, "ADD": 4, "DELETE_KEY": 8,
 MAGIC_NUMBER = 0x3C85F7CE
 _NUMBER = struct.Struct("=q")
 _INTERNET = socket.AF_INET, socket.AF_INET6
+_USUAL_SECONDS = 3.0
+
+# By process and address.
+_clients: weakref.WeakValueDictionary[tuple[int, tuple[str, int]], Any]
+_clients = weakref.WeakValueDictionary()
+_connecting = threading.Lock()
 
 
 def default_store() -> Any:
@@ -46,18 +56,47 @@ def address_of(store: Any) -> tuple[str, int] | None:
     return bare.host, bare.port
 
 
-def connector(store: Any, seconds: float) -> Callable[[], Any]:
+def are_the_same(first: Any, second: Any) -> bool:
+    """Whether two stores keep their keys in one place. A backend may have a clone of the job's."""
+    first = bare_store(first)
+    second = bare_store(second)
+    if type(first) is not type(second):
+        return False
+    if type(first) is torch_dist.TCPStore:
+        return address_of(first) == address_of(second)
+    if type(first) is torch_dist.FileStore:
+        return bool(first.path == second.path)
+    return True
+
+
+def connector(store: Any) -> Callable[[float], Any]:
     """A way to reach the bare store that a blocking `get` by the program cannot hold up."""
     address = address_of(store)
     if address is None:
         bare = bare_store(store)
-        return lambda: bare
+        return lambda seconds: bare
     # Not a reference to the store, which would keep its server up after the group is destroyed.
-    return lambda: connect_to(address, seconds)
+    return functools.partial(connect_to, address)
 
 
 def connect_to(address: tuple[str, int], seconds: float) -> Any:
-    """Raises OSError at once if nothing listens there, where torch would go on trying."""
+    """This process's one client of that server, since a large job's server is short of descriptors.
+
+    Raises OSError at once if nothing listens there, where torch would go on trying.
+    """
+    key = os.getpid(), address
+    if not _connecting.acquire(timeout=seconds):
+        raise TimeoutError("timed out")
+    try:
+        client = _clients.get(key)
+        if client is None or not getattr(client, "is_open", True):
+            client = _clients[key] = _new_client(address, seconds)
+        return client
+    finally:
+        _connecting.release()
+
+
+def _new_client(address: tuple[str, int], seconds: float) -> Any:
     connection = socket.create_connection(address, seconds)
     if VERSION < (2, 17):
         return TcpClient(connection)
@@ -86,45 +125,67 @@ def break_connections_to(port: int, spared: Container[int]) -> None:
 
 
 class TcpClient:
-    """A few requests to a `TCPStore`'s server, which raise OSError at the socket's timeout.
+    """A few requests to a `TCPStore`'s server. Any thread may make one, and each has a timeout.
 
     Torch's own client waits for ever for a server that is stopped, and prints a C++ stack trace
     when one has ended, as it may in any job whose first rank finishes first.
     """
 
     def __init__(self, connection: socket.socket) -> None:
+        self.is_open = True
         self._socket = connection
+        self._lock = threading.Lock()
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         connection.sendall(struct.pack("=BI", QUERIES["VALIDATE"], MAGIC_NUMBER))
 
     def __del__(self) -> None:
         self._socket.close()
 
-    def set(self, key: str, value: bytes) -> None:
-        self._send("SET", key, _sized(value))
+    def set(self, key: str, value: bytes, seconds: float = _USUAL_SECONDS) -> None:
+        self._request("SET", key, _sized(value), seconds)
 
-    def append(self, key: str, value: bytes) -> None:
-        self._send("APPEND", key, _sized(value))
+    def append(self, key: str, value: bytes, seconds: float = _USUAL_SECONDS) -> None:
+        self._request("APPEND", key, _sized(value), seconds)
 
-    def compare_set(self, key: str, expected: bytes, value: bytes) -> bytes:
-        self._send("COMPARE_SET", key, _sized(expected) + _sized(value))
-        answer = self._receive(b"", _NUMBER.size)
-        return self._receive(answer, _NUMBER.size + _NUMBER.unpack_from(answer)[0])[_NUMBER.size :]
+    def compare_set(
+        self, key: str, expected: bytes, value: bytes, seconds: float = _USUAL_SECONDS
+    ) -> bytes:
+        return self._request("COMPARE_SET", key, _sized(expected) + _sized(value), seconds)
 
-    def add(self, key: str, amount: int) -> int:
-        self._send("ADD", key, _NUMBER.pack(amount))
-        return int(_NUMBER.unpack(self._receive(b"", _NUMBER.size))[0])
+    def add(self, key: str, amount: int, seconds: float = _USUAL_SECONDS) -> int:
+        return int(_NUMBER.unpack(self._request("ADD", key, _NUMBER.pack(amount), seconds))[0])
 
-    def delete_key(self, key: str) -> None:
-        self._send("DELETE_KEY", key, b"")
-        self._receive(b"", _NUMBER.size)
+    def delete_key(self, key: str, seconds: float = _USUAL_SECONDS) -> None:
+        self._request("DELETE_KEY", key, b"", seconds)
 
-    def _send(self, query: str, key: str, rest: bytes) -> None:
-        self._socket.sendall(bytes([QUERIES[query]]) + _sized(b"/" + key.encode()) + rest)
+    def _request(self, query: str, key: str, rest: bytes, seconds: float) -> bytes:
+        deadline = time.monotonic() + seconds
+        if not self._lock.acquire(timeout=seconds):
+            raise TimeoutError("timed out")
+        try:
+            self._wait_until(deadline)
+            self._socket.sendall(bytes([QUERIES[query]]) + _sized(b"/" + key.encode()) + rest)
+            if query in ("SET", "APPEND"):  # The server does not answer these.
+                return b""
+            number = self._receive(_NUMBER.size, deadline)
+            if query == "COMPARE_SET":
+                return self._receive(_NUMBER.unpack(number)[0], deadline)
+            return number
+        except BaseException:  # Half an answer may be left on the connection.
+            self.is_open = False
+            self._socket.close()
+            raise
+        finally:
+            self._lock.release()
 
-    def _receive(self, received: bytes, at_least: int) -> bytes:
-        while len(received) < at_least:
-            more = self._socket.recv(65536)
+    def _wait_until(self, deadline: float) -> None:
+        self._socket.settimeout(max(deadline - time.monotonic(), 0.001))
+
+    def _receive(self, size: int, deadline: float) -> bytes:
+        received = b""
+        while len(received) < size:
+            self._wait_until(deadline)
+            more = self._socket.recv(size - len(received))
             if not more:
                 raise ConnectionResetError("its server has ended")
             received += more

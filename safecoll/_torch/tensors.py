@@ -122,6 +122,10 @@ class StandIn(Tensor):
         raise Touched
 
 
+def backward_hooks_of(tensor: Tensor) -> list[object]:
+    return list((getattr(tensor, "_backward_hooks", None) or {}).values())
+
+
 def version_of(tensor: Tensor) -> int:
     """It changes with each write in place that autograd could see, through any view."""
     if not features.TENSOR_VERSIONS.works:

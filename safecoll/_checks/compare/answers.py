@@ -8,16 +8,13 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from safecoll._checks import times
-from safecoll._checks.compare.budget import Requests, WaitBudget
+from safecoll._checks.compare.budget import Hold, Use
 from safecoll._checks.compare.comparison import Comparison
 from safecoll._checks.exchange.channel import Channel
 from safecoll._checks.exchange.messages import Window
 from safecoll._checks.record.call_log import CallLog
 from safecoll._checks.record.events import Conflict, Issued
 from safecoll._faults.alarm import unraised
-
-# A wait for a late partner is mostly one that a blocking call would have had anyway.
-_COST_OF_A_LATE_PARTNER = 0.1
 
 
 def shortest_pause(ranks: int) -> float:
@@ -41,6 +38,8 @@ class Query:
     number: int = 0
     transfers: Sequence[Issued] = ()
     is_open: bool = True
+    # Whether the partner's own call gave the answer, which shows that it has only just arrived.
+    was_late: bool = False
 
     @property
     def rank(self) -> int:
@@ -84,30 +83,33 @@ class PeerWait:
 
     channel: Channel
     presence: Presence
-    wait_budget: WaitBudget
-    budget: Requests
+    use: Use
+    hold: Hold
     # The group of the barrier that is held back, if it is one.
     barrier: Comparison | None = None
 
-    def ask(self, queries: list[Query], seconds: float) -> Finding | None:
+    def ask(self, queries: list[Query]) -> Finding | None:
         """Look once at least, and then again until all are answered or the time is up."""
         start = time.monotonic()
         waited = 0.0
+        slept = 0.0
+        pause = 0.0
         queries = [each for each in queries if not each.is_answered()]
         while True:
             for query in queries:
                 conflict = self._look(query, waited)
                 if conflict:
                     return Finding(query.group.call_log, conflict)
+                if query.was_late and (self.barrier or not query.group.call_log.device):
+                    self.hold.free_seconds = slept  # The last pause may have been too long.
             queries = [each for each in queries if each.is_open]
             waited = time.monotonic() - start
-            if not queries or unraised or self.channel.store.failure:
+            left = self.hold.patience - waited
+            slept += pause
+            pause = max(min(waited / 3, times.LONGEST_PAUSE), shortest_pause(self.channel.size))
+            if not queries or unraised or self.channel.store.failure or pause >= left:
                 return None
-            if waited >= seconds:
-                is_blocking = self.barrier or not queries[0].group.call_log.device
-                self.wait_budget.spend(seconds * (_COST_OF_A_LATE_PARTNER if is_blocking else 1))
-                return None
-            time.sleep(max(min(waited / 3, times.LONGEST_PAUSE), shortest_pause(self.channel.size)))
+            time.sleep(pause)
 
     def _look(self, query: Query, waited: float) -> Conflict | None:
         group = query.group
@@ -128,6 +130,7 @@ class PeerWait:
             conflict = group.conflict_in(partner, posted, is_posted=True)
             if conflict:
                 return conflict
+            query.was_late = query.is_answered()
             is_done = is_done or self._says_no_more(query, posted)
         is_done = is_done or query.rank in self.presence.absent
 
@@ -136,8 +139,7 @@ class PeerWait:
             conflict = self._read_from_its_watchdog(query, posted)
             if conflict:
                 return conflict
-            if query.is_answered() and is_slow and not has_a_gap:
-                self.wait_budget.spend(min(waited, 1.0))
+            query.was_late = has_a_gap and query.is_answered()
         if has_come and group.compared[partner] < query.number and group.is_trusted(partner):
             group.call_log.unmet = query.number
         query.is_open = not (query.is_answered() or is_done or group.call_log.is_disputed)
@@ -146,7 +148,6 @@ class PeerWait:
         return None
 
     def _posted_by(self, group: Comparison, index: int) -> Window | None:
-        self.budget.spend(1)
         is_remote = not group.call_log.is_on_one_host
         return self.channel.posted(Window, group.key_of("posted", index), is_remote)
 
@@ -154,7 +155,6 @@ class PeerWait:
         """And then the post again, which goes on from there."""
         group = query.group
         partner = query.partner
-        self.budget.spend(1)
         window = group.read(partner)
         conflict = group.conflict_in(partner, window) if window else None
         if posted and not conflict:
@@ -185,7 +185,6 @@ class PeerWait:
         if window and self._rests(window):
             return False, True
         if is_slow and not (window and window.last >= barrier.call_log.count):
-            self.budget.spend(1)
             window = barrier.read(index)  # It posts nothing if it has made no call since the last.
         has_come = window is not None and window.last >= barrier.call_log.count
         return has_come, has_come
@@ -195,14 +194,13 @@ class PeerWait:
         return is_unseen or posted.is_final or self._rests(posted)
 
     def _rests(self, posted: Window) -> bool:
-        return posted.rests.get(self.budget.name, 0) + times.CLOCK_SLACK > time.time()
+        return posted.rests.get(self.use, 0) + times.CLOCK_SLACK > time.time()
 
     def _may_answer(self, query: Query) -> bool:
         group = query.group
         call_log = query.group.call_log
         if call_log.error or not (call_log.is_compared and group.is_trusted(query.partner)):
             return False
-        self.budget.spend(1)
         self.presence.look_up(query.rank)
         return query.rank not in self.presence.absent
 

@@ -1,75 +1,97 @@
-"""What a rank's own threads may spend on comparing calls before they are sent."""
+"""The one budget of time for which the checks may hold up the program: 9 s, and then 1%."""
 
 from __future__ import annotations
 
+import contextlib
+import math
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+from safecoll._checks import times
 from safecoll._checks.exchange.pace import Pace
+from safecoll._checks.exchange.store import JobStore
 
-# Requests a second: of the whole job for each of the two uses, and of one rank at most.
-_JOB_RATE = 600.0
-_RANK_RATE = 20.0
-# The requests that the whole job can save up for one use. A TCPStore serves them in about 5 s.
-_JOB_BURST = 2**18
-# A rank that has run out rests until it has this part of its burst again.
-_RESUMING_PART = 1 / 8
-# The part of its time that a rank may spend waiting for watchdogs, and the waits that it saves up.
-_WAITING_SHARE = 0.01
-_SAVED_WAITS = 3
+Use: TypeAlias = Literal["new calls", "barriers", "last calls"]
+
+_SAVED_SECONDS = 9.0
+_SHARE = 0.01
+# Neither new calls nor waits for a peer may use this last part, so that barriers stay compared.
+_RESERVE = 3.0
+# A request takes a TCPStore's server this long. Every rank makes the same requests, so each is
+# charged at least the time that all of them take. That keeps a large job's store idle.
+_SECONDS_PER_REQUEST = 18e-6
+# A rest ends at a multiple of this by the wall clock. Ranks that were held up at different times
+# would each delay the whole job.
+_ROUND = 60.0
 
 
-class Requests:
-    """A bucket of store requests that refills with time. A race between threads only miscounts."""
+def longest_hold(timeout: float) -> float:
+    """`timeout` is the group's, which peers are using up while they wait for this rank."""
+    return min(times.LONGEST_HOLD, timeout / 4)
 
-    def __init__(self, name: str, pace: Pace, burst: int, is_per_group: bool) -> None:
-        self.name = name
+
+@dataclass
+class Hold:
+    """One stretch of time for which a thread of the program is held up."""
+
+    # For how long it may wait for a peer.
+    patience: float
+    # The time that it has slept until a late peer arrived, and would have been blocked anyway.
+    free_seconds: float = 0.0
+
+
+class Budget:
+    """The seconds that one rank has left. A race between the program's threads only miscounts."""
+
+    def __init__(self, pace: Pace, store: JobStore) -> None:
         self._pace = pace
-        self._is_per_group = is_per_group
-        self._burst = max(min(burst, _JOB_BURST / pace.size), 8)
-        self._level = self._burst
+        self._store = store
+        self._price = pace.size * _SECONDS_PER_REQUEST
+        self._seconds = _SAVED_SECONDS
         self._filled_at = pace.wall_time
-        # By the wall clock, so that peers can tell for how long not to wait for this rank.
-        self.rests_until = 0.0
+        self._rests: dict[str, float] = {}
 
     @property
     def left(self) -> float:
         now = self._pace.wall_time
-        self._level = min(self._level + max(now - self._filled_at, 0) * self._rate, self._burst)
+        earned = max(now - self._filled_at, 0) * _SHARE
+        self._seconds = min(self._seconds + earned, _SAVED_SECONDS)
         self._filled_at = now
-        return self._level
-
-    def spend(self, count: int) -> None:
-        self._level -= count
-
-    def is_resting(self) -> bool:
-        if self._pace.wall_time < self.rests_until:
-            return True
-        left = self.left
-        if left < 1:
-            seconds = (self._burst * _RESUMING_PART - left) / self._rate
-            self.rests_until = self._pace.wall_time + seconds
-        return left < 1
+        return self._seconds
 
     @property
-    def _rate(self) -> float:
-        shares = self._pace.size * (max(self._pace.groups, 1) if self._is_per_group else 1)
-        return min(_JOB_RATE / shares, _RANK_RATE)
-
-
-class WaitBudget:
-    """A bucket of seconds, for waits that plain torch might not have had."""
-
-    def __init__(self, pace: Pace) -> None:
-        self._pace = pace
-        self._spent = 0.0
-        self._filled_at = pace.wall_time
-
-    @property
-    def seconds(self) -> float:
-        """The longest that the next wait may take."""
+    def rests(self) -> dict[str, float]:
+        """For each use that has run out, the time by the wall clock at which it starts again."""
         now = self._pace.wall_time
-        longest = self._pace.answer_seconds + 1
-        self._spent = max(self._spent - max(now - self._filled_at, 0) * _WAITING_SHARE, 0)
-        self._filled_at = now
-        return min(longest, _SAVED_WAITS * longest - self._spent)
+        return {use: until for use, until in self._rests.copy().items() if until > now}
 
     def spend(self, seconds: float) -> None:
-        self._spent += seconds
+        self._seconds = self.left - seconds
+
+    def can_afford(self, requests: int) -> bool:
+        return requests * self._price < (self.left - _RESERVE) / 4
+
+    def is_resting(self, use: Use) -> bool:
+        now = self._pace.wall_time
+        if now < self._rests.get(use, 0):
+            return True
+        lack = (_RESERVE if use == "new calls" else 0) + self._price - self.left
+        if lack > 0:
+            self._rests[use] = math.ceil((now + lack / _SHARE) / _ROUND) * _ROUND
+        return lack > 0
+
+    @contextlib.contextmanager
+    def hold(self, timeout: float) -> Iterator[Hold]:
+        """Charge the time of the block, and cut its store requests short when that is up."""
+        left = self.left
+        seconds = min(longest_hold(timeout), max(left, times.SHORTEST_HOLD))
+        hold = Hold(patience=min(seconds, left - _RESERVE))
+        start = time.monotonic()
+        with self._store.until(start + seconds) as limit:
+            try:
+                yield hold
+            finally:
+                taken = time.monotonic() - start - hold.free_seconds
+                self.spend(max(taken, limit.requests * self._price))

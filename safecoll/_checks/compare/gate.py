@@ -13,62 +13,49 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from safecoll._checks.compare.answers import Finding, PeerWait, Presence, Query
-from safecoll._checks.compare.budget import Requests, WaitBudget
+from safecoll._checks.compare.budget import Budget, Hold, Use
 from safecoll._checks.compare.comparison import Comparison
 from safecoll._checks.exchange.channel import Channel
-from safecoll._checks.exchange.pace import Pace
 from safecoll._checks.record.board import ENTRIES, WORDS
 from safecoll._checks.record.events import Issued
-
-# The requests that a rank can save up: for each group's new calls, and for all check points.
-_NEW_CALL_BURST = 256
-_CHECK_POINT_BURST = 2048
 
 
 @dataclass(eq=False)
 class _Group:
     """What the gate keeps of one group."""
 
-    for_new_calls: Requests
     # How many collectives and transfers it had made at its last check point.
     checked: int = 0
     checked_transfers: int = 0
-    # When each budget's rest ends, as its latest post has it.
+    # The budget's rests, as its latest post has them.
     rests: dict[str, float] = field(default_factory=dict)
 
 
 class Gate:
     """One rank's. Only the program's threads use it, and each has a wait of its own."""
 
-    def __init__(self, channel: Channel, pace: Pace, has_left: Callable[[int], bool]) -> None:
+    def __init__(self, channel: Channel, budget: Budget, has_left: Callable[[int], bool]) -> None:
         self._channel = channel
-        self._pace = pace
+        self._budget = budget
         self._presence = Presence(channel, has_left)
-        self.wait_budget = WaitBudget(pace)
-        self._for_check_points = Requests("check points", pace, _CHECK_POINT_BURST, False)
         self._groups: weakref.WeakKeyDictionary[Comparison, _Group] = weakref.WeakKeyDictionary()
 
     def check_new_call(
-        self, group: Comparison, transfer: Issued | None, may_wait: bool
+        self, hold: Hold, group: Comparison, transfer: Issued | None
     ) -> Finding | None:
         call_log = group.call_log
-        budget = self._state_of(group).for_new_calls
-        if not call_log.is_compared or self._is_resting(group, budget):
+        if not call_log.is_compared or self._is_resting(group, "new calls"):
             return None
         if transfer:
             queries = [Query(group, transfer.peer or 0, transfers=[transfer])]
         else:
-            sums = call_log.latest_with_splits == call_log.count
-            partners = self._partners(group, sums, budget)
+            partners = self._partners(group, call_log.latest_with_splits == call_log.count)
             queries = [Query(group, partner, call_log.count) for partner in partners]
-        self._post(group, budget)
-        return self._peer_wait(budget).ask(queries, self.wait_budget.seconds if may_wait else 0)
-
-    def announce(self, group: Comparison) -> None:
-        self._post(group, self._state_of(group).for_new_calls)
+        self.post(group)
+        return PeerWait(self._channel, self._presence, "new calls", hold).ask(queries)
 
     def check_barrier(
-        self, own: Comparison, groups: Iterable[Comparison], is_new: bool
+        self, hold: Hold, own: Comparison, groups: Iterable[Comparison], is_new: bool
     ) -> Finding | None:
         """`groups` are all of this rank's. It checks those whose ranks all come to the barrier."""
         due = [
@@ -76,28 +63,25 @@ class Gate:
             for each in groups
             if self._has_news(each, each is own, WORDS) and self._is_within(each, own)
         ]
-        budget = self._for_check_points
-        if not due or self._is_resting(own, budget):
+        if not due or self._is_resting(own, "barriers"):
             if not is_new:
                 return None
-            return self.check_new_call(own, None, may_wait=True)
+            return self.check_new_call(hold, own, None)
         # The barrier's own group comes last, so that its post shows the others to be there too.
         due = [*(each for each in due if each is not own), own]
-        queries = self._check_point(due, budget, is_final=False)
-        return self._peer_wait(budget, own).ask(queries, self.wait_budget.seconds)
+        queries = self._check_point(due, is_final=False)
+        return PeerWait(self._channel, self._presence, "barriers", hold, own).ask(queries)
 
-    def check_last_calls(self, groups: Iterable[Comparison]) -> Finding | None:
-        """These groups are ending. That happens once, so it has a budget of its own."""
-        budget = Requests("last calls", self._pace, _CHECK_POINT_BURST, False)
+    def check_last_calls(self, hold: Hold, groups: Iterable[Comparison]) -> Finding | None:
         due = [each for each in groups if self._has_news(each, False, ENTRIES)]
-        queries = self._check_point(due, budget, is_final=True)
-        return self._peer_wait(budget).ask(queries, self._pace.answer_seconds)
+        queries = self._check_point(due, is_final=True)
+        return PeerWait(self._channel, self._presence, "last calls", hold).ask(queries)
 
     # What to ask, and whom
 
     def _state_of(self, group: Comparison) -> _Group:
         if group not in self._groups:
-            self._groups[group] = _Group(Requests("new calls", self._pace, _NEW_CALL_BURST, True))
+            self._groups[group] = _Group()
         return self._groups[group]
 
     def _has_news(self, group: Comparison, but_the_latest: bool, safe_lead: int) -> bool:
@@ -125,17 +109,13 @@ class Gate:
         is_everyone = len(members) == self._channel.size
         return is_everyone or group is barrier or set(group.call_log.members) <= set(members)
 
-    def _check_point(
-        self, groups: Iterable[Comparison], budget: Requests, is_final: bool
-    ) -> list[Query]:
+    def _check_point(self, groups: Iterable[Comparison], is_final: bool) -> list[Query]:
         queries = []
         for group in groups:
             call_log = group.call_log
             state = self._state_of(group)
             if call_log.count > state.checked and call_log.is_compared:
-                partners = self._partners(
-                    group, call_log.latest_with_splits > state.checked, budget
-                )
+                partners = self._partners(group, call_log.latest_with_splits > state.checked)
                 queries += [Query(group, partner, call_log.count) for partner in partners]
             remote = group.pairing.remote()
             for peer in group.pairing.unpaired_peers():
@@ -146,10 +126,10 @@ class Gate:
                 state.checked_transfers = call_log.transfers.total
             else:
                 state.checked_transfers = 0
-            self._post(group, budget, is_final)
+            self.post(group, is_final)
         return queries
 
-    def _partners(self, group: Comparison, sums_splits: bool, budget: Requests) -> list[int]:
+    def _partners(self, group: Comparison, sums_splits: bool) -> list[int]:
         """The nearest rank before this one on another host, and the group's first such rank.
 
         The first kind make a ring, in which any disagreement shows. With the second, no two ranks
@@ -158,7 +138,7 @@ class Gate:
         call_log = group.call_log
         local = self._channel.board.peers
         size = len(call_log.members)
-        if sums_splits and size <= budget.left:
+        if sums_splits and self._budget.can_afford(size):
             return [index for index in range(size) if index != call_log.index]
 
         def first_remote(indices: Iterable[int]) -> set[int]:
@@ -175,26 +155,19 @@ class Gate:
 
     # Posting
 
-    def _is_resting(self, group: Comparison, budget: Requests) -> bool:
+    def _is_resting(self, group: Comparison, use: Use) -> bool:
         """The group's partners are told once, so that they do not wait for this rank."""
-        if not budget.is_resting():
+        if not self._budget.is_resting(use):
             return False
-        if self._state_of(group).rests.get(budget.name) != budget.rests_until:
-            self._post(group, budget)
+        if self._state_of(group).rests.get(use) != self._budget.rests.get(use):
+            self.post(group)
         return True
 
-    def _post(self, group: Comparison, budget: Requests, is_final: bool = False) -> None:
+    def post(self, group: Comparison, is_final: bool = False) -> None:
         call_log = group.call_log
         state = self._state_of(group)
-        budgets = state.for_new_calls, self._for_check_points
-        now = self._pace.wall_time
-        state.rests = {each.name: each.rests_until for each in budgets if each.rests_until > now}
+        state.rests = self._budget.rests
         window = group.unpublished()._replace(rests=state.rests, is_final=is_final)
         group.has_posted = True
-        self._channel.post(
-            group.key_of("posted", call_log.index), window, not call_log.is_on_one_host
-        )
-        budget.spend(1)
-
-    def _peer_wait(self, budget: Requests, barrier: Comparison | None = None) -> PeerWait:
-        return PeerWait(self._channel, self._presence, self.wait_budget, budget, barrier)
+        key = group.key_of("posted", call_log.index)
+        self._channel.post(key, window, is_remote=not call_log.is_on_one_host)

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
@@ -15,9 +14,6 @@ from safecoll._checks.record.call_log import CallLog
 from safecoll._checks.record.gpu_waits import GpuWaits
 from safecoll._checks.record.progress import Progress
 from safecoll._faults.alarm import Alarm
-
-if TYPE_CHECKING:
-    from safecoll._checks.record.replicas import Series
 
 
 class Registry:
@@ -34,8 +30,8 @@ class Registry:
         self.is_holding_a_call = False
         # The error of a wait for other ranks' turn, and of an optimizer's step.
         self.outside_groups = Alarm(bool, None)
-        # The checksums of parameters and inputs, unless `replicas_every` has always been 0.
-        self.series: Mapping[str, Series] = {}
+        # Whether it may make calls that its peers count and it does not.
+        self.has_an_unobserved_group = False
         # Under `trace_nans`, it is given each reduction's call log, input and op.
         self.tracer: Callable[[CallLog, Sequence[Tensor], str | None], None] | None = None
 

@@ -46,7 +46,9 @@ def detect(
         REMEDY_FOR_DIVERGENCE,
     ]
     if not is_fatal:
-        lines.append("This is only a warning. Set replicas_every to stop the job, or to 0.")
+        lines.append(
+            "This is only a warning. To stop the job when this happens, set replicas_every=100."
+        )
     return Report(
         kind="divergence",
         text="\n".join(lines),

@@ -12,7 +12,7 @@ from safecoll._checks.record.blocks import Block, Line
 from safecoll._checks.record.events import Call, Route
 from safecoll._checks.record.fingerprint import Fingerprint
 from safecoll._faults.ranges import Ranges
-from safecoll._faults.report import RankEntry, RankInfo, Report, new_id
+from safecoll._faults.report import EVERY_GROUP, RankEntry, RankInfo, Report, new_id
 from safecoll._faults.site import Where
 
 # The key of a wait for other ranks' turn, as in `run_on_main`.
@@ -127,7 +127,7 @@ class Counts(NamedTuple):
 
     def doubts(self, need: Need) -> bool:
         key = need.key if need.is_collective else f"{need.key}/"
-        return not need.number or key in self.doubtful
+        return not need.number or key in self.doubtful or EVERY_GROUP in self.doubtful
 
     def knows(self, need: Need) -> bool:
         return (self.is_complete or need.counter in self.made) and not self.doubts(need)
@@ -167,8 +167,8 @@ class Statement(NamedTuple):
     answer: str | None = None
     # The program's lines that it is in, the outermost first.
     frames: tuple[Frame, ...] = ()
-    # If it waits for a DataLoader, the line of a busy worker. That is empty if it is not known.
-    worker: str | None = None
+    # Whether it waits for a DataLoader.
+    is_loading: bool = False
     # DDP's parameters that its last backward pass left without a gradient.
     unused: tuple[str, ...] = ()
     # A call that torch's timeout has ended.
@@ -179,9 +179,7 @@ class Statement(NamedTuple):
             return f"is at {self.where}, having refused its arguments: {self.refusal}"
         if self.exception:
             return f"is at {self.where}, handling {self.exception}"
-        if self.worker:
-            return f"waits for a DataLoader at {self.where.line}. Its worker is at {self.worker}"
-        if self.worker is not None:
+        if self.is_loading:
             return f"waits for a DataLoader at {self.where.line}"
         if self.unused:
             return f"is at {self.where}, and {about_unused(self.unused)}"

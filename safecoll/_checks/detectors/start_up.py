@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import ipaddress
 import socket
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from safecoll._checks.detectors import devices
@@ -31,6 +31,16 @@ class Process(NamedTuple):
     # Equal for processes that have been restarted, and have started a group, equally often.
     attempt: str
     line: str
+    # By the wall clock: when it began this start, and when it loaded the checks.
+    started_at: float = 0.0
+    loaded_at: float = 0.0
+    # Whether it has called `init_process_group` before, and whether it did so on this very store.
+    has_started_before: bool = False
+    reuses_the_store: bool = False
+    may_use_gloo: bool = False
+    # In an answer: its network, and whether Gloo gives its peers a loopback address.
+    network: str = ""
+    offers_loopback: bool = False
     # In an answer: whether its `init_process_group` has returned, or else for how long it has run.
     is_through: bool = False
     seconds: float = 0.0
@@ -89,23 +99,63 @@ def shared_gpus_among(present: Sequence[Process]) -> Report | None:
     return _completed(report, present)
 
 
+def failure_among(own: Process, present: Sequence[Process]) -> Report | None:
+    """Torch has raised an error on the rank `own`. There is a report if its cause is known."""
+    cause = _why_unconnected(present)
+    if not cause:
+        return None
+    lines = [f"init_process_group has failed on rank {own.rank}, at {own.line}.", *cause]
+    return _completed(Report("failure", "\n".join(lines), []), present)
+
+
+def _why_unconnected(present: Sequence[Process]) -> list[str]:
+    """A cause and its remedy, or nothing if the ranks' records show none."""
+    looping = [each.rank for each in present if each.offers_loopback]
+    if looping and len({each.network for each in present}) > 1:
+        return [
+            f"On {name_ranks(looping)}, Gloo offers its peers a loopback address, which other "
+            "hosts cannot reach.",
+            "Try: set GLOO_SOCKET_IFNAME to the network interface that connects the hosts.",
+        ]
+    if any(each.reuses_the_store for each in present):
+        return [
+            "An earlier process group used this same store, and its addresses are still there. A "
+            "rank that reads one of those cannot connect.",
+            "Try: keep the first group, or give each start its own keys with "
+            "init_process_group(store=PrefixStore(name, store), rank=..., world_size=...).",
+        ]
+    return []
+
+
 def absence_among(
-    own: Process, present: Sequence[Process], fail_after: float, variables: Mapping[str, str]
+    own: Process,
+    present: Sequence[Process],
+    fail_after: float,
+    variables: Mapping[str, str],
+    gone: Collection[int] = (),
 ) -> Report:
-    absent = sorted(set(range(own.size)) - {each.rank for each in present})
+    """`gone` are the ranks that have signed in for this start, and no longer answer."""
+    silent = sorted(set(range(own.size)) - {each.rank for each in present})
+    absent = [rank for rank in silent if rank not in gone]
     lines = [f"ranks have been waiting in init_process_group for over {int(own.seconds)} s."]
+    if gone:
+        lines.append(f"Signed in, but failed or ended since: {name_ranks(gone)}")
     if absent:
         lines.append(f"Not signed in: {name_ranks(absent)} of {own.size}")
-    else:
+    if not silent:
         lines.append("All have signed in, so the backend cannot connect them.")
     lines += ["Signed in:", *table({each.rank: _cells(each) for each in present})]
-    if not absent:
-        lines.append("Try: set GLOO_SOCKET_IFNAME or NCCL_SOCKET_IFNAME, and open the firewall.")
-    elif len(present) == 1 and _is_a_lone_slurm_task(variables):
+    if absent and len(present) == 1 and _is_a_lone_slurm_task(variables):
         lines.append("Try: start the program with srun. By itself, sbatch runs only one task.")
-    else:
+    elif absent:
         lines.append("Try: read those ranks' logs. One that does not use safecoll never signs in.")
-    return _completed(_stall(lines, own, tuple(absent), fail_after), present)
+    elif cause := _why_unconnected(present):
+        lines += cause
+    elif gone:
+        lines.append("Try: read those ranks' logs.")
+    else:
+        lines.append("Try: set GLOO_SOCKET_IFNAME or NCCL_SOCKET_IFNAME, and open the firewall.")
+    return _completed(_stall(lines, own, tuple(silent), fail_after), present)
 
 
 def _cells(process: Process) -> tuple[str, ...]:
@@ -149,6 +199,17 @@ def unreachable_store(
     return _completed(_stall(lines, own, (), fail_after), [own])
 
 
+def lost_store(own: Process, address: tuple[str, int], fail_after: float) -> Report:
+    host, port = address
+    lines = [
+        f"rank {own.rank} has been in init_process_group for over {int(own.seconds)} s. It reached "
+        f"the store at {host}:{port}, which has closed or stopped answering since.",
+        f"It is pid {own.pid} on {own.host}, at {own.line}.",
+        "Try: read the log of rank 0, or of the launcher that serves the store.",
+    ]
+    return _completed(_stall(lines, own, (), fail_after), [own])
+
+
 def _is_loopback(host: str) -> bool:
     try:
         return ipaddress.ip_address(host).is_loopback
@@ -177,7 +238,7 @@ def _completed(report: Report, present: Sequence[Process]) -> Report:
     def entry_of(rank: int) -> RankEntry:
         process = by_rank.get(rank)
         if process is None:
-            return RankEntry(rank, "has not signed in", RankInfo())
+            return RankEntry(rank, "does not answer", RankInfo())
         return RankEntry(rank, process.state, RankInfo(process.host, process.pid))
 
     entries = report.with_ranks(by_rank, entry_of).entries

@@ -101,9 +101,13 @@ class Channel:
         message = "the job's store cannot be reached; until it can, other hosts are not checked."
         self.warnings.once("store", message, self.store.failure)
 
-    def warn_of_bad_data(self, error: Exception) -> None:
-        message = "the watchdog could not use what a peer published, and carries on."
-        self.warnings.once("watchdog", message, repr(error))
+    def warn_of(self, error: Exception, part: str) -> None:
+        """Log an error that has cut short one part of the checks."""
+        if isinstance(error, messages.BadMessage):
+            message = "the watchdog could not use what a peer published, and carries on."
+            self.warnings.once("watchdog", message, error)
+        else:
+            self.warnings.internal_error(part, error)
 
     def put(self, key: str, message: object, *, to_store: bool = True) -> bool:
         value = _pack(message)
@@ -148,10 +152,32 @@ class Channel:
         for medium in self._media():
             medium.delete(key)
 
+    def count(self, key: str, *, from_store: bool) -> int:
+        """The greatest number that any rank has raised the key to."""
+        media = self._media() if from_store else [self._folder]
+        return max(_number_in(medium.get(key)) for medium in media)
+
+    def raise_count(self, key: str, number: int) -> None:
+        value = b"%d" % number
+        if _number_in(self._folder.get(key)) < number:
+            self._folder.put(key, value)
+        expected = b""
+        while self.spans_hosts and _number_in(expected) < number:
+            found = self.store.compare_set(key, expected, value)
+            if found is None or found == expected:  # The store has failed, or has lost the key.
+                return
+            expected = found
+
     def _media(self) -> list[JobStore | _JobFolder]:
         if self.spans_hosts:
             return [self.store, self._folder]
         return [self._folder]
+
+
+def _number_in(value: bytes | None) -> int:
+    if value and value.isdigit():
+        return int(value)
+    return 0
 
 
 def _pack(message: object) -> bytes:
@@ -159,4 +185,7 @@ def _pack(message: object) -> bytes:
 
 
 def _unpack(kind: type[_M], value: bytes) -> _M:
-    return messages.decode(kind, zlib.decompressobj().decompress(value, 2**26))
+    try:
+        return messages.decode(kind, zlib.decompressobj().decompress(value, 2**26))
+    except zlib.error as error:
+        raise messages.BadMessage(str(error)) from None

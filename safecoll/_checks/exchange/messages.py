@@ -109,13 +109,20 @@ class Verdict(NamedTuple):
     wants_a_close_look: bool = False
 
 
+class BadMessage(ValueError):
+    """What a peer has published is not the message that was expected there."""
+
+
 def encode(message: object) -> bytes:
     return json.dumps(message, separators=(",", ":")).encode()
 
 
 def decode(kind: type[_M], text: bytes) -> _M:
-    """Raises ValueError unless `text` is an encoded `kind`."""
-    message: _M = _convert(kind, json.loads(text))
+    """Raises BadMessage unless `text` is an encoded `kind`."""
+    try:
+        message: _M = _convert(kind, json.loads(text))
+    except (ValueError, RecursionError) as error:
+        raise BadMessage(str(error)) from None
     return message
 
 

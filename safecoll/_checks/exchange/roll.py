@@ -54,6 +54,13 @@ class Roll:
         for key in self._keys:
             self._client.set(key, messages.encode(self._own))
 
+    def last_as(self, rank: int) -> Process | None:
+        """The latest process to sign in with this rank, perhaps long ago."""
+        value = self._get(f"{self._prefix}rank/{rank}")
+        if not value:
+            return None
+        return messages.decode(Process, value)
+
     def rival(self) -> Process | None:
         """One that has signed in since, with this rank or with another world size."""
         for value in filter(None, map(self._get, self._keys)):

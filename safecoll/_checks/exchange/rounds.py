@@ -15,9 +15,12 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from safecoll._checks.exchange import messages
-from safecoll._checks.record import snapshot
+from safecoll._checks.record import folder, snapshot
 from safecoll._faults.report import RankInfo, id_from
 from safecoll._torch import stores
+
+# Every key of the checks starts with this.
+ROOT = f"safecoll/{folder.FORMAT}/"
 
 
 class Seat(NamedTuple):
@@ -33,7 +36,7 @@ class Seat(NamedTuple):
 
     @property
     def prefix(self) -> str:
-        return f"safecoll/{self.job}/"
+        return f"{ROOT}{self.job}/"
 
     def report_id(self, subject: object) -> str:
         """One that all ranks come to without talking. Its time is when the store was first used."""
@@ -68,7 +71,7 @@ def later_seat(seat: Seat, rank: int, add: Callable[[str, int], int | None]) -> 
 
     A rank whose predecessor died before taking a seat finds that seat free, in a stale round.
     """
-    base = f"safecoll/{seat.store_id}"
+    base = ROOT + seat.store_id
     number = add(f"{base}/round", 0)
     if number is None or number <= seat.round:
         return None
@@ -83,11 +86,11 @@ def later_seat(seat: Seat, rank: int, add: Callable[[str, int], int | None]) -> 
 def id_of(store: Any) -> str:
     offered = f"{int(time.time()):08x}{secrets.token_hex(4)}"
     try:
-        found = store.compare_set("safecoll/id", "", offered)
+        found = store.compare_set(f"{ROOT}id", "", offered)
     except RuntimeError:  # Not every store has that method.
-        if store.add("safecoll/offers", 1) == 1:
-            store.set("safecoll/id", offered)
-        found = store.get("safecoll/id")
+        if store.add(f"{ROOT}offers", 1) == 1:
+            store.set(f"{ROOT}id", offered)
+        found = store.get(f"{ROOT}id")
     if not found.isalnum():
         raise ValueError(f"{found!r} is not a job id")
     return str(found.decode())

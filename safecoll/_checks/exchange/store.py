@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+import math
 import threading
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 from safecoll._checks import times
@@ -15,36 +19,65 @@ _ABSENT = b"?"
 
 
 def within(seconds: float, function: Callable[..., Any], *args: Any) -> Any:
-    """Call it on another thread. Raises OSError if it fails or takes too long."""
+    """Call it on another thread. Raises OSError if it fails, and TimeoutError if it is too slow."""
     results: list[Any] = []
-    failures = [f"no answer in {seconds:g} s"]
+    failures: list[OSError] = [TimeoutError(f"no answer in {seconds:g} s")]
 
     def call() -> None:
         try:
             results.append(function(*args))
         except Exception as error:  # A store written in Python can raise anything.
-            failures.append(str(error) or repr(error))
+            failures.append(OSError(str(error) or repr(error)))
 
     thread = threading.Thread(target=call, name="safecoll-request", daemon=True)
-    thread.start()
-    thread.join(seconds)
+    if _has_started(thread):
+        thread.join(seconds)
+    else:
+        call()
     if not results:
-        raise OSError(failures[-1])
+        raise failures.pop()
     return results[0]
+
+
+def _has_started(thread: threading.Thread) -> bool:
+    """Start it. Python 3.12 refuses that once it is exiting."""
+    try:
+        thread.start()
+    except RuntimeError as error:
+        if is_interruption(error):
+            raise
+        return False
+    return True
+
+
+@dataclass
+class Limit:
+    """When a thread's requests have to end, and how many it has made under this limit."""
+
+    deadline: float = math.inf
+    requests: int = 0
+
+
+class _Thread(threading.local):
+    """Each thread's own."""
+
+    limit: Limit | None = None
 
 
 class JobStore:
     """It connects on first use. After a failure, requests give None until it answers again."""
 
     def __init__(
-        self, connect: Callable[[], Any], prefix: str, is_served_by_rank_0: bool = False
+        self, connect: Callable[[float], Any], prefix: str, is_served_by_rank_0: bool = False
     ) -> None:
+        """`connect` is given the seconds that it may take."""
         self.prefix = prefix
         self.is_served_by_rank_0 = is_served_by_rank_0
         self.failure: str | None = None
-        self._connect: Callable[[], Any] | None = connect
+        self._connect: Callable[[float], Any] | None = connect
         self._client: Any = None
         self._lock = threading.Lock()
+        self._thread = _Thread()
         self._connecting: threading.Thread | None = None
         self._closed = threading.Event()
 
@@ -58,6 +91,16 @@ class JobStore:
         thread = self._connecting
         if thread and thread is not threading.current_thread():
             thread.join(0.1)
+
+    @contextlib.contextmanager
+    def until(self, deadline: float) -> Iterator[Limit]:
+        """In the block, this thread's requests give None if they would end after `deadline`."""
+        limit = Limit(deadline)
+        try:
+            self._thread.limit = limit
+            yield limit
+        finally:
+            self._thread.limit = None
 
     def get(self, key: str) -> bytes | None:
         found = self.compare_set(key, _ABSENT, _ABSENT)
@@ -83,50 +126,60 @@ class JobStore:
         return found
 
     def request(self, method: str, *args: Any) -> Any:
-        if self._closed.is_set() or not self._lock.acquire(timeout=times.REQUEST):
+        limit = self._thread.limit or Limit()
+        if _seconds_left(limit) <= 0 or self.failure or self._closed.is_set():
+            return None
+        if not self._lock.acquire(timeout=max(_seconds_left(limit), 0)):
             return None
         try:
-            if not (self._client or self.failure):
-                self.failure = "it does not answer"
-                self._reconnect().wait(times.REQUEST)
-            client = self._client
-            if client is None:
+            if self.failure or _seconds_left(limit) <= 0:
                 return None
-            if isinstance(client, TcpClient):
-                return getattr(client, method)(*args)
-            return within(times.REQUEST, getattr(client, method), *args)
+            limit.requests += 1
+            return self._send(limit, method, args)
         except BaseException as error:
-            self._client = None  # Half an answer may be left on it.
+            self._client = None
             if is_interruption(error):
                 raise
-            self.failure = str(error)
-            self._reconnect()
+            is_cut_short = isinstance(error, TimeoutError) and _seconds_left(limit) < 0.01
+            if not is_cut_short:
+                self.failure = str(error) or repr(error)
+                self._reconnect()
             return None
         finally:
             self._lock.release()
 
-    def _reconnect(self) -> threading.Event:
-        """Returns an event that is set after the first attempt."""
-        has_tried = threading.Event()
-        thread = threading.Thread(
-            None, self._keep_trying, "safecoll-store", [has_tried], daemon=True
-        )
-        thread.start()
-        self._connecting = thread
-        return has_tried
+    def _send(self, limit: Limit, method: str, args: tuple[Any, ...]) -> Any:
+        client = self._client
+        connect = self._connect
+        if connect is None:
+            return None
+        if client is None:
+            client = self._client = connect(max(_seconds_left(limit), 0.001))
+        seconds = max(_seconds_left(limit), 0.001)
+        if isinstance(client, TcpClient):
+            return getattr(client, method)(*args, seconds=seconds)
+        return within(seconds, getattr(client, method), *args)
 
-    def _keep_trying(self, has_tried: threading.Event) -> None:
+    def _reconnect(self) -> None:
+        thread = threading.Thread(target=self._keep_trying, name="safecoll-store", daemon=True)
+        if _has_started(thread):
+            self._connecting = thread
+
+    def _keep_trying(self) -> None:
         pause = times.FIRST_RETRY
         while connect := self._connect:
             try:
-                client = connect()
+                client = connect(times.REQUEST)
                 client.compare_set(self.prefix + "probe", _ABSENT, _ABSENT)
                 self._client = None if self._closed.is_set() else client
                 self.failure = None
                 return
             except Exception as error:
                 self.failure = str(error) or repr(error)
-            finally:
-                has_tried.set()
             self._closed.wait(pause)
             pause = min(2 * pause, times.LONGEST_RETRY)
+
+
+def _seconds_left(limit: Limit) -> float:
+    """The longest that the next step of a request may take."""
+    return min(limit.deadline - time.monotonic(), times.REQUEST)

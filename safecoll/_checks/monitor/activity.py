@@ -19,12 +19,16 @@ class Activity:
         # Of its recent time, if that is being sampled.
         self.waiting_share: float | None = None
 
-    def observe(self, now: float, is_waiting: bool, calls: int) -> None:
-        state = "waiting" if is_waiting else "running"
+    def note_calls(self, now: float, calls: int) -> None:
         if calls != self.calls:
             self.busy_steps += 1
             self.called_at = now
-        if calls != self.calls or state != self.state:
+            self.since = time.time()
+        self.calls = calls
+
+    def note_state(self, is_waiting: bool, is_a_first_look: bool) -> None:
+        """A wait that the first look at the stacks finds has not just begun."""
+        state = "waiting" if is_waiting else "running"
+        if state != self.state and not is_a_first_look:
             self.since = time.time()
         self.state = state
-        self.calls = calls

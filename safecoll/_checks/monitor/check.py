@@ -102,6 +102,12 @@ class Check(ABC):
     def start_afresh(self) -> None:
         """The current inquiry, if any, has been dropped for a restart."""
 
+    def release_callers(self) -> None:
+        """This check has met a bug, so it must not keep any call waiting for its verdict."""
+
+    def before_leaving(self) -> None:
+        """Called on the thread that ends the checks, before the last comparison."""
+
     def close(self) -> None:
         """On whichever thread ends the checks."""
 

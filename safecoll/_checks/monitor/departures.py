@@ -90,7 +90,8 @@ class Departures:
             return Silence(departure.state(), departure.info, departure.counts, departure)
         file = channel.board.peers.get(rank)
         if file:
-            where = snapshot.note_of(file).where
+            seen = snapshot.of(file)
+            where = seen.note.where or (seen.latest and seen.latest.site)
             reason = "does not answer (stopped, or holds the GIL)"
             reason += f", and was last seen at {where}" if where else ""
             return Silence(reason, *self._on_the_board(file), is_on_this_host=True)

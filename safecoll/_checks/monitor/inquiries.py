@@ -6,6 +6,7 @@ appends a *statement*, and the opener turns those into one *verdict* that all of
 
 from __future__ import annotations
 
+import collections
 import time
 
 from safecoll._checks import times
@@ -16,7 +17,8 @@ from safecoll._checks.monitor.monitor import Monitor
 from safecoll._checks.monitor.states import InquiryState, moved
 from safecoll._faults.ranges import from_ranges, includes
 
-_MAX_GAP = 8
+# The key of the number of inquiries that have been opened.
+_COUNT = "inquiries"
 _MAX_LOOKUPS = 16
 
 
@@ -34,23 +36,38 @@ class Inquiries:
         self._joined_at = 0.0
         self._next_look = 0.0
         self._said: Statement | None = None
+        self._has_written = False
+        # The key of each finished inquiry that this rank is to erase, and when.
+        self._finished: collections.deque[tuple[str, float]] = collections.deque()
+
+    @property
+    def _seconds_kept(self) -> float:
+        """For how long a finished inquiry stays, so that every rank can read it."""
+        return 3 * self._monitor.pace.news_seconds + times.READING_A_VERDICT
 
     def join_next(self, now: float, own: Inquiry | None, from_store: bool) -> None:
         """Find the next inquiry that concerns this rank. If there is none, open `own`."""
+        if self.state is not InquiryState.NONE:
+            return
+        opened = self._channel.count(_COUNT, from_store=from_store or own is not None)
         while self.state is InquiryState.NONE:
             key = f"inquiry/{self._number}"
+            is_known = self._number < opened
             self._number += 1  # First, so that one which cannot be read is passed over.
-            if own:
+            if own and not is_known:
                 found: Inquiry | None = self._channel.claim(key, own)
+                self._channel.raise_count(_COUNT, self._number)
             else:
-                found = self._channel.get(Inquiry, key, from_store=from_store)
+                found = self._channel.get(Inquiry, key, from_store=is_known)
+            if found is None and is_known:  # It has been erased, or was lost with its folder.
+                continue
             if found is None:
                 self._number -= 1
                 return
             for departure in found.gone:
                 self._monitor.departures.note(departure)
+            self._has_written = own is not None and not is_known
             if found.opener == self._rank:
-                self._close_gaps()
                 own = None
             if includes(found.members, self._rank):
                 self.state = moved(self.state, InquiryState.JOINED)
@@ -69,6 +86,7 @@ class Inquiries:
             self._said = said
             if self.current.is_asked(self._rank):
                 self._channel.append(self._key_of("statements"), said)
+                self._has_written = True
 
     def verdict(self, now: float, check: Check) -> Verdict | None:
         """None while the inquiry goes on."""
@@ -83,6 +101,8 @@ class Inquiries:
         if verdict:
             return verdict
         waited = now - self._joined_at
+        if waited > self._seconds_kept and not self._channel.get(Inquiry, self._key):
+            return Verdict(self._rank, again_in=news)  # It ended while this rank was suspended.
         patience = news + times.ANSWERING
         own_turn = patience + times.TAKEOVER + self._rank / self._channel.size * news
         if is_opener or waited > own_turn:
@@ -91,16 +111,32 @@ class Inquiries:
 
     def put_off(self) -> Verdict:
         """Make way for a more urgent inquiry, unless this one has its verdict already."""
-        own = Verdict(self._rank, again_in=self._monitor.pace.news_seconds)
-        return self._channel.claim(self._key_of("verdict"), own)
+        return self._claim(Verdict(self._rank, again_in=self._monitor.pace.news_seconds))
 
-    def end(self) -> None:
+    def end(self, now: float, verdict: Verdict) -> None:
+        """A fault's verdict stays, for a rank that is suspended now and must yet get the error."""
+        if self._has_written and not (verdict.report and verdict.report.is_fatal):
+            self._finished.append((self._key, now + self._seconds_kept))
         self.state = moved(self.state, InquiryState.NONE)
         self.current = None
         self._said = None
 
+    def erase_finished(self, now: float) -> None:
+        while self._finished and self._finished[0][1] <= now:
+            key, _ = self._finished.popleft()
+            for each in (key, f"{key}/statements", f"{key}/verdict"):
+                self._channel.delete(each)
+
+    @property
+    def _key(self) -> str:
+        return f"inquiry/{self._number - 1}"
+
     def _key_of(self, part: str) -> str:
-        return f"inquiry/{self._number - 1}/{part}"
+        return f"{self._key}/{part}"
+
+    def _claim(self, own: Verdict) -> Verdict:
+        self._has_written = True
+        return self._channel.claim(self._key_of("verdict"), own)
 
     def _judge_if_ripe(
         self, check: Check, inquiry: Inquiry, waited: float, is_overdue: bool
@@ -128,14 +164,4 @@ class Inquiries:
             if self._channel.store.has_ended_with_rank_0 and report.kind == "lost_rank":
                 report = report._replace(id=self._channel.report_id(report.suspects))
             own = own._replace(report=report)
-        verdict = self._channel.claim(self._key_of("verdict"), own)
-        if verdict.author == self._rank:
-            self._channel.delete(self._key_of("statements"))
-        return verdict
-
-    def _close_gaps(self) -> None:
-        """A deleted folder or a failed store may have lost an inquiry that a peer still awaits."""
-        for number in range(max(self._number - 1 - _MAX_GAP, 0), self._number - 1):
-            self._channel.claim(f"inquiry/{number}", Inquiry(-1, []))
-        if self._channel.spans_hosts:
-            self._channel.store.put("inquiries", b"%d" % self._number)
+        return self._claim(own)

@@ -48,6 +48,16 @@ class LossCheck(Check):
         for wait in monitor.real_waits(lasting).values():
             for need in wait.needs[:1]:
                 monitor.departures.ask_about(_around(from_ranges(need.ranks), monitor.rank))
+        if tick.now - monitor.activity.called_at >= monitor.pace.window_seconds:
+            monitor.departures.ask_about(self._peers_of_the_last_transfer())
+
+    def _peers_of_the_last_transfer(self) -> list[int]:
+        """This rank may be waiting for one of them, which only a look at its stack would show."""
+        call_log = self.monitor.registry.latest
+        if not (call_log and call_log.transfers):
+            return []
+        peers = [each.peer for each in call_log.transfers.last(2) if each.after == call_log.count]
+        return [call_log.members[peer] for peer in set(peers) if peer is not None]
 
     @override
     def hear(self, request: Request) -> None:
@@ -71,6 +81,10 @@ class LossCheck(Check):
             self.monitor.verdicts.stop(request.loss, [request.call_log])
         elif request.loss and settings.only_warns:
             delivery.announce(request.loss.report)
+
+    @override
+    def release_callers(self) -> None:
+        self._broken.clear()
 
     @override
     def is_busy(self) -> bool:

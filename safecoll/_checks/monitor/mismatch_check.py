@@ -8,7 +8,7 @@ from safecoll._checks import times
 from safecoll._checks.compare.comparison import Comparison, dispute_of
 from safecoll._checks.detectors import mismatch
 from safecoll._checks.detectors.evidence import Dispute, Evidence, Silence, Statement
-from safecoll._checks.exchange.messages import Inquiry, Verdict
+from safecoll._checks.exchange.messages import BadMessage, Inquiry, Verdict
 from safecoll._checks.monitor.check import Answers, Check, Tick
 from safecoll._checks.monitor.inbox import Request
 from safecoll._checks.monitor.monitor import Monitor
@@ -122,6 +122,12 @@ class MismatchCheck(Check):
             self._update_flag(before)
 
     @override
+    def release_callers(self) -> None:
+        self.start_afresh()
+        for call_log in list(self._conflicts):
+            self._drop(call_log)
+
+    @override
     def suspect(self, now: float) -> Inquiry | None:
         for call_log, conflict in list(self._conflicts.items()):
             dispute = dispute_of(call_log, conflict)
@@ -214,5 +220,5 @@ class MismatchCheck(Check):
 
 def _dispute_in(inquiry: Inquiry) -> Dispute:
     if inquiry.dispute is None:
-        raise ValueError("the inquiry has no dispute")
+        raise BadMessage("the inquiry has no dispute")
     return inquiry.dispute

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import threading
-from types import CodeType, FrameType
 from typing import Literal, NamedTuple
 
 from safecoll._checks.compare.registry import Registry
@@ -12,8 +11,9 @@ from safecoll._checks.record.board import OF_TRANSFERS, Board
 from safecoll._checks.record.call_log import CallLog
 from safecoll._checks.record.events import Issued
 from safecoll._checks.record.gpu_waits import GpuState
-from safecoll._faults import site, threads
+from safecoll._faults import site, stacks, threads
 from safecoll._faults.site import Site
+from safecoll._faults.stacks import Stack
 from safecoll._torch import frames
 
 # A wait is `meant` if the ranks have different parts by design, or if it is not known to be one.
@@ -46,10 +46,10 @@ class Onlooker:
     def look(self) -> Occupation | None:
         """None before the rank's first call."""
         call_log = self._registry.latest
-        thread, top = _training_thread()
-        if not (call_log and top):
+        thread, stack = _training_thread()
+        if not (call_log and stack):
             return None
-        host = self._host(thread, top)
+        host = self._host(thread, stack)
         if host == "turn":
             return Occupation("meant")
         if host == "compiling":
@@ -62,16 +62,16 @@ class Onlooker:
             return Occupation(self._kind_of_wait(latest), latest, is_held=True)
         found = Occupation("working", latest, is_held=host in ("call", "device"))
         if not found.is_held:
-            found = found._replace(site=site.capture(top), is_loading=host == "loading")
+            found = found._replace(site=site.of_stack(stack), is_loading=host == "loading")
         gpu_waits = self._registry.gpu_waits
         if gpu_waits is None:
             return found
         return self._with_the_gpu(found, gpu_waits.state(is_host_in_a_call=host == "call"))
 
-    def _host(self, thread: int, top: FrameType) -> _Host:
+    def _host(self, thread: int, stack: Stack) -> _Host:
         registry = self._registry
-        kind, _ = blocking.kind_of(thread, top)
-        codes = _codes_from(top)
+        kind, _ = blocking.kind_of(thread, stack)
+        codes = [code for code, _ in stack]
         if any(map(frames.is_compiling, codes)):
             return "compiling"
         if kind == "turn":
@@ -82,7 +82,7 @@ class Onlooker:
             codes[0]
         )
         is_in_a_call = kind in ("call", "wait") or registry.is_holding_a_call
-        if is_in_a_call or is_ending or blocking.is_in_wait_tensor(top):
+        if is_in_a_call or is_ending or blocking.is_in_wait_tensor(stack):
             return "call"
         if any(map(frames.is_waiting_for_a_worker, codes)):
             return "loading"
@@ -114,19 +114,10 @@ def _is_a_consumers(call: Issued, call_log: CallLog) -> bool:
     return found.call in ("broadcast", "scatter")
 
 
-def _codes_from(frame: FrameType | None) -> list[CodeType]:
-    """`traceback.walk_stack` would also work out each frame's line, which is slow."""
-    codes = []
-    while frame is not None:
-        codes.append(frame.f_code)
-        frame = frame.f_back
-    return codes
-
-
-def _training_thread() -> tuple[int, FrameType | None]:
+def _training_thread() -> tuple[int, Stack]:
     """The main one, unless only another makes calls."""
-    tops = site.current_frames()
+    by_thread = stacks.of_other_threads()
     thread = threading.main_thread().ident or 0
     if thread not in threads.callers:
-        thread = min(threads.callers.copy() & tops.keys(), default=thread)
-    return thread, tops.get(thread)
+        thread = min(threads.callers.copy() & by_thread.keys(), default=thread)
+    return thread, by_thread.get(thread, ())

@@ -18,7 +18,6 @@ from safecoll._checks.record.replicas import Sampler, Series
 from safecoll._core.settings import settings
 from safecoll._faults.errors import DivergenceError
 from safecoll._faults.report import MAX_DESCRIBED_RANKS, Report
-from safecoll._torch import replicas
 from safecoll._torch.compiler import is_compiling, run_eagerly, run_uncompiled_after_graph_break
 
 
@@ -51,6 +50,8 @@ class _Ring:
         self.agreed = dict.fromkeys(neighbours, 0)
         self.disputed: int | None = None
         self.last_agreed = 0
+        # A warning covers the steps up to this one. Only replicas that agree later get another.
+        self.warned_of = -1
 
     def totals(self) -> list[Total]:
         samples = [(each, each.checksums.values()) for each in self.series.samples.copy()]
@@ -67,7 +68,8 @@ class _Ring:
             if ours.checksum == theirs.checksum:
                 self.agreed[rank] = ours.step
                 self.excused = excused
-            elif excused == self.excused:  # No step since they agreed was a local one.
+            elif excused == self.excused and self.agreed[rank] > self.warned_of:
+                # No step since they agreed was a local one.
                 self.disputed = ours.step
                 self.last_agreed = self.agreed[rank]
                 return
@@ -82,38 +84,40 @@ class ReplicaCheck(QuestionCheck[Checksums]):
         super().__init__(monitor)
         self._channel = monitor.channel
         self._alarm = monitor.registry.outside_groups
-        self._sampler = Sampler(monitor.channel.warnings)
-        monitor.registry.series = self._sampler.series
+        self.sampler = Sampler(monitor.channel.warnings)
         self._rings: dict[str, _Ring] = {}
-        self._has_reported = False
+        self._is_fatal = False
         self._pid = os.getpid()
         self._hook = register_optimizer_step_post_hook(self._after_step)
-        self._stop_following = replicas.follow_inputs(self._sampler.before_forward)
 
     @run_uncompiled_after_graph_break
     def _after_step(self, optimizer: Any, *_: object) -> None:
         if is_compiling():
-            if settings.replicas_every not in ("auto", 0):  # Only a setting may break the graph.
+            if settings.replica_steps not in ("auto", 0):  # Only a number may break the graph.
                 run_eagerly(self._after_step, optimizer)
-        elif settings.replicas_every and os.getpid() == self._pid:  # A forked child is no rank.
+        elif settings.replica_steps and os.getpid() == self._pid:  # A forked child is no rank.
             if isinstance(self._alarm.error, DivergenceError):
                 self._alarm.raise_error()
-            self._sampler.after_step(optimizer)
+            self.sampler.after_step(optimizer)
+
+    @override
+    def before_leaving(self) -> None:
+        self.sampler.take_last_samples()
 
     @override
     def close(self) -> None:
         self._hook.remove()
-        self._stop_following()
+        self.sampler.close()
 
     @property
     def _is_over(self) -> bool:
-        return self._has_reported or self._alarm.error is not None
+        return self._is_fatal or self._alarm.error is not None
 
     @override
     def question(self, now: float) -> Question | None:
         rank = self.monitor.rank
         is_free = self.monitor.is_leaving or not self._channel.spans_hosts
-        for key, series in list(self._sampler.series.items()):
+        for key, series in list(self.sampler.series.items()):
             if key not in self._rings:
                 self._rings[key] = _Ring(series, rank)
             members = series.members
@@ -153,7 +157,7 @@ class ReplicaCheck(QuestionCheck[Checksums]):
     def can_answer(self, question: Question) -> bool:
         ring = self._rings.get(question.key)
         if not ring:
-            return question.key not in self._sampler.series
+            return question.key not in self.sampler.series
         sample = ring.series.sample_at(question.number)
         if sample:
             return bool(sample.checksums.values())
@@ -180,7 +184,7 @@ class ReplicaCheck(QuestionCheck[Checksums]):
     def detect(
         self, question: Question, answers: dict[int, Checksums], evidence: Evidence
     ) -> Report | None:
-        series = self._sampler.series.get(question.key)
+        series = self.sampler.series.get(question.key)
         if not (series and answers):
             return None
         # A rank that agreed with both of its neighbours may have ended since.
@@ -190,15 +194,20 @@ class ReplicaCheck(QuestionCheck[Checksums]):
             for total in published.steps:
                 if total.step == question.number:
                     answers[rank] = Checksums(total.checksum)
-        is_fatal = settings.replicas_every != "auto"
+        is_fatal = settings.replica_steps != "auto"
         return divergence.detect(series.title, series.names, question.number, answers, is_fatal)
 
     @override
     def conclude(self, now: float, inquiry: Inquiry, verdict: Verdict) -> None:
+        assert inquiry.question
+        report = verdict.report
         for key, ring in self._rings.items():
-            if verdict.report or inquiry.question == (key, ring.disputed):
+            if report:
+                is_its_own = key == inquiry.question.key
+                ring.warned_of = inquiry.question.number if is_its_own else ring.series.steps
+            if report or inquiry.question == (key, ring.disputed):
                 ring.disputed = None
-        self._has_reported |= verdict.report is not None
+        self._is_fatal |= bool(report and report.is_fatal)
         super().conclude(now, inquiry, verdict)
 
 

@@ -35,7 +35,8 @@ def shut_down(watchdog: Watchdog, leaving: Leaving) -> None:
 
 def _finish_comparing(watchdog: Watchdog, deadline: float) -> None:
     patience = time.monotonic() + times.LAST_COMPARISON
-    watchdog.step(time.monotonic(), is_hurried=True)
+    with watchdog.monitor.channel.store.until(patience):  # A slow store must not hold up the end.
+        watchdog.step(time.monotonic(), is_hurried=True)
     while time.monotonic() < deadline:
         is_up_to_date = all(check.is_up_to_date() for check in watchdog.checks.values())
         if not watchdog.is_busy and (is_up_to_date or time.monotonic() >= patience):

@@ -20,14 +20,17 @@ from safecoll._checks.detectors.evidence import (
 from safecoll._checks.detectors.parting import Frame
 from safecoll._checks.detectors.wording import as_users_see_it, shown
 from safecoll._checks.exchange.channel import Channel
+from safecoll._checks.monitor import unused
 from safecoll._checks.monitor.inbox import Refusal
 from safecoll._checks.monitor.waits import Waits, counter_of, progress_of, text_of
-from safecoll._checks.record import blocking, blocks, fingerprint, loaders, snapshot, wrappers
+from safecoll._checks.record import blocking, blocks, fingerprint, snapshot
 from safecoll._checks.record.call_log import CallLog
 from safecoll._checks.record.events import Issued, Route, indexed
-from safecoll._faults import site, threads
-from safecoll._faults.report import MAX_DESCRIBED_RANKS, RankInfo
+from safecoll._faults import site, stacks, threads
+from safecoll._faults.report import EVERY_GROUP, MAX_DESCRIBED_RANKS, RankInfo
 from safecoll._faults.site import Where
+from safecoll._faults.stacks import Stack
+from safecoll._torch import frames
 
 _MAX_COUNTERS = 256
 _LAST_CALLS = 8
@@ -40,7 +43,6 @@ class StatusBuilder:
     """The watchdog's thread uses it. `info` only reads, so any thread may call that."""
 
     def __init__(self, channel: Channel, waits: Waits, registry: Registry) -> None:
-        self._board = channel.board
         self._rank = channel.board.rank
         self._waits = waits
         self._registry = registry
@@ -63,7 +65,7 @@ class StatusBuilder:
         counts = self._counts(self._registry.call_logs)
         said = self._statement(counts, self._registry.latest, is_wanted=not is_waiting)
         if not is_waiting:
-            said = said._replace(unused=wrappers.unused_parameters())
+            said = said._replace(unused=unused.parameters(self._registry.call_logs))
         return said._replace(waits=tuple(waits), has_other_threads=has_other_threads)
 
     def of_answer(self, answer: str | None) -> Statement:
@@ -91,7 +93,7 @@ class StatusBuilder:
             said = said._replace(history=_history(call_log, dispute.number))
         if said.where.line != event.origin.text.line:  # It has gone on since.
             said = said._replace(frames=())
-        said = said._replace(unused=wrappers.unused_parameters())
+        said = said._replace(unused=unused.parameters(self._registry.call_logs))
         name = fingerprint.spelled_out(event.fingerprint).name
         return said._replace(where=event.origin.text, call=event.fingerprint, whole_name=name)
 
@@ -116,33 +118,42 @@ class StatusBuilder:
     def departure(self, departure: Departure) -> Departure:
         """With the rest filled in."""
         return departure._replace(
-            info=self.info(self._registry.latest, _LAST_CALLS // 2)._replace(stack=()),
+            info=self._info(self._registry.latest, _LAST_CALLS // 2, ()),
             counts=self._counts(self._registry.call_logs),
             refusal=self._refusal(),
-            unused=wrappers.unused_parameters() if departure.exception else (),
+            unused=unused.parameters(self._registry.call_logs) if departure.exception else (),
         )
 
-    def info(self, last: CallLog | None, calls: int = _LAST_CALLS) -> RankInfo:
+    def info(self, last: CallLog | None) -> RankInfo:
+        return self._info(last, _LAST_CALLS, self._stack())
+
+    def _stack(self) -> Stack:
+        """That of the thread which waits, or else of the main thread."""
+        waiting = self._waits.thread()
+        return stacks.of_thread(waiting.ident if waiting else None)
+
+    def _info(self, last: CallLog | None, calls: int, stack: Stack) -> RankInfo:
         """Calls are in order within a group, and those of the group `last` come last."""
         told = []
         for call_log in sorted(self._registry.call_logs, key=lambda each: each is last):
             told += _last_calls(call_log, calls if call_log is last else 1)
-        waiting = self._waits.thread()
-        stack = blocking.stack_of(waiting.ident if waiting else None)
-        return RankInfo(snapshot.host(), os.getpid(), tuple(told[-2 * calls :]), stack)
+        lines = blocking.lines_of(stack)
+        return RankInfo(snapshot.host(), os.getpid(), tuple(told[-2 * calls :]), lines)
 
     def _statement(self, counts: Counts, last: CallLog | None, is_wanted: bool) -> Statement:
-        error = threads.first_of(blocking.handled_by(None))
+        error = threads.first_of(stacks.exception_of_the_main_thread())
         exception = None
         if error and not threads.is_due_to_a_peer(error):
             exception = blocking.describe(error)
         info = RankInfo(snapshot.host(), os.getpid())
         said = Statement(self._rank, self.where(), info, counts, self._refusal(), exception)
-        waiting = self._waits.thread()
-        thread = waiting.ident if waiting else None
+        stack = self._stack()
         if is_wanted or exception or self.says_all:
-            said = said._replace(info=self.info(last), frames=_frames_of(thread))
-        return said._replace(worker=loaders.line_of_a_worker(self._board, thread))
+            said = said._replace(
+                info=self._info(last, _LAST_CALLS, stack), frames=_frames_in(stack)
+            )
+        is_loading = any(frames.is_waiting_for_a_worker(code) for code, _ in stack)
+        return said._replace(is_loading=is_loading)
 
     def _refusal(self) -> str | None:
         """The error of this rank's latest call, if it was refused."""
@@ -155,6 +166,8 @@ class StatusBuilder:
         if is_all:  # Open wildcards have yet to be counted. They leave no doubt about a pair.
             unsure = [f"{e.key}/" for e in call_logs if e.transfers and e.transfers.wildcards]
             counts = counts._replace(doubtful=(*counts.doubtful, *unsure))
+        if self._registry.has_an_unobserved_group:
+            counts = counts._replace(doubtful=(*counts.doubtful, EVERY_GROUP))
         counts.made.update(dict.fromkeys(blocking.latest_turn, 1))
         for call in (call for position in self._waits.positions for call in position.unreached):
             counter = counter_of(call.key, call.route) if call.route else call.key
@@ -162,9 +175,8 @@ class StatusBuilder:
         return counts
 
 
-def _frames_of(thread: int | None) -> tuple[Frame, ...]:
-    top = next(iter(threads.frames_of(thread)), None)
-    return tuple(Frame(str(each), each.is_in_a_package) for each in reversed(site.path_from(top)))
+def _frames_in(stack: Stack) -> tuple[Frame, ...]:
+    return tuple(Frame(str(each), each.is_in_a_package) for each in reversed(site.path_in(stack)))
 
 
 def _joined(before: Counts, call_logs: Sequence[CallLog]) -> Counts:

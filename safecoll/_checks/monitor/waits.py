@@ -12,7 +12,7 @@ from safecoll._checks.compare.registry import Registry
 from safecoll._checks.detectors.evidence import TURN, Need, Wait
 from safecoll._checks.detectors.wording import as_users_see_it
 from safecoll._checks.record import blocking, fingerprint
-from safecoll._checks.record.blocking import Blocked
+from safecoll._checks.record.blocking import Blocked, HandleWait
 from safecoll._checks.record.call_log import CallLog
 from safecoll._checks.record.events import Issued, Route
 from safecoll._checks.record.progress import Position
@@ -31,6 +31,8 @@ class _Seen(NamedTuple):
     calls: Sequence[Issued]
     is_certain: bool = False
     thread: int | None = None
+    # When it began, if that can be told without having seen it begin.
+    since: float | None = None
 
 
 class WaitingThread(NamedTuple):
@@ -97,28 +99,65 @@ def broken_call(call_log: CallLog, peers: Ranges) -> Need:
 
 
 class Waits:
-    """The watchdog's thread looks at them at every step."""
+    """The watchdog's thread looks at them at every step, but at stacks only when it has cause."""
 
     def __init__(self) -> None:
         self.positions: list[Position] = []
+        self.has_read_stacks = False
         self._call_logs: dict[str, CallLog] = {}
         self._looked_at = math.inf
         self._seen: dict[object, tuple[_Seen, float]] = {}
+        # By key: how many calls the group has made, and since when.
+        self._counts: dict[str, tuple[int, float]] = {}
+        self._started_at: float | None = None
+        self._resumed_at = -math.inf
 
-    def observe(self, now: float, registry: Registry) -> None:
+    def note_calls(self, now: float, registry: Registry) -> None:
+        """The first part of every step."""
         self._call_logs = {call_log.key: call_log for call_log in registry.call_logs}
+        missed = max(now - self._looked_at - times.LONGEST_GAP, 0)  # The process was suspended.
+        self._looked_at = now
+        if self._started_at is None:
+            self._started_at = now
+        if missed:
+            self._resumed_at = now - times.LONGEST_GAP
+            self._seen = {key: (seen, since + missed) for key, (seen, since) in self._seen.items()}
+        before = self._counts
+        self._counts = {}
+        for key, call_log in self._call_logs.items():
+            count = progress_of([call_log])
+            known, since = before.get(key, (None, now))
+            self._counts[key] = count, since + missed if count == known else now
+
+    def seconds_without_progress(self, now: float) -> float:
+        """Since the rank's last call, or since a thread entered a call or a wait that it is in."""
+        moved = {key: since for key, (_, since) in self._counts.items()}
+        starts = [max(moved.values(), default=self._started_at or now)]
+        starts += [since for key, since in moved.items() if self._call_logs[key].is_attended]
+        starts += [each.since for each in blocking.handle_waits().values()]
+        return now - min(starts)
+
+    def observe(self, now: float, registry: Registry, *, reads_stacks: bool) -> None:
         if registry.progress:
             self.positions = registry.progress.positions()
         else:
             self.positions = []
-        missed = max(now - self._looked_at - times.LONGEST_GAP, 0)
-        self._looked_at = now
-        starts = {identity: since + missed for identity, (_, since) in self._seen.items()}
+        before = self._seen
         self._seen = {
-            key: (seen, starts.get(key, now)) for key, seen in self._look(registry.latest)
+            key: (seen, before[key][1] if key in before else self._start_of(seen, now))
+            for key, seen in self._look(registry.latest, reads_stacks)
         }
+        self.has_read_stacks = reads_stacks
+
+    def _start_of(self, seen: _Seen, now: float) -> float:
+        if seen.since is None or self.has_read_stacks:
+            return now
+        return min(seen.since, now)
 
     def is_in_a_call(self) -> bool:
+        if not self.has_read_stacks:
+            is_attended = any(each.is_attended for each in self._call_logs.values())
+            return is_attended or bool(blocking.turns or blocking.handle_waits())
         return any(
             isinstance(seen.subject, Blocked) and (seen.is_certain or seen.subject.kind != "torch")
             for seen, _ in self._seen.values()
@@ -146,11 +185,24 @@ class Waits:
         waiting = [seen.thread for seen, since in self._seen.values() if now - since >= seconds]
         return blocking.has_others_than(set(filter(None, waiting)))
 
-    def _look(self, last: CallLog | None) -> Iterator[tuple[object, _Seen]]:
+    def _since(
+        self, blocked: Blocked, calls: list[Issued], handle: HandleWait | None
+    ) -> float | None:
+        """A blocking call has waited since it was made, and so has a backward pass for its last."""
+        if handle:
+            return max(handle.since, self._resumed_at)
+        if len(calls) == 1 and blocked.kind in ("call", "torch") and calls[0].key in self._counts:
+            return self._counts[calls[0].key][1]
+        return None
+
+    def _look(self, last: CallLog | None, reads_stacks: bool) -> Iterator[tuple[object, _Seen]]:
         call_logs = [each for each in self._call_logs.values() if len(each.members) > 1]
         marks = tuple(position.mark for position in self.positions)
-        for thread, blocked in blocking.blocked().items():
-            calls, is_certain = _awaited_by(thread, blocked, call_logs, last)
+        waiting = blocking.blocked() if reads_stacks else {}
+        handles = blocking.handle_waits()
+        for thread, blocked in (waiting | blocking.in_turns()).items():
+            handle = handles.get(thread) if blocked.kind == "call" else None
+            calls, is_certain = _awaited_by(handle, blocked, call_logs, last)
             # Without a number of its own, a wait is told from the next by everything else.
             names = tuple((call.key, call.route, call.number) for call in calls if call.number)
             if names and len(names) == len(calls):
@@ -160,8 +212,8 @@ class Waits:
             turn = blocking.turns.get(thread)
             place = (blocked.site.identity(), blocked.offset)
             yield (
-                (thread, place, (turn and turn.name) or (names, rest)),
-                _Seen(blocked, calls, is_certain, thread),
+                (thread, place, turn.turn.name if turn else (names, rest)),
+                _Seen(blocked, calls, is_certain, thread, self._since(blocked, calls, handle)),
             )
         for position in self.positions:
             if position.awaited or position.unreached:
@@ -196,8 +248,9 @@ class Waits:
             return Wait("stream", needs, where, seconds, is_certain, unreached, subject.is_behind)
         where = subject.site.text()
         if subject.kind == "turn":
-            turn = blocking.turns.get(seen.thread or 0)
-            if turn:
+            waiting = blocking.turns.get(seen.thread or 0)
+            if waiting:
+                turn = waiting.turn
                 need = Need(TURN, "", to_ranges(turn.ranks), turn.name, 1, turn.helper, where, True)
                 return Wait("call", (need,), where, seconds, True)
         if subject.kind == "device":
@@ -211,18 +264,14 @@ def progress_of(call_logs: Sequence[CallLog]) -> int:
 
 
 def _awaited_by(
-    thread: int, blocked: Blocked, call_logs: Sequence[CallLog], last: CallLog | None
+    handle: HandleWait | None, blocked: Blocked, call_logs: Sequence[CallLog], last: CallLog | None
 ) -> tuple[list[Issued], bool]:
     """The calls that the thread may be waiting for, and whether it surely waits for that one."""
     if blocked.kind in ("turn", "device"):
         return [], False
-    if blocked.kind == "call":
-        issued, has_timeout = blocking.awaited_by(thread)
-    else:
-        issued = None
-        has_timeout = False
-    if issued:
-        return [issued], not has_timeout
+    has_timeout = bool(handle and handle.timeout)
+    if handle and handle.call:
+        return [handle.call], not has_timeout
     latest = {call_log: _latest_calls(call_log, 1) for call_log in call_logs}
     line = _line_of(blocked.site)
     own = [call for calls in latest.values() for call in calls if _line_of(call.event.site) == line]

@@ -8,10 +8,11 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable
+from typing import TypeVar
 
 from safecoll._checks import times
 from safecoll._checks.exchange.channel import Channel
-from safecoll._checks.exchange.messages import Inquiry, Verdict
+from safecoll._checks.exchange.messages import BadMessage, Inquiry, Verdict
 from safecoll._checks.monitor import table
 from safecoll._checks.monitor.check import AbsentCheck, Check, Tick
 from safecoll._checks.monitor.inbox import (
@@ -28,6 +29,9 @@ from safecoll._checks.monitor.monitor import Monitor
 from safecoll._checks.monitor.states import RankState, moved
 from safecoll._checks.monitor.waits import progress_of
 from safecoll._checks.record import snapshot
+from safecoll._core.settings import settings
+
+_R = TypeVar("_R")
 
 
 class Watchdog:
@@ -58,6 +62,21 @@ class Watchdog:
                 self._built[row.topic] = row.build(self.monitor)
                 self.inbox.post(NewCheck(row.topic, self._built[row.topic]))
 
+    def before_leaving(self) -> None:
+        """On the thread that ends the checks."""
+        for topic, check in self._built.items():
+            self._safely(topic, check.before_leaving)
+
+    def _safely(self, topic: str, work: Callable[..., _R], *arguments: object) -> _R | None:
+        """Run a part of one check, so that an error in it costs no other."""
+        try:
+            return work(*arguments)
+        except Exception as error:
+            self.monitor.channel.warn_of(error, f"{topic} check")
+            if topic in self.checks and not isinstance(error, BadMessage):
+                self.checks[topic].release_callers()
+            return None
+
     def close(self) -> None:
         """Once its thread has ended, or has been given up on."""
         self.inbox.close()
@@ -86,8 +105,8 @@ class Watchdog:
         if isinstance(message, Request):
             self._requests.append(message)
             monitor.verdicts.stop_if_final(message.call_log)
-            for check in self.checks.values():
-                check.hear(message)
+            for topic, check in self.checks.items():
+                self._safely(topic, check.hear, message)
         elif isinstance(message, Refusal):
             monitor.status.refusal = message
         elif isinstance(message, NewCheck):
@@ -110,8 +129,8 @@ class Watchdog:
             call_log = request.call_log
             if call_log.error or not any(each.is_looking_into(call_log) for each in checks):
                 self._requests.remove(request)
-                for check in checks:
-                    check.reply(request)
+                for topic, check in self.checks.items():
+                    self._safely(topic, check.reply, request)
                 request.is_settled.set()
 
     def end(self) -> None:
@@ -125,13 +144,11 @@ class Watchdog:
     def step(self, now: float, *, is_hurried: bool = False) -> None:
         self._receive_all()
         tick = self._tick(now, is_hurried)
-        try:
-            self._look(tick)
-        finally:  # A window that cannot be read must not hold up an inquiry, nor that a caller.
-            try:
-                self._follow_inquiries(tick)
-            finally:
-                self._settle_requests()
+        self._safely("progress", self._look, tick)
+        for topic, check in self.checks.items():
+            self._safely(topic, check.look, tick)
+        self._safely("inquiry", self._follow_inquiries, tick)
+        self._settle_requests()
 
     def _receive_all(self) -> None:
         for message in self.inbox.take():
@@ -152,25 +169,40 @@ class Watchdog:
 
     def _look(self, tick: Tick) -> None:
         monitor = self.monitor
-        board = monitor.channel.board
-        board.refresh()
-        monitor.waits.observe(tick.now, monitor.registry)
-        activity = monitor.activity
-        calls = progress_of(monitor.registry.call_logs)
-        is_waiting = monitor.waits.is_in_a_call() or monitor.registry.is_holding_a_call
-        activity.observe(tick.now, is_waiting, calls)
-        if board.folder:
-            where = str(monitor.status.where())
-            size = monitor.channel.size
-            share = activity.waiting_share
-            board.write_note(snapshot.new_note(size, where, activity.state, activity.since, share))
+        monitor.channel.board.refresh()
         monitor.departures.look(tick.now, monitor.registry.call_logs)
+        monitor.activity.note_calls(tick.now, progress_of(monitor.registry.call_logs))
+        monitor.waits.note_calls(tick.now, monitor.registry)
+        self._observe_waits(tick.now, reads_stacks=self._has_cause_to_read_stacks(tick.now))
         if tick.is_time_for_news:
             self._find_restart()
             monitor.departures.remember_rank_0()
-        for check in self.checks.values():
-            check.look(tick)
         self._drop_retired_groups(tick.now)
+        self.inquiries.erase_finished(tick.now)
+
+    def _has_cause_to_read_stacks(self, now: float) -> bool:
+        """While this rank's calls advance and nobody asks, its threads are left alone."""
+        monitor = self.monitor
+        if self.inquiries.current:
+            return True
+        seconds = monitor.waits.seconds_without_progress(now)
+        if any(each.how != "unchecked" for each in monitor.departures.known.values()):
+            return seconds >= times.BRIEF_WAIT and not monitor.is_leaving
+        return seconds >= settings.patience / 2
+
+    def _observe_waits(self, now: float, *, reads_stacks: bool) -> None:
+        monitor = self.monitor
+        board = monitor.channel.board
+        activity = monitor.activity
+        is_a_first_look = reads_stacks and not monitor.waits.has_read_stacks
+        monitor.waits.observe(now, monitor.registry, reads_stacks=reads_stacks)
+        is_waiting = monitor.waits.is_in_a_call() or monitor.registry.is_holding_a_call
+        activity.note_state(is_waiting, is_a_first_look)
+        if board.folder:
+            where = str(monitor.status.where()) if reads_stacks else None
+            size = monitor.channel.size
+            share = activity.waiting_share
+            board.write_note(snapshot.new_note(size, where, activity.state, activity.since, share))
 
     def _drop_retired_groups(self, now: float) -> None:
         monitor = self.monitor
@@ -193,22 +225,30 @@ class Watchdog:
         if not inquiry:
             return
         check = self.checks.get(inquiry.topic) or AbsentCheck(self.monitor)
+        if not self.monitor.waits.has_read_stacks:
+            self._observe_waits(tick.now, reads_stacks=True)
+        self._safely(inquiry.topic, self._take_part, tick.now, inquiry, check)
+
+    def _take_part(self, now: float, inquiry: Inquiry, check: Check) -> None:
+        inquiries = self.inquiries
         verdict: Verdict | None = Verdict(self.monitor.rank)  # If it fails, the inquiry ends.
         try:
-            inquiries.speak(tick.now, check)
+            inquiries.speak(now, check)
             if check.gives_way and self._is_busy_above(check):
                 verdict = inquiries.put_off()
             else:
-                verdict = inquiries.verdict(tick.now, check)
+                verdict = inquiries.verdict(now, check)
+            self._has_more_to_do = verdict is not None
         finally:
             if verdict:
-                inquiries.end()
-                self._has_more_to_do = True
-                check.conclude(tick.now, inquiry, verdict)
+                inquiries.end(now, verdict)
+                check.conclude(now, inquiry, verdict)
 
     def _most_urgent(self, now: float) -> Inquiry | None:
         """Every check is asked, since that is also when it does its own work."""
-        wanted = {topic: check.suspect(now) for topic, check in self.checks.items()}
+        wanted = {
+            topic: self._safely(topic, each.suspect, now) for topic, each in self.checks.items()
+        }
         for topic, inquiry in wanted.items():
             if inquiry:
                 return inquiry._replace(topic=topic)

@@ -3,22 +3,22 @@
 from __future__ import annotations
 
 import contextlib
-import linecache
 import os
 import re
-import sys
 import threading
 import traceback
 from collections.abc import Collection, Iterator
-from types import CodeType, FrameType
+from datetime import timedelta
+from types import CodeType
 from typing import Any, Literal, NamedTuple
 
-from safecoll._core.buffers import transfer
+from safecoll._core.buffers import transfer, work
 from safecoll._core.observer import Turn
-from safecoll._faults import site
+from safecoll._faults import site, stacks
 from safecoll._faults.site import Place, Site, owner_of
+from safecoll._faults.stacks import Stack
 from safecoll._faults.text import cut
-from safecoll._faults.threads import callers, frames_of
+from safecoll._faults.threads import callers
 from safecoll._torch import frames
 
 # "call" is one that communicates. "wait" is a bare `wait()`, and "torch" any other work of torch's.
@@ -42,7 +42,7 @@ _BARE_WAIT = re.compile(r"(?<!\bos)\.wait\(\)")
 _DEVICE_WAIT = re.compile(r"\.(item|tolist|cpu|numpy|synchronize)\(|_synchronize\(")
 
 # By thread, while it waits for one.
-turns: dict[int, Turn] = {}
+turns: dict[int, TurnWait] = {}
 # The name of the last one in which this rank has done its part, if there is one.
 latest_turn: list[str] = []
 
@@ -55,56 +55,66 @@ class Blocked(NamedTuple):
     offset: int
 
 
+class TurnWait(NamedTuple):
+    """A thread's wait for other ranks' turn, as in `run_on_main`."""
+
+    turn: Turn
+    site: Site
+
+
 @contextlib.contextmanager
 def waiting_for(turn: Turn) -> Iterator[None]:
     try:
-        turns[threading.get_ident()] = turn
+        turns[threading.get_ident()] = TurnWait(turn, site.of_caller())
         latest_turn[:] = [turn.name]
         yield
     finally:
         turns.pop(threading.get_ident(), None)
 
 
+def in_turns() -> dict[int, Blocked]:
+    """The threads that wait for other ranks' turn. They say so, and no stack is read."""
+    return {thread: Blocked("turn", each.site, 0) for thread, each in turns.copy().items()}
+
+
 def blocked() -> dict[int, Blocked]:
+    """The threads whose stacks show a wait."""
     found = {}
-    for thread, top in site.current_frames().items():
-        kind, frame = kind_of(thread, top)
-        if kind:
-            where = site.capture(frame)
+    for thread, stack in stacks.of_other_threads().items():
+        kind, rest = kind_of(thread, stack)
+        if kind and kind != "turn":
+            where = site.of_stack(rest)
             if where.user or where.package or (thread in callers and kind != "call"):
-                found[thread] = Blocked(kind, where, 0 if kind == "turn" else frame.f_lasti)
+                found[thread] = Blocked(kind, where, Place(*rest[0]).offset)
     return found
 
 
-def kind_of(thread: int, top: FrameType) -> tuple[Kind | None, FrameType]:
-    """What the thread may be waiting in, and the frame that shows it."""
-    frame = top
-    while owner_of(frame.f_code.co_filename) == "python":
-        if frame.f_back is None:
-            return None, top
-        frame = frame.f_back
+def kind_of(thread: int, stack: Stack) -> tuple[Kind | None, Stack]:
+    """What the thread may be waiting in, and its stack from the frame that shows it."""
     if thread in turns:
-        return "turn", frame
-    return _kind_of(frame, frame is top), frame
+        return "turn", stack
+    for depth, (code, offset) in enumerate(stack):
+        if owner_of(code.co_filename) != "python":
+            return _kind_of(Place(code, offset), is_top=not depth), stack[depth:]
+    return None, stack
 
 
-def is_in_wait_tensor(top: FrameType) -> bool:
+def is_in_wait_tensor(stack: Stack) -> bool:
     """That is how the functional collectives wait."""
-    if _is_the_timed_wait(top.f_code):
+    top, _ = stack[0]
+    if _is_the_timed_wait(top):
         return True
-    caller = top.f_back if frames.is_calling_an_operator(top.f_code) else None
-    if caller is None:
-        return False
-    return "wait_tensor" in linecache.getline(caller.f_code.co_filename, caller.f_lineno or 0)
+    is_in_an_operator = len(stack) > 1 and frames.is_calling_an_operator(top)
+    return is_in_an_operator and "wait_tensor" in Place(*stack[1]).source
 
 
 def _is_the_timed_wait(code: CodeType) -> bool:
     return code.co_name == "timed_wait" and code.co_filename.startswith(site.CHECKS)
 
 
-def _kind_of(frame: FrameType, is_top: bool) -> Kind | None:
-    code = frame.f_code
-    owner = owner_of(frame.f_code.co_filename)
+def _kind_of(place: Place, is_top: bool) -> Kind | None:
+    code = place.code
+    owner = owner_of(code.co_filename)
     if code.co_filename.startswith(_SENDING) or (owner, code.co_name) == ("safecoll", "kernel"):
         return "call"
     if _is_the_timed_wait(code):  # It may be for any earlier call.
@@ -113,7 +123,7 @@ def _kind_of(frame: FrameType, is_top: bool) -> Kind | None:
         return None
     if owner == "torch" and code.co_filename.endswith(frames.WAITS_FOR_PEERS):
         return "call"
-    line = linecache.getline(code.co_filename, frame.f_lineno or 0)
+    line = place.source
     if _BARE_WAIT.search(line):
         return "wait"
     if _DEVICE_WAIT.search(line):
@@ -123,37 +133,38 @@ def _kind_of(frame: FrameType, is_top: bool) -> Kind | None:
     return None
 
 
-def awaited_by(thread: int) -> tuple[Any, bool]:
-    """The record of the call whose handle the thread waits for, and whether it set a timeout."""
-    for frame in frames_of(thread):
-        if frame.f_code.co_name == "wait" and owner_of(frame.f_code.co_filename) == "safecoll":
-            names = frame.f_locals  # Never those of the user's frames, which this would keep alive.
-            return getattr(names.get("self"), "ticket", None), bool(names.get("timeout"))
-    return None, False
+class HandleWait(NamedTuple):
+    """A thread's wait for one of safecoll's handles."""
+
+    call: Any
+    timeout: timedelta
+    since: float
+
+
+def handle_waits() -> dict[int, HandleWait]:
+    """By thread."""
+    return {thread: HandleWait(*wait) for thread, wait in work.waits.copy().items()}
 
 
 def has_others_than(waiting: Collection[int]) -> bool:
     """Whether another thread or a callback could yet communicate."""
-    others = [frame for thread, frame in site.current_frames().items() if thread not in waiting]
-    return transfer.has_pending_futures() or not all(map(_is_safecolls, others))
+    if transfer.has_pending_futures() or not stacks.CAN_BE_READ:
+        return True
+    others = [each for thread, each in stacks.of_other_threads().items() if thread not in waiting]
+    return not all(map(_is_safecolls, others))
 
 
-def _is_safecolls(top: FrameType) -> bool:
-    owners = {owner_of(frame.f_code.co_filename) for frame, _ in traceback.walk_stack(top)}
-    return owners - {"python"} == {"safecoll"}
+def _is_safecolls(stack: Stack) -> bool:
+    return {owner_of(code.co_filename) for code, _ in stack} - {"python"} == {"safecoll"}
 
 
-def stack_of(thread: int | None) -> tuple[str, ...]:
-    """The innermost line comes last. None is the main thread."""
-    shown = [f for f in frames_of(thread) if owner_of(f.f_code.co_filename) != "safecoll"]
-    lines = [f"{f.f_code.co_filename}:{f.f_lineno} in {f.f_code.co_name}" for f in shown]
-    return tuple(reversed(lines[:_MAX_STACK]))
-
-
-def handled_by(thread: int | None) -> BaseException | None:
-    handled: dict[int, Any] = site.of_other_threads(sys._current_exceptions)
-    found = handled.get(thread or threading.main_thread().ident or 0)
-    return found[1] if isinstance(found, tuple) else found  # A tuple before Python 3.12.
+def lines_of(stack: Stack) -> tuple[str, ...]:
+    """The stack as a report shows it, with the innermost line last."""
+    shown = [Place(code, at) for code, at in stack if owner_of(code.co_filename) != "safecoll"]
+    return tuple(
+        f"{each.code.co_filename}:{each.line_number} in {each.code.co_name}"
+        for each in reversed(shown[:_MAX_STACK])
+    )
 
 
 def describe(error: BaseException) -> str:

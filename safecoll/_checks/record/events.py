@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from safecoll._checks.record.fingerprint import Fingerprint, decode
 from safecoll._faults.site import Place, Site, Where
+from safecoll._torch import frames
 
 _T = TypeVar("_T")
 
@@ -52,6 +53,12 @@ class Origin(NamedTuple):
     thread: int | None = 0
     # Whether FSDP makes its calls, each for one of its modules.
     is_fsdps: bool = False
+
+    @property
+    def is_ddps_own(self) -> bool:
+        """Whether DDP makes its calls outside a backward pass. It waits for those at once."""
+        code = self.site.inside
+        return self.thread is not None and code is not None and frames.is_of_ddp(code)
 
 
 @dataclass(slots=True, eq=False)

@@ -18,6 +18,9 @@ if sys.platform != "win32":
     import fcntl
 
 SUFFIX = ".board"
+# It is part of the folder's name and of the store's keys, so that different versions of safecoll
+# never read each other's records. Raise it whenever a record's layout or meaning changes.
+FORMAT = "v2"
 
 
 def path_of(shm_dir: str, job: str) -> str:
@@ -80,7 +83,7 @@ def _is_in_use(folder: str) -> bool:
 
 
 def _prefix() -> str:
-    return f"safecoll-{os.getuid()}-"
+    return f"safecoll-{FORMAT}-{os.getuid()}-"
 
 
 @contextlib.contextmanager

@@ -42,6 +42,8 @@ class History:
         self._generation_bytes = 0
         self._generation_starts: collections.deque[int] = collections.deque()
         self._forgotten = 0
+        # Whether a call has come from DDP, or from a backward pass.
+        self.may_have_ddp = False
 
     def learn(self, key: tuple[Any, ...], call: Fingerprint, count: int) -> Event:
         """The event of a call which the caller's line makes, after `count` others.
@@ -113,6 +115,8 @@ class History:
                 where, where.text(), where.identity(), path, thread, sharding.is_at_work()
             )
             self._origins[key] = origin
+            if thread is None or origin.is_ddps_own:
+                self.may_have_ddp = True
         return origin
 
     def _start_generation(self, count: int) -> None:

@@ -93,6 +93,13 @@ def host() -> str:
     return socket.gethostname()
 
 
+def network() -> str:
+    """It is equal for processes that reach each other over the loopback address."""
+    with contextlib.suppress(OSError):
+        return f"{host()} {os.readlink('/proc/self/ns/net')}"
+    return host()
+
+
 @functools.cache
 def pid_namespace() -> str:
     with contextlib.suppress(OSError):
@@ -101,9 +108,11 @@ def pid_namespace() -> str:
 
 
 def new_note(
-    size: int, where: str, state: str, since: float, waiting_share: float | None = None
+    size: int, where: str | None, state: str, since: float, waiting_share: float | None = None
 ) -> bytes:
-    note = Note(os.getpid(), pid_namespace(), size, time.time(), cut(where, 500), state, since)
+    """`where` is None while the rank's calls advance, since its stack is not read then."""
+    line = cut(where, 500) if where else None
+    note = Note(os.getpid(), pid_namespace(), size, time.time(), line, state, since)
     if waiting_share is not None:
         note = note._replace(waiting_share=round(waiting_share, 3))
     return json.dumps(note).encode()

@@ -10,10 +10,13 @@ from safecoll._checks import times
 from safecoll._checks.detectors import start_up
 from safecoll._checks.detectors.start_up import Process
 from safecoll._checks.exchange.roll import Notice, Purpose, Roll, seconds_between_looks
-from safecoll._checks.record import gpus
+from safecoll._checks.record import gpus, snapshot
 from safecoll._core.settings import settings
 from safecoll._faults import delivery
 from safecoll._faults.report import Report
+from safecoll._torch import starting
+
+_MAX_LOOKUPS = 64
 
 
 class Caller:
@@ -41,6 +44,8 @@ class Caller:
         self._own = own
         self._address = address
         self._open_roll = open_roll
+        self._has_reached_the_store = False
+        self._has_explained_its_failure = False
         self._rivals: dict[str, Process] = {}
         self._opened: Notice | None = None
         # Until then a call is under way, and this rank opens no other.
@@ -67,7 +72,7 @@ class Caller:
             if roll is None:
                 self._opened = None
                 roll = self._open_roll()
-                roll.sign_in()
+                self._sign_in(roll)
             self._look(roll, own)
         except OSError as failure:
             self._explain(own, failure)
@@ -78,6 +83,18 @@ class Caller:
         """Let go of the store."""
         self.roll = None
         del self._open_roll
+
+    def _sign_in(self, roll: Roll) -> None:
+        own = self._own
+        before = roll.last_as(own.rank) if own.has_started_before else None
+        if (
+            before
+            and before.token != own.token
+            and (before.host, before.pid) == (own.host, own.pid)
+        ):
+            self._own = own._replace(reuses_the_store=True)
+        roll.sign_in()
+        self._has_reached_the_store = True
 
     def _look(self, roll: Roll, own: Process) -> None:
         notice = roll.news()
@@ -106,14 +123,22 @@ class Caller:
         is_fatal = own.seconds >= settings.fail_after
         if own.seconds >= self._warn_at or is_fatal:
             return "warn"
-        if own.seconds >= self._keep_at or (self.has_failed and not self.kept):
+        if own.seconds >= self._keep_at or (
+            self.has_failed and not self._has_explained_its_failure
+        ):
             return "keep"
         if self.wants_status:
             return "status"
         return None
 
     def _answer(self, roll: Roll, notice: Notice, own: Process) -> None:
-        roll.answer(notice, own._replace(gpus=gpus.own(["default"] if own.device else [])))
+        own = own._replace(
+            gpus=gpus.own(["default"] if own.device else []),
+            reuses_the_store=self._own.reuses_the_store,
+            network=snapshot.network(),
+            offers_loopback=own.may_use_gloo and starting.does_gloo_offer_loopback(),
+        )
+        roll.answer(notice, own)
         self._busy_until = own.seconds + self.round_seconds
         self._postpone(notice.purpose, own.seconds)
 
@@ -131,9 +156,11 @@ class Caller:
         self.present = present
         report = start_up.mismatch_among(own, present)
         if not report and self.has_failed:
-            report = start_up.shared_gpus_among(present)
+            self._has_explained_its_failure = True
+            report = start_up.shared_gpus_among(present) or start_up.failure_among(own, present)
         if not report and notice.purpose in ("warn", "keep") and not self.is_through:
-            report = start_up.absence_among(own, present, settings.fail_after, os.environ)
+            gone = _gone(roll, own, present)
+            report = start_up.absence_among(own, present, settings.fail_after, os.environ, gone)
         if report:
             roll.publish(notice._replace(report=report))
             self._hear(notice.purpose, report, is_author=True)
@@ -142,16 +169,29 @@ class Caller:
         purpose = self._purpose(own)
         if self._address and purpose in ("warn", "keep") and not self.has_failed:
             self._postpone(purpose, own.seconds)
-            arguments = self._address, failure, settings.fail_after, os.environ
-            self._hear(purpose, start_up.unreachable_store(own, *arguments), is_author=True)
+            if self._has_reached_the_store:
+                report = start_up.lost_store(own, self._address, settings.fail_after)
+            else:
+                arguments = self._address, failure, settings.fail_after, os.environ
+                report = start_up.unreachable_store(own, *arguments)
+            self._hear(purpose, report, is_author=True)
 
     def _hear(self, purpose: Purpose, report: Report, is_author: bool) -> None:
         self._busy_until = 0.0
+        is_of_a_failure = report.kind == "failure"
         if report.is_fatal:
             self.fatal = report
-        elif purpose == "keep":
+        elif purpose == "keep" and not is_of_a_failure:
             self.kept = report
-            return
-        delivery.hand_over(report)
-        if is_author and not report.is_fatal:
-            delivery.announce(report)
+        else:
+            delivery.hand_over(report)
+            if is_author or is_of_a_failure:  # This rank's own error may follow from that one.
+                delivery.announce(report)
+
+
+def _gone(roll: Roll, own: Process, present: list[Process]) -> list[int]:
+    """The ranks that have signed in for this start, and no longer answer."""
+    silent = sorted(set(range(own.size)) - {each.rank for each in present})
+    signed_in = filter(None, map(roll.last_as, silent[:_MAX_LOOKUPS]))
+    # An older record may be from a job that used this store before.
+    return [e.rank for e in signed_in if e.attempt == own.attempt and e.started_at >= own.loaded_at]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import os
 import secrets
@@ -29,6 +30,7 @@ from safecoll._torch import groups, stores
 from safecoll._torch.starting import Start
 
 _starts = itertools.count()
+_LOADED_AT = time.time()
 
 
 class RollCall:
@@ -40,13 +42,13 @@ class RollCall:
 
     def __init__(self, start: Start, has_met: Callable[[], bool]) -> None:
         """Raises OSError if the store fails."""
-        prefix = "safecoll/roll/"
+        prefix = f"{rounds.ROOT}roll/"
         if start.store is not None:  # Jobs may share a store, each under a prefix of its own.
             prefix += within(times.REQUEST, rounds.id_of, start.store) + "/"
         address = start.address
-        connect = stores.connector(start.store, times.REQUEST)
+        connect = stores.connector(start.store)
         if address:
-            connect = lambda: stores.connect_to(address, times.REQUEST)  # noqa: E731
+            connect = functools.partial(stores.connect_to, address)
         own = _own(start)
         self._address = address
         # Torch has yet to connect, unless it was given a store.
@@ -54,15 +56,19 @@ class RollCall:
         self._timeout = start.timeout
         self._serves_the_store = address is not None and start.rank == 0
         self._will_bind = self._serves_the_store and start.store is None
-        self._is_bound_to_a_device = bool(start.device)
-        self._is_connected = False
+        self._has_a_store = False
         self._has_met = has_met
-        self._caller = Caller(own, address, start.timeout, lambda: Roll(connect(), prefix, own))
+        self._caller = Caller(
+            own, address, start.timeout, lambda: Roll(connect(times.REQUEST), prefix, own)
+        )
         self._showing = Showing(own, f"{address}{prefix}")
         self._alarm = Alarm(self._interrupt_torch, None)
         self._alarm.is_attended = True
         self._began = time.monotonic()
         self._is_in_torch = True
+        self._is_returning = False
+        # Whoever holds it decides whether a fault is raised by this start, or only logged.
+        self._deciding = threading.Lock()
         self._is_ending = False
         self._wake = threading.Event()
         self._has_signed_in = threading.Event()
@@ -83,18 +89,19 @@ class RollCall:
             self._alarm.raise_error()
 
     def after_connecting(self) -> None:
+        self._has_a_store = True
         self._wake.set()
         if not self._address:
             self._has_signed_in.wait(times.REQUEST)
 
     def after_success(self) -> None:
-        backend = groups.backend_name(groups.default_group(), "cpu")
-        self._is_connected = backend == "gloo" or self._is_bound_to_a_device
         self._is_in_torch = False
         self._caller.is_through = True
         self._showing.close()
         if not self._address:
             self.end(times.REQUEST + 2 * self._caller.round_seconds)
+        with self._deciding:
+            self._is_returning = True
         self._alarm.is_attended = False
         self._alarm.raise_error()
 
@@ -103,14 +110,14 @@ class RollCall:
         self._is_in_torch = False
         caller = self._caller
         is_torchs = isinstance(error, RuntimeError) and "report" not in vars(error)
-        caller.has_failed = is_torchs and self._has_signed_in.is_set()
+        caller.has_failed = is_torchs and (self._has_a_store or self._has_signed_in.is_set())
         self.end(4 * caller.round_seconds if is_torchs else 0)
         if not is_torchs:
             return
         self._alarm.raise_error()
         report = caller.kept
         # Torch's other errors have nothing to do with who is absent.
-        if report and (report.kind == "device" or groups.is_timeout(error)):
+        if report and (report.kind == "device" or groups.mentions_a_timeout(error)):
             delivery.hand_over(report)
             delivery.announce(report)
 
@@ -159,13 +166,17 @@ class RollCall:
         return self._has_met() or self._seconds > self._timeout
 
     def _stop(self, report: Report) -> None:
-        # A rank that has its connections is not harmed by a stray process that comes later.
-        if settings.only_warns or self._is_connected:
-            delivery.announce(report)
-            return
-        if self._serves_the_store:  # The others must read the report before the store goes.
+        if self._serves_the_store and not settings.only_warns:
+            # The others must read the report before the store goes.
             time.sleep(self._caller.period + times.ROLL_CALL_TICK)
-        Stop([self._alarm], report, threading.Event()).start()
+        with self._deciding:
+            if self._is_returning:  # A stray process must not end a job that may be working.
+                report = report._replace(is_fatal=False)
+            delivery.hand_over(report)
+            if report.is_fatal and not settings.only_warns:
+                Stop([self._alarm], report, threading.Event()).start()
+            else:
+                delivery.announce(report)
 
     def _interrupt_torch(self) -> None:
         while self._address and self._is_in_torch and self._caller.fatal:
@@ -174,6 +185,7 @@ class RollCall:
 
 
 def _own(start: Start) -> Process:
+    earlier_starts = next(_starts)
     return Process(
         rank=start.rank,
         size=start.size,
@@ -182,6 +194,10 @@ def _own(start: Start) -> Process:
         device=start.device,
         torch=str(torch.__version__),
         token=secrets.token_hex(8),
-        attempt=f"{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_starts)}",
+        attempt=f"{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{earlier_starts}",
         line=site.of_caller().text().line,
+        started_at=time.time(),
+        loaded_at=_LOADED_AT,
+        has_started_before=earlier_starts > 0,
+        may_use_gloo=start.may_use_gloo,
     )

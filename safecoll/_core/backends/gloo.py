@@ -16,6 +16,7 @@ from safecoll._core.buffers.reductions import Reduction
 from safecoll._core.buffers.staging import NOTHING_STAGED, Stage
 from safecoll._core.buffers.transfer import Transfer
 from safecoll._core.buffers.work import CheckedWork, DeviceHandle, Handle
+from safecoll._faults.errors import ArgumentValueError
 from safecoll._torch import groups
 from safecoll._torch import operations as ops
 from safecoll._torch.operations import Operation, Step
@@ -46,10 +47,14 @@ class Gloo(Backend):
     def plan(cls, call: str, op: str, dtype: torch.dtype) -> Reduction:
         plan = super().plan(call, op, dtype)
         if op == "PREMUL_SUM":
-            raise ValueError(f"{call}: Gloo has no op PREMUL_SUM. Multiply first, then use SUM.")
+            raise ArgumentValueError(
+                f"{call}: Gloo has no op PREMUL_SUM. Multiply first, then use SUM."
+            )
         is_native = op == "AVG" and groups.GLOO_AVERAGES and plan.dtype.is_floating_point
         if is_native:
             return Reduction("AVG", plan.dtype)
+        if plan.dtype is torch.float16 and not groups.GLOO_REDUCES_FLOAT16:
+            return plan._replace(dtype=torch.float32)
         return plan
 
     @override

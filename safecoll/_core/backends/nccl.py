@@ -16,6 +16,7 @@ from safecoll._core.buffers.queued import QueuedWork
 from safecoll._core.buffers.reductions import Reduction
 from safecoll._core.buffers.staging import Stage, Unstaged
 from safecoll._core.observer import Observer
+from safecoll._faults.errors import ArgumentValueError
 from safecoll._torch import nccl, switches
 from safecoll._torch import operations as ops
 from safecoll._torch.operations import Operation, Step
@@ -48,7 +49,9 @@ class Nccl(Backend):
         if dtype is torch.bool and op in ("SUM", "BOR", "BAND"):
             return Reduction({"SUM": "SUM", "BOR": "MAX", "BAND": "MIN"}[op], dtype)
         if op in reductions.BITWISE:
-            raise ValueError(f"{call}: NCCL has no op {op}. Use CPU tensors and a Gloo group.")
+            raise ArgumentValueError(
+                f"{call}: NCCL has no op {op}. Use CPU tensors and a Gloo group."
+            )
         if op == "PREMUL_SUM" and dtype is torch.bfloat16 and not nccl.PREMULTIPLIES_BFLOAT16:
             return Reduction(op, torch.float32)
         if op == "AVG" and (nccl.version() or (2, 10)) >= (2, 10):

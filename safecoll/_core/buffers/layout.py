@@ -38,6 +38,19 @@ def suits_nccl(tensors: list[Tensor], op: str | None) -> bool:
     )
 
 
+def with_aliases(value: Any) -> Any:
+    """A step's buffers, with a new tensor over the same memory in the place of each.
+
+    A backend keeps the tensor object of an async call. If the program assigned to its `.data`
+    before the wait, the memory that the call is using would be freed.
+    """
+    if type(value) in PLAIN_TYPES:
+        return value.detach() if value.layout is torch.strided else value
+    if type(value) in (list, tuple):
+        return type(value)(map(with_aliases, value))
+    return value
+
+
 def tensors_in(values: Iterable[Any]) -> list[Tensor]:
     """Those in nested lists."""
     tensors: list[Tensor] = []

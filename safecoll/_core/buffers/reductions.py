@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 import torch
 
-from safecoll._faults.errors import DtypeError
+from safecoll._faults.errors import ArgumentTypeError, ArgumentValueError, DtypeError
 from safecoll._torch import ReduceOp
 
 OpName: TypeAlias = Literal["sum", "mean", "avg", "product", "min", "max", "band", "bor", "bxor"]
@@ -61,7 +61,7 @@ def op_name(call: str, op: Any) -> str:
     name = known_op_name(op)
     if name:
         return name
-    error = ValueError if isinstance(op, str) else TypeError
+    error = ArgumentValueError if isinstance(op, str) else ArgumentTypeError
     raise error(f"{call}: op is {op!r}. Pass a ReduceOp or one of {', '.join(_NAME_BY_WORD)}.")
 
 

@@ -18,6 +18,7 @@ import time
 import weakref
 from collections.abc import Sequence
 from datetime import timedelta
+from threading import get_ident
 from typing import Any
 
 import torch
@@ -25,9 +26,10 @@ from typing_extensions import override
 
 from safecoll._core.buffers.pending import EXIT_GRACE_SECONDS
 from safecoll._core.buffers.staging import Stage
-from safecoll._core.buffers.work import Future, Handle
+from safecoll._core.buffers.work import Future, Handle, waits
 from safecoll._core.signals import is_interruption
 from safecoll._faults import exiting
+from safecoll._faults.errors import DistBackendError
 from safecoll._torch.groups import NO_TIMEOUT
 
 # A Gloo wait that times out closes the group's connections, so background waits must not.
@@ -91,7 +93,7 @@ class _Message:
         if not concurrent.futures.wait([self.outcome], limit.total_seconds()).done:
             operation = "send" if self.is_send else "recv"
             waited = limit // timedelta(milliseconds=1)
-            raise RuntimeError(f"Timed out waiting {waited}ms for {operation} operation")
+            raise DistBackendError(f"Timed out waiting {waited}ms for {operation} operation")
 
     def _tell(self) -> None:
         if self.ending:
@@ -229,12 +231,16 @@ class Transfer(Handle):
     @override
     def wait(self, timeout: timedelta = NO_TIMEOUT) -> bool:
         message = self._message
-        if timeout:
-            _background.start(message)
-        else:
-            message.complete()
-        if not message.ending:
-            message.wait_for_its_thread(timeout or self._group_timeout)
+        try:
+            waits[get_ident()] = self.ticket, timeout, time.monotonic()
+            if timeout:
+                _background.start(message)
+            else:
+                message.complete()
+            if not message.ending:
+                message.wait_for_its_thread(timeout or self._group_timeout)
+        finally:
+            waits.pop(get_ident(), None)
         error = message.ending[0]
         if error:
             self._explain(error)

@@ -5,8 +5,10 @@ from __future__ import annotations
 import contextlib
 import functools
 import threading
+import time
 from collections.abc import Callable, Sequence
 from datetime import timedelta
+from threading import get_ident
 from typing import Any, TypeAlias
 
 import torch
@@ -22,6 +24,9 @@ from safecoll._torch.devices import Accelerator, keep_alive
 from safecoll._torch.groups import NO_TIMEOUT
 
 Future: TypeAlias = "torch.futures.Future[list[Tensor]]"
+
+# For each thread that is in a handle's `wait()`: the handle's ticket, its timeout, and its start.
+waits: dict[int, tuple[Any, timedelta, float]] = {}
 
 
 class Handle(Work):
@@ -42,6 +47,7 @@ class Handle(Work):
     @override
     def wait(self, timeout: timedelta = NO_TIMEOUT) -> bool:
         try:
+            waits[get_ident()] = self.ticket, timeout, time.monotonic()
             for work in self._works:
                 if (work.wait(timeout) if timeout else work.wait()) is False:
                     return False
@@ -49,6 +55,8 @@ class Handle(Work):
             if not is_interruption(error) and (not timeout or self._works[-1].is_completed()):
                 self._explain(error)
             raise
+        finally:
+            waits.pop(get_ident(), None)
         self._copy_back()
         return True
 

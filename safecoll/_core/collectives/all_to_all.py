@@ -13,6 +13,7 @@ from safecoll._core.collectives.call import Call, Group, MaybeWork, traced
 from safecoll._core.collectives.overrides import overridden
 from safecoll._core.communicator import Communicator, for_safe
 from safecoll._core.observer import Description
+from safecoll._faults.errors import ArgumentTypeError
 from safecoll._torch.compiler import is_compiling
 from safecoll._torch.operations import ALL_TO_ALL, ALL_TO_ALL_FLAT, Step
 
@@ -109,7 +110,7 @@ def _splits(call: Call, name: str, tensor: Tensor, given: Any) -> tuple[list[int
         call.refuse(f"{name} has no dimension to split. Pass {name}.view(1).")
     rows = tensor.shape[0]
     if given is not None and not hasattr(given, "__len__"):
-        call.refuse(f"{argument} is {given!r}. Pass a list of ints.", TypeError)
+        call.refuse(f"{argument} is {given!r}. Pass a list of ints.", ArgumentTypeError)
     if given is None or not len(given):
         if rows % size:
             call.refuse(

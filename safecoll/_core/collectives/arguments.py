@@ -11,7 +11,7 @@ from torch import Tensor
 from safecoll._core.buffers import reductions
 from safecoll._core.buffers.overlap import Region, overlapping_pair, overlaps_itself, region_of
 from safecoll._core.communicator import Communicator, communicator_of
-from safecoll._faults.errors import DtypeError
+from safecoll._faults.errors import ArgumentTypeError, ArgumentValueError, DtypeError
 from safecoll._torch import groups, operations
 from safecoll._torch.tensors import address_of
 
@@ -20,7 +20,7 @@ def resolve_group(call: str, group: Any) -> Any:
     if group is None:
         return groups.default_group()
     if not groups.is_group(group):
-        raise TypeError(f"{call}: group is {_kind(group)}. Pass a ProcessGroup or None.")
+        raise ArgumentTypeError(f"{call}: group is {_kind(group)}. Pass a ProcessGroup or None.")
     return group
 
 
@@ -56,7 +56,7 @@ class Arguments:
         self._lead: tuple[str, Tensor] | None = None
         self._tensors: list[Tensor] = []
 
-    def refuse(self, problem: str, error: type[Exception] = ValueError) -> NoReturn:
+    def refuse(self, problem: str, error: type[Exception] = ArgumentValueError) -> NoReturn:
         raise error(f"{self.name}: {problem}")
 
     def tensor(self, name: str, value: Any, *, exact: bool = False) -> None:
@@ -65,7 +65,7 @@ class Arguments:
         Like torch, this lets a complex tensor meet its real view, unless `exact`.
         """
         if not isinstance(value, Tensor):
-            self.refuse(f"{name} is {_kind(value)}. Pass a torch.Tensor.", TypeError)
+            self.refuse(f"{name} is {_kind(value)}. Pass a torch.Tensor.", ArgumentTypeError)
         self._tensors.append(value)
         if self._lead is None:
             self._lead = name, value
@@ -89,7 +89,7 @@ class Arguments:
 
     def sequence(self, name: str, values: Any) -> None:
         if not isinstance(values, (list, tuple)):
-            self.refuse(f"{name} is {_kind(values)}. Pass a list.", TypeError)
+            self.refuse(f"{name} is {_kind(values)}. Pass a list.", ArgumentTypeError)
         if not values:
             self.refuse(f"{name} is empty. Pass at least one entry.")
 
@@ -133,7 +133,7 @@ class Arguments:
             return operator.index(value)
         except TypeError:
             pass
-        self.refuse(f"{name} is {_kind(value)}. Pass an int.", TypeError)
+        self.refuse(f"{name} is {_kind(value)}. Pass an int.", ArgumentTypeError)
 
     def peer(self, name: str, global_rank: Any, group_rank: Any) -> int:
         """The group rank given as `name` (a global rank) or as `group_<name>`."""

@@ -29,6 +29,7 @@ from safecoll._core.communicator import (
 from safecoll._core.observer import Description
 from safecoll._core.settings import settings
 from safecoll._faults.alarm import Alarm
+from safecoll._faults.errors import ArgumentTypeError, ArgumentValueError
 from safecoll._torch import devices, groups
 from safecoll._torch.compiler import is_compiling
 from safecoll._torch.devices import Accelerator
@@ -71,7 +72,7 @@ def barrier(
         args = group, async_op, device_ids, timeout
         return traced(barrier, "", args, kwargs, name=name, sync_device=sync_device)
     if not (name is None or isinstance(name, str)):
-        raise TypeError(f"barrier: name is {name!r}. Pass a string.")
+        raise ArgumentTypeError(f"barrier: name is {name!r}. Pass a string.")
     async_op = bool(async_op)
     description = Description(BARRIER, name=name)
     is_usual = device_ids is None and timeout is None and not kwargs
@@ -212,16 +213,18 @@ def _check(device_ids: Any, timeout: Any, kwargs: dict[str, Any]) -> None:
     if device_ids is not None and not (
         isinstance(device_ids, (list, tuple)) and all(type(index) is int for index in device_ids)
     ):
-        raise TypeError(f"barrier: device_ids is {device_ids!r}. Pass a list of ints, such as [0].")
+        raise ArgumentTypeError(
+            f"barrier: device_ids is {device_ids!r}. Pass a list of ints, such as [0]."
+        )
     if timeout is not None and not isinstance(timeout, timedelta):
-        raise TypeError(f"barrier: timeout is {timeout!r}. Pass a datetime.timedelta.")
+        raise ArgumentTypeError(f"barrier: timeout is {timeout!r}. Pass a datetime.timedelta.")
 
 
 def _place(backend: Backend, accelerator: Accelerator | None, group: Any, given: Indices) -> _Place:
     if not accelerator:
         return _Place()
     if given and not all(0 <= index < accelerator.count() for index in given):
-        raise ValueError(
+        raise ArgumentValueError(
             f"barrier: device_ids is {list(given)}. Pass indices below {accelerator.count()}."
         )
     if not backend.accelerator:

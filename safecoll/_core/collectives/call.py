@@ -16,6 +16,7 @@ from safecoll._core.buffers.overlap import Region
 from safecoll._core.buffers.queued import finish_copies_to
 from safecoll._core.buffers.staging import Stage, StagePlan
 from safecoll._core.buffers.work import Handle
+from safecoll._core.collectives import gradients
 from safecoll._core.collectives.arguments import Arguments
 from safecoll._core.communicator import Staged, is_intercepted
 from safecoll._core.observer import Description
@@ -119,6 +120,7 @@ class Call(Arguments):
         communicator = self.communicator
         description.op = self.op_name
         description.plan = self._plan
+        gradients.warn_at_backward(self.name, description, self.stage.results)
         subject = None
         if self.is_deferred:
             self._check_coalescing(steps[0])

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 
 from safecoll._core.buffers.specs import is_safe_list, safe_whole, spec_of
 from safecoll._core.buffers.staging import shaped
@@ -123,6 +123,13 @@ def all_gather_into_tensor(
     return _all_gather_flat(name, output_tensor, input_tensor, group, async_op, kwargs)
 
 
+def _all_gather_base(
+    output_tensor: Tensor, input_tensor: Tensor, group: Group = None, async_op: bool = False
+) -> MaybeWork:
+    """Torch's former name for `all_gather_into_tensor`, which trainers still call."""
+    return all_gather_into_tensor(output_tensor, input_tensor, group, async_op)
+
+
 @run_uncompiled_after_graph_break
 def _all_gather_flat(
     name: str,
@@ -137,7 +144,7 @@ def _all_gather_flat(
         return traced(all_gather_into_tensor, "output_tensor", args, kwargs)
     spec = spec_of(input_tensor)
     fast = for_safe(group, spec)
-    if fast and not kwargs:
+    if fast and not (kwargs or (spec.requires_grad and is_grad_enabled())):
         whole = safe_whole(output_tensor, input_tensor, spec, fast.size, fast.rank)
         if whole and not whole.is_tracked:
             return fast.send(Step(ALL_GATHER_FLAT, (output_tensor, input_tensor)), spec, async_op)

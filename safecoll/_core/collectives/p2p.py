@@ -11,7 +11,7 @@ from torch import Tensor
 
 from safecoll._core.backends.backend import MAX_TAG
 from safecoll._core.backends.transport import TorchFunctions
-from safecoll._core.buffers.layout import tensors_in
+from safecoll._core.buffers.layout import tensors_in, with_aliases
 from safecoll._core.buffers.specs import spec_of
 from safecoll._core.buffers.staging import Unstaged
 from safecoll._core.collectives.arguments import check_keywords
@@ -19,6 +19,7 @@ from safecoll._core.collectives.call import Call, Group, MaybeWork, traced
 from safecoll._core.collectives.overrides import is_non_member, overridden
 from safecoll._core.communicator import Staged, for_safe
 from safecoll._core.observer import Description
+from safecoll._faults.errors import ArgumentTypeError, ArgumentValueError
 from safecoll._torch import Work, c10d, groups, operations
 from safecoll._torch.compiler import is_compiling, run_eagerly
 from safecoll._torch.dispatcher import is_profiling
@@ -242,7 +243,7 @@ def _step(call: Call, is_send: bool, tensor: Tensor, peer: int | None, tag: int)
 
 def check_op(op: object, *_: object, **__: object) -> None:
     if op not in (isend, irecv, c10d.isend, c10d.irecv):
-        raise ValueError(f"Invalid ``op``: {op!r}. Pass isend or irecv.")
+        raise ArgumentValueError(f"Invalid ``op``: {op!r}. Pass isend or irecv.")
 
 
 class P2POp(c10d.P2POp):  # type: ignore[misc]
@@ -277,11 +278,11 @@ class P2POp(c10d.P2POp):  # type: ignore[misc]
     ) -> None:
         check_op(op)
         if not isinstance(tensor, Tensor):
-            raise TypeError(
+            raise ArgumentTypeError(
                 f"P2POp: tensor is of type {type(tensor).__name__}. Pass a torch.Tensor."
             )
         if (peer is None) == (group_peer is None):
-            raise ValueError("P2POp: pass exactly one of peer and group_peer.")
+            raise ArgumentValueError("P2POp: pass exactly one of peer and group_peer.")
         if operations.NAMES_GROUP_RANKS:
             super().__init__(op, tensor, peer, group, tag, group_peer, **kwargs)
         else:
@@ -308,10 +309,12 @@ def batch_isend_irecv(p2p_op_list: Sequence[Any], **kwargs: Any) -> list[Work]:
         return run_eagerly(batch_isend_irecv, p2p_op_list, **kwargs)  # type: ignore[no-any-return]
     is_list = isinstance(p2p_op_list, (list, tuple)) and p2p_op_list
     if not (is_list and all(isinstance(entry, c10d.P2POp) for entry in p2p_op_list)):
-        raise ValueError("Invalid ``p2p_op_list``. Pass a list of one or more P2POp.")
+        raise ArgumentValueError("Invalid ``p2p_op_list``. Pass a list of one or more P2POp.")
     group, *others = {entry.group or groups.default_group() for entry in p2p_op_list}
     if others:
-        raise ValueError("All ops need to use the same group. Make one batch for each group.")
+        raise ArgumentValueError(
+            "All ops need to use the same group. Make one batch for each group."
+        )
     if is_non_member("batch_isend_irecv", group):
         return []
 
@@ -331,7 +334,7 @@ def _for_torch(entry: Any, step: Step) -> Any:
     vars(staged).update(vars(entry))
     staged.group = entry.group or groups.default_group()
     staged.op = c10d.isend if step.operation is SEND else c10d.irecv
-    [staged.tensor] = tensors_in(step.buffers)
+    [staged.tensor] = with_aliases(tensors_in(step.buffers))
     return staged
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 
 from safecoll._core.buffers.overlap import overlap, overlapping_pair, region_of
 from safecoll._core.buffers.reductions import SUM, Op, known_op_name
@@ -54,14 +54,15 @@ def all_reduce(
         return traced(all_reduce, written, (tensor, op, group, async_op), kwargs, out=out)
     spec = spec_of(tensor)
     name = "SUM" if op is SUM else known_op_name(op)
+    is_plain = not (kwargs or (spec.requires_grad and is_grad_enabled()))
     fast = for_safe(group, spec, name)
-    if fast and not kwargs:
+    if fast and is_plain:
         if out is None:
             return fast.send(Step(ALL_REDUCE, ([tensor],), name), spec, async_op)
         if is_safe_list([out], 1, tensor, spec, 0):
             return fast.send(Step(ALL_REDUCE_INTO, (out, tensor), name), spec, async_op)
     fast = for_safe(group, spec_of_copy(tensor, spec), name)
-    if fast and out is None and not (kwargs or async_op):
+    if fast and is_plain and out is None and not async_op:
         stage = Stage(_ONLY_COPYING)
         step = Step(ALL_REDUCE, ([stage.updated_view(tensor)],), name)
         return fast.send(step, spec, False, Staged([step], stage))

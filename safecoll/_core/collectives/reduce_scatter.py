@@ -120,6 +120,17 @@ def reduce_scatter_tensor(
     return _reduce_scatter_flat("reduce_scatter_tensor", output, input, op, group, async_op, kwargs)
 
 
+def _reduce_scatter_base(
+    output: Tensor,
+    input: Tensor,
+    op: Op = ReduceOp.SUM,
+    group: Group = None,
+    async_op: bool = False,
+) -> MaybeWork:
+    """Torch's former name for `reduce_scatter_tensor`, which trainers still call."""
+    return reduce_scatter_tensor(output, input, op, group, async_op)
+
+
 @run_uncompiled_after_graph_break
 def _reduce_scatter_flat(
     function: str,

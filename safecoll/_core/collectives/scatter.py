@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 
 from safecoll._core.buffers.specs import is_safe_list, spec_of
 from safecoll._core.buffers.staging import shaped
@@ -45,7 +45,7 @@ def broadcast(
     spec = spec_of(tensor)
     fast = for_safe(group, spec)
     root = fast.peer(src, group_src) if fast else None
-    if fast and root is not None and not kwargs:
+    if fast and root is not None and not (kwargs or (spec.requires_grad and is_grad_enabled())):
         return fast.send(Step(BROADCAST, ([tensor],), None, root), spec, async_op)
 
     answer = overridden("broadcast", locals())

@@ -1,4 +1,5 @@
 import os
+import socket
 import subprocess
 import sys
 
@@ -21,3 +22,9 @@ if "TEST_GPUS" not in os.environ:
 def _pools():
     yield
     close_pools()
+
+
+@pytest.fixture
+def port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]

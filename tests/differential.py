@@ -6,6 +6,7 @@ this process, which has not imported safecoll, and run through to the interprete
 
 import argparse
 import atexit
+import copy
 import ctypes
 import gc
 import importlib
@@ -14,6 +15,7 @@ import os
 import random
 import re
 import signal
+import socket
 import sys
 import tempfile
 import threading
@@ -24,6 +26,8 @@ from typing import NamedTuple
 
 import torch
 import torch.distributed as torch_dist
+
+from tests.proxy import Proxy
 
 SECONDS = 60
 # Shorter than the pauses, so that the checks look into them.
@@ -40,17 +44,30 @@ class Program(NamedTuple):
     # Each is the name of a method of `Rank`, and the seed of its own choices.
     steps: list
     ending: tuple
+    # "given", "slow", or "by its port" for one that rank 0 serves anew at each start.
+    store: str
 
 
 class Rank:
     """One rank of a program. Every rank makes the same random choices."""
 
-    def __init__(self, rank, size, dist, backend, folder):
+    def __init__(self, rank, size, dist, backend, folder, store):
         self.rank, self.size, self.dist, self.backend = rank, size, dist, backend
         self.device = "cuda" if backend == "nccl" else "cpu"
         self._folder, self._starts, self._dropped = Path(folder), 0, []
-        self._store = self._connect()
+        self._store = self._server = self._connect()
+        self._proxy = None
+        if store == "slow":
+            self._proxy = Proxy(self._server.port)
+            self._store = torch_dist.TCPStore("127.0.0.1", self._proxy.port, wait_for_workers=False)
+        self._port = self._agree_on_a_port() if store == "by its port" else None
         self.start()
+
+    def _agree_on_a_port(self):
+        if self.rank == 0:
+            with socket.create_server(("127.0.0.1", 0)) as probe:
+                self._server.set("port", str(probe.getsockname()[1]))
+        return int(self._server.get("port"))
 
     def _connect(self):
         port = self._folder / "port"
@@ -65,14 +82,23 @@ class Rank:
 
     def start(self):
         self._starts += 1
-        store = torch_dist.PrefixStore(str(self._starts), self._store)
         place = {"rank": self.rank, "world_size": self.size, "timeout": timedelta(seconds=SECONDS)}
-        self.dist.init_process_group(self.backend, store=store, **place)
+        if self._port:
+            place["init_method"] = f"tcp://127.0.0.1:{self._port}"
+        else:
+            place["store"] = torch_dist.PrefixStore(str(self._starts), self._store)
+        self._set_delay(0)
+        self.dist.init_process_group(self.backend, **place)
         self.side, self.pair = self.dist.new_group(), self.dist.new_group([0, self.size - 1])
         for group in (None, self.side, self.pair):  # NCCL connects in a first call, and blocks.
             if self._is_in(group):
                 self.dist.all_reduce(self._tensor(1), group=group)
         self._finish()
+        self._set_delay(0.05 * (self.rank % 2))
+
+    def _set_delay(self, seconds):
+        if self._proxy:
+            self._proxy.delay = seconds
 
     def _is_in(self, group):
         return group is not self.pair or self.rank in (0, self.size - 1)
@@ -203,10 +229,41 @@ class Rank:
         thread.join()
         self.note(torch.cat([ours, theirs]))
 
+    def train(self, chance):
+        """A few steps, between which the model is moved, cast, traced or copied."""
+        torch.manual_seed(chance.getrandbits(32))
+        network = torch.nn.Sequential(torch.nn.Linear(2, 3), torch.nn.Tanh(), torch.nn.Linear(3, 1))
+        dtype = torch.float32
+        for action in chance.choices(["move", "cast", "trace", "copy"], k=3):
+            model = torch.nn.parallel.DistributedDataParallel(network.to(self.device))
+            optimizer = torch.optim.SGD(model.parameters(), 0.01, foreach=False)
+            batch = self._tensor(3, 2, dtype=dtype) / 50
+            for _ in range(2):
+                model(batch).sum().backward()
+                optimizer.step()
+            if action == "trace" and hasattr(torch.jit, "trace"):
+                self.note(torch.jit.trace(model, batch)(batch))
+            elif action == "copy":
+                network = copy.deepcopy(model).module
+            del model
+            torch.__future__.set_swap_module_params_on_conversion(action == "cast")
+            if action == "cast":
+                network = copy.deepcopy(network)  # DDP's reducer may still hold the old ones.
+                torch.optim.SGD(network.parameters(), 0.01, foreach=False).step()
+                network.to(dtype := torch.float64)
+            elif action == "move":
+                network.cpu()
+            torch.__future__.set_swap_module_params_on_conversion(False)
+        self.note(network[0].weight.detach())
+
     def restart(self, chance):
         self.dist.barrier()
         self._finish()
+        self.side = self.pair = None
+        if self._port:  # On plain torch, the old server must have closed before others come back.
+            time.sleep(0.7 * bool(self.rank))
         self.dist.destroy_process_group()
+        gc.collect()
         self.start()
 
     # Endings. Each returns the exit status.
@@ -250,9 +307,12 @@ STEPS = {
     **dict.fromkeys(["reduce", "barrier", "transfer", "queue_several"], 4),
     **dict.fromkeys(["loop_with_a_short_last_batch", "move_in_another_form"], 3),
     **dict.fromkeys(["exchange_unevenly", "leave_pending_across_a_barrier", "drop_a_handle"], 3),
-    **dict.fromkeys(["pause", "communicate_on_a_thread", "restart"], 1),
+    **dict.fromkeys(["train", "restart"], 2),
+    **dict.fromkeys(["pause", "communicate_on_a_thread"], 1),
 }
 ENDINGS = ["just_exit", "destroy", "exit_with_statuses", "two_go_on", "meet_while_exiting"]
+# On torch 2.4, a store behind a relay can hang without safecoll too.
+STORES = ["given", "by its port", "slow" if torch.__version__ >= "2.5" else "given"]
 _at_the_very_end = []
 
 
@@ -262,7 +322,8 @@ def plan(seed):
     names = chance.choices(list(STEPS), list(STEPS.values()), k=chance.randint(4, 12))
     steps = [(name, chance.getrandbits(32)) for name in names]
     ending = chance.choice(ENDINGS), chance.getrandbits(32)
-    return Program(size, chance.choice([1, 2, size]), chance.random() < 0.3, steps, ending)
+    hosts, is_patched = chance.choice([1, 2, size]), chance.random() < 0.3
+    return Program(size, hosts, is_patched, steps, ending, chance.choice(STORES))
 
 
 def _be_a_rank(program, rank, library, backend, folder):
@@ -280,7 +341,7 @@ def _be_a_rank(program, rank, library, backend, folder):
         dist = torch_dist
     if backend == "nccl":
         torch.cuda.set_device(rank)
-    own = Rank(rank, program.size, dist, backend, folder)
+    own = Rank(rank, program.size, dist, backend, folder, program.store)
     atexit.register(id, own)  # With the store, it lives until the process ends.
     for name, seed in program.steps:
         getattr(own, name)(random.Random(seed))
@@ -323,6 +384,7 @@ def main():
     parser.add_argument("--backend", choices=["gloo", "nccl"], default="gloo")
     options = parser.parse_args()
     torch.set_num_threads(1)
+    importlib.import_module("torch._dynamo")  # DDP imports it, which takes seconds in every rank.
     gc.freeze()
     faults = []
     for seed in range(options.first, options.first + options.programs):

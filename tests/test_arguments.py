@@ -96,8 +96,10 @@ def test_a_refused_call_sends_and_changes_nothing(rank):
     for error, words, name, args, kwargs in refusals() if rank == 0 else []:
         tensors = [t for t in tree_leaves((args, kwargs)) if torch.is_tensor(t) and t.is_cpu]
         before = [tensor.clone() for tensor in tensors]
-        with pytest.raises(error, match=words):
+        with pytest.raises(error, match=words) as caught:
             getattr(dist, name)(*args, **kwargs)
+        # Torch raises a RuntimeError for many of these, and programs catch that.
+        assert isinstance(caught.value, RuntimeError) or "unexpected keyword" in words, name
         assert all(map(torch.equal, tensors, before)), name
     value = ones(2)
     dist.all_reduce(value)

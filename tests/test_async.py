@@ -214,3 +214,25 @@ def test_wait_tensor_finds_an_async_call(rank):
             handle.wait() if waits_itself else wait_tensor(matrix)
             assert matrix[:, 0].tolist() == [3, 3]
             assert not torch._C._distributed_c10d._get_work_registry_size()
+
+
+@pytest.mark.parametrize("name", ["isend", "batch", "broadcast", "all_reduce", "all_gather"])
+@on_ranks(2)
+def test_a_call_keeps_its_memory_if_the_tensor_is_given_other_data(rank, name):
+    """Pipelines do that to free an activation that they have sent."""
+    tensor, parts = torch.full((4096,), 7.0 * (rank == 0)), list(torch.zeros(2, 4096))
+    transfer = dist.irecv if rank else dist.isend
+    time.sleep(0.5 * rank)
+    handle = {
+        "isend": lambda: transfer(tensor, 1 - rank),
+        "batch": lambda: dist.batch_isend_irecv([dist.P2POp(transfer, tensor, 1 - rank)])[0],
+        "broadcast": lambda: dist.broadcast(tensor, 0, async_op=True),
+        "all_reduce": lambda: dist.all_reduce(tensor, async_op=True),
+        "all_gather": lambda: dist.all_gather(parts, tensor, async_op=True),
+    }[name]()
+    if rank == 0:
+        tensor.data = torch.empty(1)
+    later = [torch.full((4096,), -1.0) for _ in range(32)]
+    handle.wait()
+    assert all(each.eq(-1).all() for each in later)
+    assert rank == 0 or (parts[0] if name == "all_gather" else tensor).eq(7).all()

@@ -1,5 +1,6 @@
 """Calls that plain torch gets wrong, crashes on or needlessly refuses, with their right values."""
 
+import contextlib
 import warnings
 
 import pytest
@@ -216,3 +217,26 @@ def test_calls_work_in_inference_mode(rank, async_op):
             if handle := call():
                 handle.wait()
     assert (torch.cat(outputs).tolist(), part.item()) == ([0.5] * 4, 1)
+
+
+@pytest.mark.parametrize(("op", "oracle"), [("sum", torch.add), ("max", torch.maximum)])
+@on_ranks(2)
+def test_large_float16_values(rank, op, oracle):
+    """Before torch 2.8, Gloo gets about one pair in 8,000 wrong."""
+    draws = [torch.rand(2, 10**5, generator=torch.Generator().manual_seed(r)) for r in range(2)]
+    parts = [((each - 0.5) * 60000).half() for each in draws]
+    expected = oracle(*(each.float() for each in parts)).half()
+    dist.all_reduce(total := parts[rank].clone(), op)
+    dist.reduce_scatter_tensor(part := torch.empty_like(total[0]), parts[rank], op)
+    assert torch.equal(total, expected) and torch.equal(part, expected[rank])
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("is_patched", [False, True])
+@on_ranks(2)
+def test_the_former_names_that_trainers_still_call(rank, is_patched):
+    module, columns = (torch.distributed if is_patched else dist), torch.arange(8.0).view(4, 2)
+    with dist.patch() if is_patched else contextlib.nullcontext():
+        module._all_gather_base(whole := torch.empty(8), columns[:, rank])
+        module._reduce_scatter_base(part := torch.empty(2), columns[:, 0], dist.ReduceOp.MAX)
+    assert whole.tolist() == [0, 2, 4, 6, 1, 3, 5, 7] and part.tolist() == [[0, 2], [4, 6]][rank]

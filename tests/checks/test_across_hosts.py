@@ -169,6 +169,19 @@ def test_splits_in_a_group_too_large_for_the_board(rank, size, join):
     assert caught.value.report["suspects"] == [5, 11]
 
 
+@pytest.mark.parametrize("checks", ["on", "strict"])
+@on_ranks(3)
+def test_one_rank_evaluates_through_ddp(rank, join, checks):
+    """Rank 0 makes its call while DDP holds its lock, so nothing may ask DDP about it."""
+    dist.configure(checks=checks)
+    join(hosts=3)
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
+    model(ones(4, 2)).sum().backward()
+    with pytest.raises(dist.MismatchError, match=r"rank 0 .*DistributedDataParallel"):
+        dist.barrier() if rank else model.eval()(ones(4, 2))
+    dist.destroy_process_group()
+
+
 # What it costs a correct program
 
 
@@ -197,12 +210,16 @@ def test_familiar_calls_and_barriers_in_a_row_leave_the_store_alone(rank, join):
 
 
 @on_ranks(2)
-def test_a_job_whose_every_call_is_new_spends_its_budget_and_is_compared_afterwards(rank, join):
+def test_once_the_budget_is_spent_new_calls_are_compared_afterwards(rank, join):
     join(hosts=2)
-    requests, start = count_requests(), time.monotonic()
-    for length in range(1, 2000):
+    for _ in range(3):
+        dist.all_reduce(ones(1))
+    budget = session.current._precheck.budget
+    budget.spend(budget.left - 2)
+    requests = count_requests()
+    for length in range(4, 2000):
         dist.all_reduce(ones(length))
-    assert len(requests) < 600 + 25 * (time.monotonic() - start)
+    assert len(requests) == 1  # It tells its partner that it rests.
     with pytest.raises(dist.MismatchError, match="#2000 of the default group"):
         dist.all_reduce(ones(1), "max" if rank else "sum")
         dist.barrier()

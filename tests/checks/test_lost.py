@@ -227,3 +227,19 @@ GOODBYE = """
 def test_a_rank_that_still_communicates_while_it_exits_is_not_lost(tmp_path, how, hosts):
     output = torchrun(GOODBYE.format(seconds=12, folder=tmp_path, how=how, hosts=hosts))
     assert output.count("met 2.0") == 2 and "safecoll" not in output
+
+
+def fail_with(rank, join, text):
+    join()
+    dist.barrier()
+    if rank == 1:
+        raise RuntimeError(text)
+    dist.barrier()
+
+
+@pytest.mark.parametrize(
+    "text", ["download failed: Connection reset by peer", "DataLoader timed out after 5 seconds"]
+)
+def test_a_ranks_own_error_may_mention_a_connection_or_a_timeout(text):
+    _, outputs = job.run(fail_with, text)
+    assert f"LostRankError: rank 1 raised RuntimeError: {text}" in outputs[0], outputs

@@ -10,6 +10,7 @@ import subprocess
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
 import pytest
@@ -25,12 +26,6 @@ from tests.checks.test_acting import status
 from tests.ranks import eventually, on_ranks, record_log
 
 WAYS = ["env", "tcp", "file", "store"]
-
-
-@pytest.fixture
-def port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 def start(way, rank, size, port, folder, *, module=dist, serves=None, seconds=60):
@@ -220,29 +215,38 @@ def test_a_large_job_hears_of_a_rank_that_is_taken_twice():
     assert {each.fatal.suspects for each in callers} == {(1,)}
 
 
-@pytest.mark.slow
-def test_across_network_namespaces():
+def start_in_namespaces(places, variables):
+    """`places` has each rank's namespace, 0 or 1, and its MASTER_ADDR. Returns their outputs."""
     if not (os.geteuid() == 0 and shutil.which("ip")):
         pytest.skip("needs root and ip")
     if subprocess.run(["unshare", "--net", "true"]).returncode:
         pytest.skip("cannot make a network namespace")
     program = [sys.executable, "-c", "import safecoll; safecoll.init_process_group('gloo')"]
-    shared = {"MASTER_PORT": "29500", "WORLD_SIZE": "3", "LOCAL_WORLD_SIZE": "1"}
-    shared |= {"SAFECOLL_FAIL_AFTER": "8", "GLOO_SOCKET_IFNAME": "wire"}
-    outputs = {}
+    shared = {"MASTER_PORT": "29500", "WORLD_SIZE": str(len(places)), "LOCAL_WORLD_SIZE": "1"}
+    shared |= {"SAFECOLL_FAIL_AFTER": "8", **variables}
 
-    def run(rank, namespace, address):
-        variables = shared | {"RANK": str(rank), "MASTER_ADDR": address}
-        command = ["ip", "netns", "exec", namespace, *program]
-        outputs[rank] = programs.run(command, env=variables, status=1, timeout=60)
+    def run(rank):
+        host, address = places[rank]
+        command = ["ip", "netns", "exec", names[host], *program]
+        own = {"RANK": str(rank), "MASTER_ADDR": address}
+        return programs.run(command, env=shared | own, status=1, timeout=60)
 
-    with hosts.namespaces() as (first, second):
-        places = [(first, hosts.ADDRESSES[0]), (second, hosts.ADDRESSES[0]), (second, "127.0.0.1")]
-        threads = [threading.Thread(target=run, args=(r, *p)) for r, p in enumerate(places)]
-        for thread in threads:
-            thread.start()
-        for thread in threads:
-            thread.join()
+    with hosts.namespaces() as names, ThreadPoolExecutor(len(places)) as pool:
+        return list(pool.map(run, range(len(places))))
+
+
+@pytest.mark.slow
+def test_gloo_offers_a_loopback_address_to_another_host():
+    places = [(0, hosts.ADDRESSES[0]), (1, hosts.ADDRESSES[0])]
+    for output in start_in_namespaces(places, {"GLOO_SOCKET_IFNAME": "lo"}):
+        assert "Gloo offers its peers a loopback address" in output, output
+        assert "rank 0 has started" not in output
+
+
+@pytest.mark.slow
+def test_across_network_namespaces():
+    places = [(0, hosts.ADDRESSES[0]), (1, hosts.ADDRESSES[0]), (1, "127.0.0.1")]
+    outputs = start_in_namespaces(places, {"GLOO_SOCKET_IFNAME": "wire"})
     assert all("Not signed in: rank 2 of 3" in outputs[rank] for rank in (0, 1))
     assert "this host's own, and the job has several hosts" in outputs[2]
 
@@ -289,3 +293,51 @@ def test_ranks_whose_eager_start_failed_on_one_gpu():
     present = [OWN._replace(rank=rank, gpus=each) for rank, each in enumerate(gpus)]
     assert start_up.shared_gpus_among(present).suspects == (0, 1)
     assert start_up.shared_gpus_among(present[1:]) is None
+
+
+@on_ranks(3)
+def test_a_stray_process_only_warns_a_job_whose_backend_has_yet_to_connect(rank, join, tmp_path):
+    """As NCCL does, this backend starts without meeting its peers."""
+    lines, reports, store = record_log(), [], ranks.tcp_store(rank, tmp_path)
+    dist.configure(on_report=reports.append)
+    dist.Backend.register_backend(
+        "lazy", lambda _, r, n, __: dist.ProcessGroup(r, n), devices=["cpu"]
+    )
+    if rank == 2:
+        eventually(lambda: len(list(tmp_path.glob("here-*"))) == 2)
+    dist.init_process_group("lazy", store=store, rank=min(rank, 1), world_size=2)
+    meet(tmp_path, rank, 3)
+    eventually(lambda: reports and lines)
+    assert "signed in as rank 1" in lines[0] and not reports[0]["is_fatal"]
+    dist.destroy_process_group()
+
+
+def start_twice(rank, join, folder):
+    store = ranks.tcp_store(rank, folder)
+    dist.configure(stall_after=2, fail_after=6)
+    for late in (0, 1, 0, 1):
+        options = {"rank": rank, "world_size": 2, "timeout": timedelta(seconds=15)}
+        dist.init_process_group("gloo", store=store, **options)
+        dist.all_reduce(torch.ones(1))
+        dist.destroy_process_group()
+        time.sleep(0.5 * (rank == late))
+
+
+def test_a_second_start_that_meets_the_first_ones_addresses(tmp_path):
+    statuses, outputs = job.run(start_twice, str(tmp_path))
+    text = "".join(outputs)
+    assert 1 in statuses and "An earlier process group used this same store" in text, outputs
+    assert "firewall" not in text and "Not signed in" not in text
+
+
+def test_the_advice_follows_what_the_ranks_records_show():
+    def advice(*present, gone=()):
+        return start_up.absence_among(OWN._replace(size=2), present, 99, {}, gone).text
+
+    first, second = (OWN._replace(rank=rank, network=f"node{rank}") for rank in range(2))
+    looping = second._replace(offers_loopback=True)
+    assert "firewall" in advice(first, second)
+    assert "On rank 1, Gloo offers its peers a loopback address" in advice(first, looping)
+    assert "loopback" not in advice(first, looping._replace(network=first.network))
+    assert "failed or ended since: rank 1" in advice(first, gone=[1])
+    assert "Not signed in" not in advice(first, gone=[1])

@@ -1,4 +1,4 @@
-"""With no setting, replicas and batches are compared, and that only ever warns."""
+"""With `replicas_every="auto"`, replicas are compared now and then, and that only ever warns."""
 
 import contextlib
 import copy
@@ -19,7 +19,7 @@ from tests.replicas.test_assertions import NEEDS_CPU_FSDP
 
 def start(join, **options):
     reports = []
-    dist.configure(on_report=reports.append)
+    dist.configure(on_report=reports.append, replicas_every="auto")
     join(**options)
     return reports
 
@@ -72,42 +72,105 @@ def test_replicas_that_part_get_one_warning(rank, join, build, hosts):
     assert "after optimizer step 8" in report["text"] and "agreed: step 4" in report["text"]
 
 
-@pytest.mark.parametrize("hosts", [1, 3])
-@on_ranks(3)
-def test_ranks_with_the_same_batches_get_one_warning(rank, join, hosts):
-    reports = start(join, hosts=hosts)
-    train(models.ddp(), rank % 2, 9)
-    eventually(lambda: reports)
-    assert nothing_comes(reports[1:])
-    [report] = reports
-    assert (report["kind"], report["suspects"]) == ("same_batches", [0, 2])
-    assert "DistributedSampler" in report["text"]
+def series():
+    return list(
+        eventually(lambda: session.current.watchdog.checks)["replicas"].sampler.series.values()
+    )
 
 
-class Wrapped(nn.Linear):
-    def forward(self, shared, own=None):
-        return super().forward(shared)
+def flipping(model, rank, *steps):
+    def plant(number):
+        if rank == 1 and number in steps:
+            models.flip_a_bit(next(model.parameters()), 20)
+
+    return plant
 
 
-class Batch:
-    pass
-
-
-LOOK_ALIKES = {
-    "batches of their own": lambda model, x, rank: model(x + rank),
-    "a constant input": lambda model, x, rank: model(torch.ones(3, 4)) * rank,
-    "another number": lambda model, x, rank: model(x, own=rank),
-    "an object that may differ": lambda model, x, rank: model(x, own=Batch()),
-}
+@pytest.mark.parametrize("setting", [{}, {"checks": "debug"}])
+@on_ranks(2)
+def test_it_is_off_by_default_and_on_under_debug(rank, join, setting):
+    reports = []
+    dist.configure(on_report=reports.append, **setting)
+    join()
+    model = models.ddp()
+    train(model, rank, plant=flipping(model, rank, 2))
+    dist.destroy_process_group()
+    assert [report["kind"] for report in reports] == ["divergence"] * bool(setting)
 
 
 @on_ranks(2)
-def test_inputs_that_only_look_the_same(rank, join):
-    reports = start(join)
-    for width, call in enumerate(LOOK_ALIKES.values(), 1):
-        model = nn.parallel.DistributedDataParallel(Wrapped(4, width))
-        train(model, 0, forward=lambda x, call=call, model=model: call(model, x, rank))
-    assert len(session.current.registry.series) == len(LOOK_ALIKES) and nothing_comes(reports)
+def test_the_interval_stops_doubling(rank, join):
+    start(join)
+    optimizer = torch.optim.SGD((model := models.ddp()).parameters(), 0.1)
+    for _ in range(4100):
+        optimizer.step()
+    assert model and [each.step for each in series()[0].samples][-5:] == [
+        512,
+        1024,
+        2048,
+        3072,
+        4096,
+    ]
+
+
+@pytest.mark.parametrize("ending", ["a drift", "nothing", "rank 1 loads a checkpoint"])
+@on_ranks(2)
+def test_the_last_comparison(rank, join, ending):
+    reports, model = start(join, hosts=2), models.ddp()
+    train(model, rank, 7, plant=flipping(model, rank, 6 if ending == "a drift" else 0))
+    if rank and "checkpoint" in ending:
+        model.module.load_state_dict(models.network().state_dict())
+    dist.destroy_process_group()
+    assert ["after optimizer step 7" in each["text"] for each in reports] == [True] * (
+        "drift" in ending
+    )
+
+
+@on_ranks(2)
+def test_replicas_that_agree_again_and_then_part_get_another_warning(rank, join):
+    def plant(number):
+        flipping(model, rank, 2, 12)(number)
+        if number == 6:
+            eventually(lambda: reports)
+            for parameter in model.parameters():
+                dist.broadcast(parameter.data, 0)
+
+    reports, model = start(join), models.ddp()
+    train(model, rank, 33, plant=plant)
+    dist.destroy_process_group()
+    assert [each["text"].partition(",")[0][-7:].strip() for each in reports] == [
+        "step 2",
+        "step 16",
+    ]
+
+
+@NEEDS_CPU_FSDP
+@on_ranks(3)
+def test_a_model_of_dtensors_can_be_cast_after_a_step(rank, join):
+    start(join)
+    model = models.hsdp()
+    torch.optim.SGD(model.parameters(), 0.1).step()
+    assert series() and next(model.to(torch.bfloat16).parameters()).dtype is torch.bfloat16
+
+
+@on_ranks(2)
+def test_frozen_parameters_go_with_one_optimizer_and_unknown_ones_are_named_once(rank, join):
+    lines, network, extra = (
+        record_log(),
+        models.network(),
+        nn.ParameterDict({"scale": torch.ones(1)}),
+    )
+    start(join)
+    network[0].requires_grad_(False)
+    model = nn.parallel.DistributedDataParallel(network)
+    groups = [network[2].parameters(), [*network[3].parameters(), *extra.parameters()]]
+    optimizers = [torch.optim.SGD(each, 0.1) for each in groups]
+    for optimizer in optimizers[:: 1 - 2 * rank] * 3:
+        optimizer.step()
+    names = sorted(name for each in series() for name in each.names)
+    assert names == sorted(name for name, _ in model.module.named_parameters())
+    [line] = lines
+    assert "1 of an optimizer's 3 parameters" in line and "scale" in line
 
 
 @on_ranks(2)
@@ -149,6 +212,7 @@ def test_it_adds_no_collective_changes_no_value_and_leaves_the_model_as_it_was(r
 @pytest.mark.slow
 @on_ranks(2, timeout=180)
 def test_compiled_code_gets_the_same_graphs(rank, join):
+    dist.configure(replicas_every="auto")
     join(init=torch_dist.init_process_group)
     found = []
     for context in (contextlib.nullcontext, dist.watch):
@@ -171,9 +235,9 @@ def test_compiled_code_gets_the_same_graphs(rank, join):
 
 @pytest.mark.parametrize("every", [2, "auto"])
 @on_ranks(2)
-def test_a_number_with_nothing_to_compare_says_so_once(rank, join, every):
+def test_a_setting_with_nothing_to_compare_says_so_once(rank, join, every):
     lines = record_log()
     dist.configure(replicas_every=every)
     join()
     train(models.network(), rank, 6)
-    assert ["nothing is compared" in line for line in lines] == [True] * (every == 2)
+    assert ["nothing is compared" in line for line in lines] == [True]

@@ -8,12 +8,10 @@ counts requests, and what one costs is measured on a real TCPStore's server.
 import collections
 import functools
 import logging
-import math
 import multiprocessing
 import os
 import sys
 import time
-from unittest import mock
 
 from benchmarks.harness import heading, say, serve_store
 from safecoll._checks.exchange.channel import Channel
@@ -25,10 +23,9 @@ from safecoll._checks.record.board import Board
 from safecoll._checks.record.call_log import CallLog
 from safecoll._checks.record.events import Receipt
 from safecoll._checks.record.fingerprint import Fingerprint
-from safecoll._core.settings import settings
 from safecoll._faults.logs import Warnings
 from safecoll._faults.ranges import to_ranges
-from safecoll._torch import stores, torch_dist
+from safecoll._torch import stores
 
 TICK = 0.5
 GRADIENTS = Fingerprint("all_reduce", "float32", numel=74, shape=(74,), op="SUM")
@@ -61,13 +58,11 @@ class Simulation:
     """Beside the default group, each rank is in one group of each of `sizes`."""
 
     tick_seconds = TICK
-    slow_after = math.inf
 
     def __init__(self, size, sizes=()):
         self.store, self.now = SimulatedStore(), 0.0
         boards = [Board(rank) for rank in range(size)]
-        with mock.patch.object(settings, "slow_after", self.slow_after):
-            self.watchdogs = [Watchdog(Channel(size, b, self.store, Warnings())) for b in boards]
+        self.watchdogs = [Watchdog(Channel(size, b, self.store, Warnings())) for b in boards]
         self._prechecks = [Precheck(watchdog) for watchdog in self.watchdogs]
         for precheck in self._prechecks:  # One loop runs all ranks, so none can wait for another.
             precheck._hold = functools.partial(_hold_without_waiting, precheck)
@@ -147,7 +142,7 @@ def seconds_per_request(size):
     """Of the server's processor, for 64 clients that publish `size` bytes and read them."""
     ours, theirs = multiprocessing.Pipe()
     (server := multiprocessing.get_context("fork").Process(target=_serve, args=[theirs])).start()
-    connect = stores.connector(torch_dist.TCPStore("127.0.0.1", ours.recv()), 10)
+    connect = functools.partial(stores._new_client, ("127.0.0.1", ours.recv()), 10)
     clients, value = [connect() for _ in range(64)], os.urandom(size)
     ours.send(True)
     before = ours.recv()

@@ -73,8 +73,9 @@ def steps(join):
     report("DDP step, 2 ranks", measures, 30, {"`replicas_every=100`": 1.01}, lambda *_: "")
 
 
-def by_default(join, width, tokens):
-    """The time inside the two hooks, against that of all 1,000 steps. Noise would hide a ratio."""
+def under_auto(join, width, tokens):
+    """The time inside the hook, against that of all 1,000 steps. Noise would hide a ratio."""
+    safecoll.configure(replicas_every="auto")
     spent = []
 
     def timing(method):
@@ -85,13 +86,11 @@ def by_default(join, width, tokens):
 
         return timed_method
 
-    Sampler.after_step, Sampler.before_forward = map(
-        timing, (Sampler.after_step, Sampler.before_forward)
-    )
+    Sampler.after_step = timing(Sampler.after_step)
     seconds = timed(new_step(join(safecoll), width, tokens), 1000, until_done=True)() * 1000
     share = f"{sum(spent) / seconds:.2%} of {seconds:.1f} s (target 0.5%)"
     harness.say(
-        "1,000 DDP steps", "the default comparisons", f"{sum(spent) * 1e3:.0f} ms", share, ""
+        "1,000 DDP steps", '`replicas_every="auto"`', f"{sum(spent) * 1e3:.0f} ms", share, ""
     )
 
 
@@ -101,4 +100,4 @@ if __name__ == "__main__":
     harness.launch(checksums, 1, backend=backend)
     harness.launch(steps, 2, backend=backend)
     for width, tokens in ((64, 8), (128, 128)):
-        harness.launch(by_default, 2, width, tokens, backend=backend)
+        harness.launch(under_auto, 2, width, tokens, backend=backend)

@@ -157,7 +157,6 @@ def jobs():
 def compare_steps(join, make_step, case, target):
     """The looks are rare, so each sample is long. Both variants have all the other checks."""
     step = make_step(join)
-    safecoll.configure(replicas_every=0)
     safecoll.watch()
 
     def with_setting(slow_after):
@@ -172,9 +171,9 @@ def compare_steps(join, make_step, case, target):
     repeats = torch.tensor(math.ceil(1 / harness.timed(step, 10)()))
     torch_dist.broadcast(repeats, 0)
     repeats = repeats.item()
-    measures = {"off": with_setting("off"), "default": with_setting(300)}
+    measures = {"off": with_setting("off"), "on": with_setting(300)}
     (seconds, _), (_, ratio) = harness.compare(measures, ROUNDS).values()
-    measures["default"]()
+    measures["on"]()
     share = share_of_the_sampler(harness.timed(step, 20 * repeats))
     say(case, f"{seconds * 1e3:.0f} ms", f"{ratio:.3f}x (target {target}x)", f"{share:.2%}")
 
@@ -190,7 +189,7 @@ def share_of_the_sampler(work):
 
 
 def cost():
-    heading("Step", 'With slow_after="off"', "By default", "The sampler's CPU")
+    heading("Step", 'With slow_after="off"', "With slow_after=300", "The sampler's CPU")
     harness.launch(compare_steps, 2, steps.with_real_compute, "DDP with real compute", 1.005)
     harness.launch(compare_steps, 2, steps.bound_by_the_host, "DDP bound by the host", 1.02)
 
@@ -205,11 +204,11 @@ class SlowSimulation(Simulation):
     """
 
     tick_seconds = 2.5
-    slow_after = 300.0
 
     def __init__(self, size, slow, transfer=0.02):
         rows = [row for row in table.CHECKS if row.topic == "slow"]
         # For the rest of this process.
+        safecoll.configure(slow_after=300)
         table.CHECKS = rows
         sampler.Sampler.start = lambda each: None
         sampler.Sampler.look_closely = lambda each: self._look(each)

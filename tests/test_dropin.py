@@ -143,7 +143,7 @@ def test_safe_arguments_skip_torchs_wrappers_and_staging(rank):
         "safecoll._core.collectives.call.Call.__init__", side_effect=AssertionError
     ) as staged:
         for name, *args in safe_calls(rank):
-            with mock.patch.object(distributed_c10d, name) as wrapper:
+            with mock.patch.object(distributed_c10d, name) as wrapper, torch.no_grad():
                 getattr(dist, name)(*args)
             assert not wrapper.called
     assert not staged.called

@@ -53,7 +53,9 @@ def state():
     for name in torch._C._dispatch_get_all_op_names():
         if "c10d" in name and torch._C._dispatch_has_kernel_for_dispatch_key(name, "BackendSelect"):
             found[f"kernel {name}"] = True
-    hooks = sys.excepthook, sys.unraisablehook, threading.excepthook, warnings.showwarning
+    # Torch's `init_process_group` replaces `sys.excepthook` by itself.
+    exception_hook = sys.excepthook.__module__.partition(".")[0] == "safecoll"
+    hooks = exception_hook, sys.unraisablehook, threading.excepthook, warnings.showwarning
     return found | {
         "the collector": (gc.isenabled(), gc.get_threshold(), *gc.callbacks),
         "the interpreter": (*hooks, sys.getprofile(), sys.gettrace(), sys.getswitchinterval()),
@@ -109,8 +111,8 @@ def test_what_a_default_job_changes_and_starts(join, hosts):
         join(hosts=hosts)
         train()
         changed = changes_since(before)
-        in_a_worker = DataLoader([0], num_workers=1, collate_fn=count_threads)
-        assert list(in_a_worker) == [1]
+        options = {"num_workers": 1, "multiprocessing_context": "fork"}
+        assert list(DataLoader([0], collate_fn=count_threads, **options)) == [1]
         dist.destroy_process_group()
 
     kernels = {name.partition("::")[2] for name in changed if name.startswith("kernel c10d::")}

@@ -109,6 +109,7 @@ def calls_of(rank):
 
 
 OTHERS = {"P2POp", "batch_isend_irecv", "destroy_process_group"}
+OTHERS |= {"_all_gather_base", "_reduce_scatter_base"}  # Torch adds nothing to its former names.
 STARTING = {"init_process_group", "init_device_mesh"}
 
 

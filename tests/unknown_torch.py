@@ -139,7 +139,7 @@ def run_hazards(dist, rank):
         try:
             seen = hazard.run(Rank(dist, rank, RANKS, torch.device("cpu"))).flatten().tolist()
         except (ValueError, dist.MismatchError) as error:
-            seen = type(error).__name__
+            seen = "ValueError" if isinstance(error, ValueError) else type(error).__name__
         assert seen == hazard.right(rank, RANKS), (hazard.title, seen)
 
 

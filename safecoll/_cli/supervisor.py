@@ -140,7 +140,10 @@ def _join(job: Job, prefix: str, backend: str, library: str, rank: int) -> str:
 
 
 def _try(index: int, rank: int) -> Any:
-    return HAZARDS[index].run(_own).flatten().tolist()
+    try:
+        return HAZARDS[index].run(_own).flatten().tolist()
+    except ValueError:  # Safecoll's is of a subclass.
+        return "ValueError"
 
 
 def _path_of_a_call(rank: int) -> str:

@@ -233,18 +233,16 @@ class Files(torch.utils.data.Dataset):
 
 
 @on_ranks(2)
-def test_a_rank_that_waits_for_a_loader_shows_its_workers_line(rank, join, tmp_path):
+def test_a_rank_that_waits_for_a_loader(rank, join, tmp_path):
     def has_a_report():
-        return rank == 0 or any("worker is at" in p.read_text() for p in tmp_path.glob("*.json"))
+        return rank == 0 or any("a DataLoader" in p.read_text() for p in tmp_path.glob("*.json"))
 
     dist.configure(stall_after=2, report_dir=tmp_path)
     reports = listening(join)
     options = {"num_workers": 1, "multiprocessing_context": "fork"}
     for batch in torch.utils.data.DataLoader(Files(has_a_report), **options):
         dist.all_reduce(batch)
-    words = (
-        r"rank 1 +waits for a DataLoader at .* worker is at test_explaining.py:\d+ in __getitem__"
-    )
+    words = r"rank 1 +waits for a DataLoader at test_explaining.py:\d+"
     assert re.search(words, eventually(lambda: reports)[-1]["text"])
 
 

@@ -333,7 +333,7 @@ def test_destroyed_groups_leave_no_files_or_descriptors(rank, join, tmp_path, de
 @on_ranks(1)
 def test_the_tcp_client_speaks_torchs_protocol(join):
     server = torch_dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
-    client, large = stores.connector(server, 5)(), os.urandom(300_000)
+    client, large = stores.connector(server)(5), os.urandom(300_000)
     client.set("key", b"a")
     client.append("key", large)
     assert client.compare_set("key", b"other", b"b") == server.get("key") == b"a" + large

@@ -128,6 +128,7 @@ def test_what_a_peer_publishes_is_only_data(rank, join, tmp_path):
     if rank == 0:
         store.put(f"{call_log.key}/strict/2", junk)
         store.put("inquiry/0", zlib.compress(junk))
+        store.put("inquiries", b"1")
     assert "could not use what a peer published" in eventually(lambda: lines)[0]
     for _ in range(3):
         dist.all_reduce(ones(1))

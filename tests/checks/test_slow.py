@@ -284,6 +284,7 @@ def test_it_says_when_it_has_ended(rank, join):
 def test_status_shows_who_waits_long_before_a_warning(rank, join, tmp_path):
     shm_dir = tmp_path / str(rank)
     shm_dir.mkdir()
+    safecoll.configure(slow_after=300)
     join(hosts=2, shm_dir=shm_dir)
     command = [sys.executable, "-m", "safecoll", "status", "--json", "--shm-dir", shm_dir]
     asking = []
@@ -508,7 +509,7 @@ def test_off_leaves_no_thread_and_no_callback(join):
 def test_a_bad_setting_is_refused(value):
     with pytest.raises(ValueError, match=r"slow_after is .*; use a number of seconds above 0"):
         safecoll.configure(slow_after=value)
-    assert settings.slow_after == 300
+    assert not settings.finds_slow_ranks
 
 
 @on_ranks(1)

@@ -47,7 +47,8 @@ class IdleCheck(QuestionCheck[Stillness]):
         self._now = tick.now
         monitor = self.monitor
         places = None
-        is_quiet = tick.now - monitor.activity.called_at > settings.stall_after
+        activity = monitor.activity
+        is_quiet = activity.calls and tick.now - activity.called_at > settings.stall_after
         # A rank that waits for another is a stall's.
         if is_quiet and not monitor.real_waits(monitor.waits.lasting(tick.now, settings.patience)):
             places = threads.stacks_of_callers()

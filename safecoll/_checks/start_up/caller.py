@@ -54,7 +54,11 @@ class Caller:
         self._keep_at = max(timeout - 3 * self.round_seconds, timeout / 2)
 
     def is_busy(self, seconds: float) -> bool:
-        return self._opened is not None or seconds < self._busy_until
+        return self._opened is not None or seconds < self._busy_until or self._owes_an_explanation
+
+    @property
+    def _owes_an_explanation(self) -> bool:
+        return self.has_failed and not self._has_explained_its_failure
 
     @property
     def pause(self) -> float:
@@ -123,9 +127,7 @@ class Caller:
         is_fatal = own.seconds >= settings.fail_after
         if own.seconds >= self._warn_at or is_fatal:
             return "warn"
-        if own.seconds >= self._keep_at or (
-            self.has_failed and not self._has_explained_its_failure
-        ):
+        if own.seconds >= self._keep_at or self._owes_an_explanation:
             return "keep"
         if self.wants_status:
             return "status"
@@ -164,6 +166,10 @@ class Caller:
         if report:
             roll.publish(notice._replace(report=report))
             self._hear(notice.purpose, report, is_author=True)
+            if (
+                self.has_failed
+            ):  # The store may end with this rank, and the others have yet to read.
+                self._busy_until = own.seconds + self.period
 
     def _explain(self, own: Process, failure: OSError) -> None:
         purpose = self._purpose(own)
@@ -179,6 +185,7 @@ class Caller:
     def _hear(self, purpose: Purpose, report: Report, is_author: bool) -> None:
         self._busy_until = 0.0
         is_of_a_failure = report.kind == "failure"
+        self._has_explained_its_failure |= is_of_a_failure
         if report.is_fatal:
             self.fatal = report
         elif purpose == "keep" and not is_of_a_failure:

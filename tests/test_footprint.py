@@ -101,6 +101,10 @@ def state_after_plain_torch():
 @pytest.mark.parametrize("hosts", [1, 2])
 @on_ranks(2)
 def test_what_a_default_job_changes_and_starts(join, hosts):
+    loader = DataLoader(
+        [0], collate_fn=count_threads, num_workers=1, multiprocessing_context="fork"
+    )
+    list(loader)  # It installs a signal handler.
     before, started, handlers = state_after_plain_torch(), set(), []
     start = threading.Thread.start
     with (
@@ -111,8 +115,7 @@ def test_what_a_default_job_changes_and_starts(join, hosts):
         join(hosts=hosts)
         train()
         changed = changes_since(before)
-        options = {"num_workers": 1, "multiprocessing_context": "fork"}
-        assert list(DataLoader([0], collate_fn=count_threads, **options)) == [1]
+        assert list(loader) == [1]
         dist.destroy_process_group()
 
     kernels = {name.partition("::")[2] for name in changed if name.startswith("kernel c10d::")}

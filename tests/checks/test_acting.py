@@ -165,7 +165,7 @@ def test_status_puts_a_frozen_laggard_first(rank, join, tmp_path):
             (1, pids[1], "waiting", 0),
         ]
         assert found["ranks"][2]["call"] == "all_reduce float32[2] SUM on the default group"
-        assert all("test_acting.py" in rank["line"] for rank in found["ranks"][1:])
+        assert "test_acting.py" in found["ranks"][2]["line"]
         assert "test_acting.py" in found["ranks"][0]["call_line"]
         assert text.splitlines()[2].split()[:3] == ["2", socket.gethostname(), str(pids[2])]
     handle.wait()

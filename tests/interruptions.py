@@ -64,6 +64,8 @@ def run(call, first, interrupt=raise_interrupt):
 
     def profile(frame, event, _):
         nonlocal reached
+        if reached is not None:  # It was reached in a finalizer, as Python was about to call this.
+            return
         if event in EVENTS and (place := next(places)) >= first and not is_in_an_operator(frame):
             reached = place
             sys.setprofile(None)

@@ -8,7 +8,8 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
-import threading
+import time
+import weakref
 from collections.abc import Callable
 from threading import get_ident
 from typing import Any, NoReturn, TypeAlias
@@ -30,7 +31,6 @@ from safecoll._core.signals import Postponed, keep_result
 from safecoll._faults import stacks
 from safecoll._torch import changes, dispatcher, features, frames, nccl
 from safecoll._torch.compiler import traced_whole_or_eager
-from safecoll._torch.devices import Accelerator
 from safecoll._torch.dispatcher import boxed_op_name, unbox_group
 
 ObserverOf: TypeAlias = Callable[[Any, str], GroupObserver | None]
@@ -41,14 +41,6 @@ _MAX_KNOWN_CALLS = 512
 _Plan: TypeAlias = tuple[GroupObserver | None, Fingerprint | None, bool, Any]
 
 
-class _Thread(threading.local):
-    """Each thread's own."""
-
-    # The device of the transfers in an open batch, whose own works mean nothing.
-    batch_device: Accelerator | None = None
-
-
-_thread = _Thread()
 _callers: set[int] = set()
 
 
@@ -57,7 +49,7 @@ def install(observer_of: ObserverOf) -> None:
         return
     library = torch.library.Library("c10d", "IMPL")
     changes.note("kernels", lambda: dispatcher.destroy_library(library))
-    changes.note("kernels", nccl.follow(_note_batch))
+    changes.note("kernels", nccl.follow_estimates())
     for name in (*operators.COLLECTIVES, *operators.TRANSFERS):
         operator = dispatcher.c10d_operator(name)
         if operator:
@@ -144,18 +136,19 @@ class _Kernel:
         receipt = Receipt()
         tag = args[self._tag_at] if self._is_transfer else 0
         is_async = self._is_async(args, call_log)
+        gpu = self._gpu_of(args) if call_log.progress else None
         postponed = None
         try:
             if is_sound:
                 try:
-                    observer.record(call, receipt, is_async, tag)
+                    observer.record(call, receipt, is_async, tag, gpu)
                 except Postponed as interruption:
                     postponed = interruption.error
                 if observer.registry.tracer and self._op_at:
                     observer.trace(receipt, tensors_in([args[self._group_at - 1]]), op)
             keep_result(results, redispatch, (onward, *args))
             if not is_sound:
-                observer.record(call, receipt, True, tag)
+                observer.record(call, receipt, True, tag, gpu)
         except BaseException:
             if not results:
                 call_log.retract(receipt.ticket)
@@ -166,7 +159,7 @@ class _Kernel:
         if self._is_wildcard:
             call_log.note_wildcard(self._work_in(result))
         elif call_log.device and not announced:
-            self._note_queued(observer, group, result, is_async)
+            self._note_queued(observer, group, result, is_async, receipt)
         return result
 
     def _plan(
@@ -202,6 +195,11 @@ class _Kernel:
                 self._known[signature] = known
         return observer, *known
 
+    def _gpu_of(self, args: Any) -> int | None:
+        tensors = args[0] if self._has_one_list else tensors_in(args[: self._group_at])
+        index: int | None = tensors[0].device.index
+        return index
+
     def _is_async(self, args: Any, call_log: CallLog) -> bool:
         if not self._is_transfer:  # The dispatcher leaves out arguments that have their defaults.
             return len(args) <= self._async_at or bool(args[self._async_at])
@@ -215,21 +213,28 @@ class _Kernel:
         return dispatcher.unbox_work(result)
 
     def _note_queued(
-        self, observer: GroupObserver, group: Any, result: Any, is_async: bool
+        self, observer: GroupObserver, group: Any, result: Any, is_async: bool, receipt: Receipt
     ) -> None:
-        """A barrier must know of plain torch's calls that may be waiting for a peer."""
-        device = observer.call_log.device
-        assert device
-        async_op = frames.async_op_of_the_caller() if is_async else None
-        if self._is_transfer:
-            _thread.batch_device = device
+        """A barrier must know of plain torch's calls that may be waiting for a peer.
+
+        Their works would keep their tensors alive, so none is kept.
+        """
+        call_log = observer.call_log
+        assert call_log.device
+        caller = frames.torch_function_above_the_kernel() if is_async else None
+        async_op = bool(caller.f_locals.get("async_op")) if caller else None
+        if self._is_transfer and call_log.transfers and receipt.ticket:
+            call_log.transfers.of_plain_torch[receipt.ticket.route] = (
+                receipt.ticket,
+                time.monotonic(),
+            )
+        elif caller and async_op:
             work = self._work_in(result)
             if work:
-                pending.note_transfer(device, work.is_completed)
-        elif async_op:
-            work = self._work_in(result)
-            if work:
-                pending.note_collective(device, id(group), work.is_completed)
+                # It must live until torch returns it, or the program would get another object.
+                caller.f_locals["_safecoll_work"] = work
+                is_done = functools.partial(_is_done_or_dropped, weakref.ref(work))
+                pending.note_collective(call_log.device, pending.Source(group), is_done)
         gpu_waits = observer.gpu_waits
         if gpu_waits and (self._is_transfer or async_op is not None):
             gpu_waits.note_unseen_wait()
@@ -237,11 +242,10 @@ class _Kernel:
             gpu_waits.after_wait()
 
 
-def _note_batch(work: Any) -> None:
-    device = _thread.batch_device
-    _thread.batch_device = None
-    if device and work:
-        pending.note_transfer(device, work.is_completed)
+def _is_done_or_dropped(reference: weakref.ref[Any]) -> bool:
+    """Once the program has dropped the work, only the ranks' counts tell who is waiting."""
+    work = reference()
+    return work is None or bool(work.is_completed())
 
 
 def _finish_and_raise(work: Any, error: BaseException) -> NoReturn:

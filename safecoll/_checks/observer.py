@@ -77,10 +77,9 @@ class GroupObserver:
             return
         # This frame, `Communicator.send` and the collective tell nothing of the site.
         key = site.key_of_caller(3), step.operation, step.op, step.root, subject
-        event = self._events.get(key) or self.call_log.learn(
-            key, fingerprint.of_safe(step, subject)
-        )
-        self._record(event, step, async_op, step.tag if event.size_code else 0)
+        event = self._events.get(key) or self._learn(key, fingerprint.of_safe(step, subject))
+        tag = step.tag if event.size_code else 0
+        self._record(event, step, async_op, tag, subject.device_index)
         if self.registry.tracer and step.op:
             self.trace(step, tensors_in(step.buffers[-1:]), step.op)
 
@@ -90,17 +89,28 @@ class GroupObserver:
 
             in_flight.land_all()
         found = fingerprint.of_description(call, len(self.call_log.members))
-        self.record(found, step, async_op, step.tag if found.is_transfer else 0)
+        gpu = call.tensors[0].device.index if call.tensors else None
+        self.record(found, step, async_op, step.tag if found.is_transfer else 0, gpu)
         if call.op:
             self.trace(step, call.inputs or call.tensors, call.op)
 
     def record(
-        self, call: Fingerprint, receipt: Receipt | Step, async_op: bool = True, tag: int = 0
+        self,
+        call: Fingerprint,
+        receipt: Receipt | Step,
+        async_op: bool = True,
+        tag: int = 0,
+        gpu: int | None = None,
     ) -> None:
         """Count a call that is about to be sent. Raises if a peer's is known to differ."""
         key = site.key_of_caller(2), call
-        event = self._events.get(key) or self.call_log.learn(key, call)
-        self._record(event, receipt, async_op, tag)
+        event = self._events.get(key) or self._learn(key, call)
+        self._record(event, receipt, async_op, tag, gpu)
+
+    def _learn(self, key: tuple[Any, ...], call: Fingerprint) -> Event:
+        if self.call_log.progress:
+            self.registry.gpus.update()
+        return self.call_log.learn(key, call)
 
     def trace(self, receipt: Receipt | Step, inputs: Sequence[Tensor], op: str | None) -> None:
         """Look for NaNs in a reduction that has just been recorded, if that is wanted."""
@@ -108,7 +118,9 @@ class GroupObserver:
         if tracer and receipt.ticket and settings.traces_nans:
             tracer(self.call_log, inputs, op)
 
-    def _record(self, event: Event, receipt: Receipt | Step, async_op: bool, tag: int) -> None:
+    def _record(
+        self, event: Event, receipt: Receipt | Step, async_op: bool, tag: int, gpu: int | None
+    ) -> None:
         call_log = self.call_log
         if call_log.error or unraised:
             call_log.raise_error()
@@ -128,11 +140,11 @@ class GroupObserver:
         if event.origin.thread is None:
             self._follow_the_backward_pass(event, async_op)
         if event.size_code:
-            self._record_transfer(event, tag, receipt, async_op)
+            self._record_transfer(event, tag, receipt, async_op, gpu)
         else:
             if call_log.count < 2:  # Once a call has finished, every rank has started its checks.
                 self._precheck.find_restart(call_log)
-            if call_log.add(event, receipt, not async_op):
+            if call_log.add(event, receipt, not async_op, gpu):
                 self._compare_neighbours(receipt.ticket, event, async_op)
             if event.needs_more or not call_log.is_on_one_host:
                 self._compare_off_the_board(receipt.ticket, event, async_op)
@@ -219,12 +231,12 @@ class GroupObserver:
     # Sends and receives
 
     def _record_transfer(
-        self, event: Event, tag: int, receipt: Receipt | Step, async_op: bool
+        self, event: Event, tag: int, receipt: Receipt | Step, async_op: bool, gpu: int | None
     ) -> None:
         call_log = self.call_log
         if call_log.transfers and call_log.transfers.wildcards:
             self._precheck.pair_wildcards(call_log)
-        theirs = call_log.add_transfer(event, tag, receipt, not async_op)
+        theirs = call_log.add_transfer(event, tag, receipt, not async_op, gpu)
         if theirs:
             self._pair(receipt.ticket, theirs, is_certain=True)
         if not call_log.is_on_one_host:
@@ -342,6 +354,7 @@ class GroupObserver:
         self._precheck.raise_if_at_fault(request)
 
     def is_ahead_of_a_peer(self, may_wait: bool) -> bool:
+        self.registry.gpus.update()
         return self._precheck.is_ahead_of_a_peer(self.call_log, may_wait)
 
     # For the deadline of direct calls

@@ -32,6 +32,7 @@ from safecoll._checks.record.events import Receipt
 from safecoll._checks.record.gpu_waits import GpuWaits
 from safecoll._checks.record.progress import Progress
 from safecoll._checks.start_up import restart
+from safecoll._core.buffers import pending
 from safecoll._core.observer import Turn
 from safecoll._core.settings import settings
 from safecoll._core.signals import Postponed, is_interruption
@@ -211,6 +212,7 @@ class Session:
         if stop.is_aborting():
             return
         for group in groups.served_by(owner, "cuda"):
+            pending.forget_group(id(group))
             observer = self._by_device.get((id(group), "cuda"))
             if observer:
                 observer.alarm.note_abort()

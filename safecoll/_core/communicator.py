@@ -14,9 +14,8 @@ from safecoll._core.backends.backend import MAX_TAG, NO_DTYPES, Backend
 from safecoll._core.backends.gloo import Gloo
 from safecoll._core.backends.nccl import Nccl
 from safecoll._core.backends.transport import Transport
-from safecoll._core.buffers import pending
+from safecoll._core.buffers import pending, queued
 from safecoll._core.buffers.layout import tensors_in, with_aliases
-from safecoll._core.buffers.queued import finish_copies
 from safecoll._core.buffers.specs import TensorSpec
 from safecoll._core.buffers.staging import NOTHING_STAGED, Stage
 from safecoll._core.buffers.work import RegisteredWork
@@ -29,7 +28,7 @@ from safecoll._torch.coalescing import queues
 from safecoll._torch.compiler import run_uncompiled_after_graph_break
 from safecoll._torch.dispatcher import dispatch_modes, is_jit_tracing, is_transforming
 from safecoll._torch.groups import default_group_or_none, registers_works
-from safecoll._torch.operations import BARRIER, TRANSFERS, WITH_LISTS, Step
+from safecoll._torch.operations import BARRIER, TRANSFERS, Step
 
 
 @dataclass(slots=True)
@@ -156,8 +155,8 @@ class Communicator:
         stage.prepare()
         if self.alarm and not works:  # An abort may have ended a wait for the device.
             self.alarm.raise_error()
-        if async_op and first.operation in WITH_LISTS and stage.must_copy_back:
-            with self.backend.launching_aside(first, stage):
+        if async_op and first.operation is not BARRIER and stage.must_copy_back:
+            with self.backend.launching(first, stage):
                 self._launch_the_rest(works, staged, async_op)
         else:
             self._launch_the_rest(works, staged, async_op)
@@ -168,7 +167,7 @@ class Communicator:
             if work and not (is_resumed and is_transfer and work.is_completed()):
                 work.wait()
         if self.backend.pending_copies and not is_transfer:
-            finish_copies(self.backend.pending_copies)
+            self.backend.finish_copies()
         stage.copy_back()
         return None
 
@@ -208,7 +207,7 @@ def communicator_of(group: Any, device_type: str) -> Communicator:
     known = _communicators.get(id(group))
     if known is None:
         known = _communicators[id(group)] = {}
-        weakref.finalize(group, _communicators.pop, id(group), None).atexit = False
+        weakref.finalize(group, _forget_for_good, id(group)).atexit = False
     found = known.get(device_type)
     if found is None:
         found = Communicator(group, _new_backend(group, device_type))
@@ -257,16 +256,26 @@ def for_safe(group: Any, spec: TensorSpec, op: str | None = None) -> Communicato
 def finish_all_copies() -> None:
     for known in list(_communicators.values()):
         for communicator in list(known.values()):
-            finish_copies(communicator.backend.pending_copies)
+            communicator.backend.finish_copies()
 
 
 def forget(group: Any) -> None:
     """Release what a destroyed group had, even if the program still holds the group."""
+    _forget_calls_of(id(group))
     _communicators.get(id(group), {}).clear()
-    pending.forget_group(id(group))
 
 
 def forget_all() -> None:
+    _forget_calls_of(None)
     for known in list(_communicators.values()):
         known.clear()
-    pending.forget_all_groups()
+
+
+def _forget_for_good(group_id: int) -> None:
+    _forget_calls_of(group_id)
+    _communicators.pop(group_id, None)
+
+
+def _forget_calls_of(group_id: int | None) -> None:
+    queued.finish_deferred_copies(group_id)
+    pending.forget_group(group_id)

@@ -58,11 +58,11 @@ class Track:
     Callers add to `calls` and `count`. The rest is guarded by the `Deadline`.
     """
 
-    def __init__(self, communicator: int, stream: int, slot: Slot) -> None:
+    def __init__(self, communicator: int, stream: int, page: marks.Page, slot: Slot) -> None:
         self.communicator = communicator
         self.slot = slot
         self.word = c_uint32.from_buffer(slot)
-        self.write_mark = marks.writer(stream, self.word)
+        self.write_mark = page.writer(stream, self.word)
         self.count = 0
         # A ring of each call's operation and ticket. A GPU queues fewer than fit.
         self.calls: list[tuple[Operation, Any]] = [(BARRIER, None)] * RING
@@ -123,8 +123,11 @@ class Deadline:
     def timeout(self) -> float:
         return self._timeout + self._extension
 
-    def add_track(self, communicator: int, stream: int) -> None:
-        """Raises OSError, saying why, if it cannot be watched. Not during a graph's capture."""
+    def add_track(self, communicator: int, stream: int, device: int) -> bool:
+        """False while the self-check's mark has yet to land. Not during a graph's capture.
+
+        Raises OSError, saying why, if the stream cannot be watched.
+        """
         with self._lock:
             if len(self.tracks) >= MAX_STREAMS:
                 raise OSError(f"the group is used on more than {MAX_STREAMS} streams")
@@ -134,8 +137,12 @@ class Deadline:
                 "GIL, or the process is exiting. It may be waiting for a peer.",
                 nccl.may_end_the_process(),
             )
+            page = self._kill_timer.marks
+            if not page.takes_marks(device, stream):
+                return False
             slot = self._kill_timer.page.slots[len(self.tracks)]
-            self.tracks.setdefault((communicator, stream), Track(communicator, stream, slot))
+            self.tracks.setdefault((communicator, stream), Track(communicator, stream, page, slot))
+            return True
 
     def arm(self) -> None:
         """The caller must, because the GIL may never reach the thread again."""

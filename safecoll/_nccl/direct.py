@@ -20,7 +20,7 @@ from safecoll._nccl.calls import Batch, NcclCalls
 from safecoll._nccl.deadline import RING, Track, deadline_of
 from safecoll._nccl.libnccl import IN_PROGRESS, SUCCESS, Bound
 from safecoll._nccl.marks import MASK
-from safecoll._torch import devices, groups, hooks, nccl
+from safecoll._torch import devices, driver, groups, hooks, nccl
 from safecoll._torch.dispatcher import is_profiling
 from safecoll._torch.operations import BARRIER, Step
 
@@ -49,7 +49,7 @@ class Direct(Transport):
     ) -> None:
         """Raises OSError, saying why, if the group cannot use the direct path."""
         self._nccl = libnccl.load()
-        marks.driver_function()
+        driver.function(marks.WRITE_FUNCTION)
         nccl.listen_for_the_direct_path(are_groups_new=False)
         self._hooks = hooks.of(group)
         self._through_torch = through_torch
@@ -186,10 +186,9 @@ class Direct(Transport):
                 self.why_not_direct = f"the group's communicator is on device {device}"
                 return None
             if not is_captured and (communicator, stream) not in tracks:
-                if not marks.have_worked(index, stream):
+                if not self._deadline.add_track(communicator, stream, index):
                     self.why_not_direct = "the GPU has yet to reach the mark of the self-check"
                     return None
-                self._deadline.add_track(communicator, stream)
         except (OSError, RuntimeError) as error:
             self._give_up(error)
             return None

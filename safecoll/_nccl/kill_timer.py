@@ -16,16 +16,14 @@ import time
 from ctypes import byref, c_int, c_long, c_void_p
 from typing import Any
 
-import torch
-
-from safecoll._nccl import standby
+from safecoll._nccl import marks, standby
 from safecoll._nccl.standby import Page
 
 _SIGEV_THREAD = 2
 STANDBY_AFTER_SECONDS = 2
 
-# Pages are used again and never unregistered, since that CUDA call could spoil a graph's capture.
-_spare: list[tuple[int, Page]] = []
+# Those of groups that have ended.
+_spare: list[marks.Page] = []
 
 
 class _Event(ctypes.Structure):
@@ -42,18 +40,17 @@ def _libc() -> Any:
     return ctypes.PyDLL("librt.so.1", use_errno=True)  # Nothing that is called here blocks.
 
 
-def _new_page() -> tuple[int, Page]:
-    """A file's descriptor, and its memory, to which every GPU can write."""
+def _new_page() -> marks.Page:
+    """One in a file, which `standby.py` can map too."""
+    if not hasattr(os, "memfd_create"):
+        raise OSError("this Python has no os.memfd_create")
     descriptor = os.memfd_create("safecoll-marks")
-    os.ftruncate(descriptor, mmap.PAGESIZE)
-    page = Page.from_buffer(mmap.mmap(descriptor, mmap.PAGESIZE))
-    portable = 1
-    runtime: Any = torch.cuda.cudart()
-    result = int(runtime.cudaHostRegister(ctypes.addressof(page), mmap.PAGESIZE, portable))
-    if result:
+    try:
+        os.ftruncate(descriptor, mmap.PAGESIZE)
+        return marks.Page(descriptor)
+    except OSError:
         os.close(descriptor)
-        raise OSError(f"cudaHostRegister gave error {result}")
-    return descriptor, page
+        raise
 
 
 class KillTimer:
@@ -63,14 +60,16 @@ class KillTimer:
         """Raises OSError, saying why, if there can be none. Not while a graph is being captured."""
         if not sys.executable:
             raise OSError("Python does not know its own executable")
-        self._descriptor, self.page = _spare.pop() if _spare else _new_page()
+        self.marks = _spare.pop() if _spare else _new_page()
+        self.page = Page.from_buffer(self.marks.memory)
         ctypes.memset(ctypes.addressof(self.page), 0, ctypes.sizeof(self.page))
         self._pid = os.getpid()
         self._timer = c_void_p()
         self._has_timer = False
         if not may_kill:
             return
-        words = sys.executable, "-I", "-S", standby.__file__, self._pid, self._descriptor, message
+        descriptor = self.marks.descriptor
+        words = sys.executable, "-I", "-S", standby.__file__, self._pid, descriptor, message
         # In the background, because `system` ignores Ctrl-C for as long as it waits.
         self._command = ctypes.create_string_buffer(os.fsencode(shlex.join(map(str, words)) + " &"))
         system = ctypes.cast(_libc().system, c_void_p)
@@ -96,7 +95,7 @@ class KillTimer:
             if self._has_timer:
                 _libc().timer_delete(self._timer)
             self._has_timer = False
-            _spare.append((self._descriptor, self.page))
+            _spare.append(self.marks)
 
     def _set(self, seconds: int) -> None:
         if self._has_timer:

@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Literal, TypeAlias
 
-Part: TypeAlias = Literal["checks", "kernels", "timed waits", "direct path", "deadlines"]
+Part: TypeAlias = Literal[
+    "checks", "kernels", "timed waits", "direct path", "deadlines", "deferred copies"
+]
 
 _undos: dict[Part, list[Callable[[], object]]] = {}
 

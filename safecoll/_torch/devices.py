@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -11,10 +13,11 @@ import torch
 from torch import Tensor
 from typing_extensions import override
 
-from safecoll._torch import C, features, untyped_torch
+from safecoll._torch import C, driver, features, untyped_torch
 from safecoll._torch.tensors import without_neg_bit
 
 _AS_IT_IS = nullcontext()
+_POOLED_STREAMS = 32
 
 
 class Accelerator:
@@ -42,7 +45,6 @@ class Accelerator:
         return chosen
 
     def new_side_stream(self, index: int | None) -> Any:
-        """Torch hands out streams from a ring. Programs rarely use that of the high priority."""
         return self._module.Stream(index, priority=-1)
 
     def on_stream(self, stream: Any) -> AbstractContextManager[object]:
@@ -53,13 +55,18 @@ class Accelerator:
         """False in doubt."""
         return False
 
+    def is_another_thread_capturing(self, index: int) -> bool:
+        """If so, waiting for the whole device would fail, and spoil that thread's graph."""
+        return False
+
     def synchronize(self, index: int) -> None:
         self._module.synchronize(torch.device(self.type, index))
 
     def finish_stream(self, index: int) -> None:
         """Wait for the device's current stream, unless it only records."""
         if not self.is_capturing():
-            self.stream(index).synchronize()
+            # `set_sync_debug_mode` objects to a wait for a stream, and not to one for an event.
+            self.stream(index).record_event().synchronize()
 
     def completed_future(self, index: Any) -> Any:
         """Its callbacks run at once, on a spare stream of the device."""
@@ -74,7 +81,29 @@ class _Cuda(Accelerator):
     def __init__(self) -> None:
         super().__init__("cuda")
         self.current, _, self.is_capturing = raw_cuda_getters()
-        self._latest_stream: tuple[object, Any] = None, None
+        # By device: the streams that `torch.cuda.Stream()` hands out in turn.
+        self._pools: dict[int, set[torch.cuda.Stream]] = {}
+
+    @override
+    def new_side_stream(self, index: int | None) -> Any:
+        with contextlib.suppress(OSError), torch.cuda.device(index):
+            return torch.cuda.ExternalStream(driver.new_stream(), index)
+        return super().new_side_stream(index)
+
+    @override
+    def is_another_thread_capturing(self, index: int) -> bool:
+        """CUDA tells only of a given stream, so this asks about each that torch hands out."""
+        names = [thread.name for thread in threading.enumerate()]
+        if sum(not name.startswith("safecoll-") for name in names) < 2:
+            return False
+        if index not in self._pools:
+            self._pools[index] = {torch.cuda.Stream(index) for _ in range(_POOLED_STREAMS)}
+        with torch.cuda.stream(self.stream(index)), self.using(index):  # It restores the stream.
+            for stream in self._pools[index]:
+                torch.cuda.set_stream(stream)
+                if self.is_capturing():
+                    return True
+        return False
 
     @override
     def has_context(self, index: int) -> bool:
@@ -91,14 +120,18 @@ class _Cuda(Accelerator):
         else:
             super().synchronize(index)
 
-    @override
-    def finish_stream(self, index: int) -> None:
-        if not self.is_capturing():
-            latest = self._latest_stream
-            key = C._cuda_getCurrentStream(index)
-            if latest[0] != key:
-                latest = self._latest_stream = key, self.stream(index)
-            latest[1].synchronize()
+
+def before_synchronizing(callback: Callable[[], object]) -> Callable[[], None]:
+    """Call it whenever the program is about to wait for a whole GPU. Returns what ends that."""
+
+    def wrapper(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        callback()
+        return original(*args, **kwargs)
+
+    names = "_cuda_synchronize", "_accelerator_synchronizeDevice"
+    originals = {name: getattr(C, name) for name in names if hasattr(C, name)}
+    vars(C).update({name: functools.partial(wrapper, each) for name, each in originals.items()})
+    return lambda: vars(C).update(originals)
 
 
 def keep_alive(tensor: Tensor, stream: Any) -> None:

@@ -109,14 +109,14 @@ def is_in_a_blocking_transfer() -> bool:
     return False
 
 
-def async_op_of_the_caller() -> bool | None:
-    """Asked by the kernel: whether one of torch's functions will hand the work to the program.
+def torch_function_above_the_kernel() -> FrameType | None:
+    """Asked by the kernel: the frame of the torch.distributed function that has made the call.
 
     It is None for other callers, such as DDP and the functional collectives, which keep their work.
     """
     caller = sys._getframe(2).f_back  # The kernel's, which autograd's threads do not have.
     while caller and caller.f_code.co_name == "asking":  # The kernel's wrapper on older torch.
         caller = caller.f_back
-    if not caller or caller.f_globals is not vars(c10d):
-        return None
-    return bool(caller.f_locals.get("async_op"))
+    if caller and caller.f_globals is vars(c10d):
+        return caller
+    return None

@@ -69,6 +69,14 @@ def all_groups() -> list[Any]:
     return list(c10d._world.pg_map)
 
 
+# Torch takes a group out of this when it destroys or aborts it.
+_registered = find("torch.distributed.distributed_c10d:_world")
+
+
+def is_registered(group: Any) -> bool:
+    return group in getattr(_registered, "pg_map", ())
+
+
 def served_by(owner: object, device_type: str) -> list[Any]:
     """The live groups that are `owner`, or have it as a backend."""
     return [

@@ -148,27 +148,16 @@ def unfinished_collectives(group: Any) -> set[int]:
 estimating: set[int] = set()
 
 
-def follow(on_batch: Callable[[Any], None]) -> Callable[[], None]:
-    """Keep `estimating` true, and pass on None as each coalesced batch starts, then its work.
-
-    Returns the function that ends this.
-    """
+def follow_estimates() -> Callable[[], None]:
+    """Keep `estimating` true. Returns the function that ends this."""
 
     def note(change: Callable[[int], None], call: Callable[[], Any], *_: object) -> Any:
         returned = call()
         change(threading.get_ident())
         return returned
 
-    def batching(call: Callable[[], Any], *_: object) -> Any:
-        work = call()
-        on_batch(work)
-        return work
-
     start, end = (functools.partial(note, each) for each in (estimating.add, estimating.discard))
-    return listen(
-        {"_start_time_estimate": start, "_end_time_estimate": end}
-        | dict.fromkeys(("_start_coalescing", "_end_coalescing"), batching)
-    )
+    return listen({"_start_time_estimate": start, "_end_time_estimate": end})
 
 
 def follow_aborts(on_abort: Callable[[object], None]) -> Callable[[], None]:

@@ -19,5 +19,10 @@ OF_THE_RECORDER = (
 )
 
 
+def streams_share_one_queue() -> bool:
+    """Then a stream that waits holds up the kernels of all others. Megatron asks for this."""
+    return os.environ.get("CUDA_DEVICE_MAX_CONNECTIONS", "").strip() == "1"
+
+
 def is_set(variable: str) -> bool:
     return os.environ.get(variable, "").strip().lower() not in ("", "0", "n", "no", "f", "false")

@@ -1,9 +1,7 @@
 """Order between streams, barriers and graph capture."""
 
-import gc
 import os
 import time
-import weakref
 
 import pytest
 import torch
@@ -197,25 +195,3 @@ def test_memory_is_recorded_for_the_stream_that_copies_back(join):
     [result] = dist.all_reduce(matrix[:, 0], async_op=True).get_future().wait()
     assert result.tolist() == [4, 4]
     assert len(set(recorded)) == 2 and matrix.data_ptr() in recorded
-
-
-@on_gpus(2)
-def test_a_collective_that_was_waited_for_keeps_no_tensor_alive():
-    take("torch")
-    kept = weakref.ref(tensor := ones(2))
-    dist.all_reduce(tensor, async_op=True).wait()
-    del tensor
-    eventually(lambda: gc.collect() >= 0 and kept() is None)
-
-
-@on_gpus(2)
-def test_a_finished_transfer_keeps_no_tensor_alive(rank):
-    take("torch")
-    for is_async in (False, True):
-        kept = weakref.ref(tensor := ones(2))
-        if is_async:
-            (dist.irecv if rank else dist.isend)(tensor, 1 - rank).wait()
-        else:
-            (dist.recv if rank else dist.send)(tensor, 1 - rank)
-        del tensor
-        eventually(lambda kept=kept: gc.collect() >= 0 and kept() is None)

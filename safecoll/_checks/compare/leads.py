@@ -1,7 +1,7 @@
-"""Whether this rank has queued a collective that a peer will make only after a barrier.
+"""Whether this rank has queued a call that a peer will make only after a barrier.
 
-The barrier must then not wait for the whole device. A call that does not return a handle leaves no
-other sign of that.
+The barrier must then not wait for the whole device. A call that does not return one of safecoll's
+handles leaves no other sign of that.
 """
 
 from __future__ import annotations
@@ -10,8 +10,22 @@ import time
 from collections.abc import Iterable
 
 from safecoll._checks import times
+from safecoll._checks.compare.comparison import Comparison
 from safecoll._checks.record.board import Board
 from safecoll._checks.record.call_log import CallLog
+
+
+def has_an_unmet_transfer(group: Comparison) -> bool:
+    """Whether a send or receive of plain torch's is not known to have its other half."""
+    transfers = group.call_log.transfers
+    if not transfers:
+        return False
+    for route, (issued, made_at) in list(transfers.of_plain_torch.items()):
+        is_met = transfers.has_its_other_half(issued) or group.pairing.is_paired(issued)
+        # Torch ends a process whose call outlasts the timeout, so an older one is over.
+        if (issued.number and is_met) or time.monotonic() - made_at > group.call_log.timeout:
+            transfers.of_plain_torch.pop(route, None)
+    return bool(transfers.of_plain_torch)
 
 
 def is_ahead_of_a_peer(

@@ -12,6 +12,7 @@ from safecoll._checks.record.backward import BackwardWaits
 from safecoll._checks.record.board import OF_TRANSFERS
 from safecoll._checks.record.call_log import CallLog
 from safecoll._checks.record.gpu_waits import GpuWaits
+from safecoll._checks.record.gpus import GpusInUse
 from safecoll._checks.record.progress import Progress
 from safecoll._faults.alarm import Alarm
 
@@ -25,6 +26,7 @@ class Registry:
         # The GPU's marks, from the first group that has them.
         self.progress: Progress | None = None
         self.gpu_waits: GpuWaits | None = None
+        self.gpus = GpusInUse()
         self.backward_waits = BackwardWaits()
         # Whether one waits in the gate for its peers.
         self.is_holding_a_call = False

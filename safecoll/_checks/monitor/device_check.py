@@ -45,7 +45,7 @@ class DeviceCheck(QuestionCheck[Gpus]):
         groups = [each.key for each in call_logs if each.device and len(each.members) > 1]
         if not groups:
             return None
-        return gpus.own(groups)
+        return gpus.own(self.monitor.registry.gpus.indices, groups)
 
     def _of_this_host(self) -> dict[int, Gpus]:
         channel = self.monitor.channel

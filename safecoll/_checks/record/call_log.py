@@ -143,7 +143,7 @@ class CallLog(Alarm):
             call = call._replace(nccl_is_direct=self._nccl_is_direct, is_list=is_list)
         return self.history.learn(key, call, self.count)
 
-    def add(self, event: Event, receipt: Receipt | Step, is_awaited: bool) -> bool:
+    def add(self, event: Event, receipt: Receipt | Step, is_awaited: bool, gpu: int | None) -> bool:
         """Count a collective, whose number is its ticket. True if a neighbour's may differ."""
         if self._entries[event.slot] is not event:
             self._lane.write_entry(event)
@@ -167,7 +167,7 @@ class CallLog(Alarm):
         if board.latest_key is not self.lane_key:
             board.note_latest(self.lane_key)
         if self.progress:
-            self.progress.note(Issued(self.key, event, number), is_awaited)
+            self.progress.note(Issued(self.key, event, number), is_awaited, gpu)
         if board.header[NEWS] != self._news:
             self._find_neighbours()
         for words in self._neighbours_words:
@@ -176,7 +176,7 @@ class CallLog(Alarm):
         return False
 
     def add_transfer(
-        self, event: Event, tag: int, receipt: Receipt | Step, is_awaited: bool
+        self, event: Event, tag: int, receipt: Receipt | Step, is_awaited: bool, gpu: int | None
     ) -> Call | None:
         """Its `Issued` is its ticket. Returns the peer's half, unless that is just like it."""
         transfers = self.transfers or self._open_transfers()
@@ -184,7 +184,7 @@ class CallLog(Alarm):
         if self._board.latest_key is not transfers.lane_key:
             self._board.note_latest(transfers.lane_key)
         if self.progress:
-            self.progress.note(receipt.ticket, is_awaited)
+            self.progress.note(receipt.ticket, is_awaited, gpu)
         return theirs
 
     def add_replayable(self, event: Event) -> None:

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import math
 import os
+import time
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from safecoll._checks import times
 from safecoll._checks.record import snapshot
 from safecoll._torch import devices
 
@@ -22,8 +25,25 @@ class Gpus(NamedTuple):
     shares_on_purpose: bool = False
 
 
-def own(groups: Iterable[str]) -> Gpus:
+class GpusInUse:
+    """The GPUs on which this process has a context, as the program's threads last saw them.
+
+    The watchdog does not ask CUDA itself, since that can wait for the driver's lock with the GIL.
+    """
+
+    def __init__(self) -> None:
+        self.indices: dict[str, int] = {}
+        self._looked_at = -math.inf
+
+    def update(self) -> None:
+        now = time.monotonic()
+        if now - self._looked_at >= times.SHORTEST_PERIOD or not self.indices:
+            self._looked_at = now
+            self.indices = devices.gpus_in_use()
+
+
+def own(indices: dict[str, int], groups: Iterable[str]) -> Gpus:
     is_allowed = os.environ.get("NCCL_MULTI_RANK_GPU_ENABLE", "0").strip() != "0"
     has_a_host_of_its_own = "NCCL_HOSTID" in os.environ
     on_purpose = is_allowed or has_a_host_of_its_own
-    return Gpus(snapshot.host(), devices.gpus_in_use(), tuple(groups), on_purpose)
+    return Gpus(snapshot.host(), indices, tuple(groups), on_purpose)

@@ -8,6 +8,8 @@ import itertools
 import threading
 from typing import NamedTuple
 
+import torch
+
 from safecoll._checks.record.events import Issued
 from safecoll._nccl import marks
 from safecoll._nccl.marks import MASK
@@ -44,10 +46,12 @@ class Mark(NamedTuple):
 class Stream:
     """The marks of one stream. Callers add them, and the watchdog reads them."""
 
-    def __init__(self, stream: int) -> None:
+    def __init__(self, stream: int, page: marks.Page) -> None:
         self.is_default = stream == _DEFAULT_STREAM
-        self._word = marks.new_word()
-        self._write = marks.writer(stream, self._word)
+        self._word = page.word(page.free_words.pop())
+        self._write = page.writer(stream, self._word)
+        self._current_device, _, _ = devices.raw_cuda_getters()
+        self._device = self._current_device()
         self._count = 0
         self._marks: collections.deque[Mark] = collections.deque(maxlen=_REMEMBERED)
         self._lock = threading.RLock()
@@ -86,6 +90,10 @@ class Stream:
         return Position((id(self), landed), awaited, unreached, landed < count)
 
     def mark(self, call: Issued | None, is_own: bool, is_awaited: bool) -> None:
+        if self._device != self._current_device():  # A default stream is the current device's.
+            with torch.cuda.device(self._device):
+                self.mark(call, is_own, is_awaited)
+            return
         with self._lock:  # Threads may share a stream, and its marks must land in order.
             count = self._count + 1
             if not self._write(count & MASK, 0):  # A thread without a context cannot.
@@ -102,10 +110,15 @@ class Progress:
         self._current_device, self._current_stream, _ = devices.raw_cuda_getters()
         self._can_mark = True
         self.latest: Issued | None = None
+        # That of the latest call's tensors, which need not be the current one.
+        self._index = 0
 
-    def note(self, call: Issued, is_awaited: bool) -> None:
+    def note(self, call: Issued, is_awaited: bool, index: int | None) -> None:
+        """`index` is the device of the call's tensors, or None if it has none."""
+        if index is None:
+            index = self._current_device()
         self.latest = call
-        index = self._current_device()
+        self._index = index
         where = index, self._current_stream(index)
         stream = self._streams.get(where) or self._adopt(where)
         if stream:
@@ -121,12 +134,11 @@ class Progress:
         """None unless it has had a call, and can take a mark now."""
         if self._device.is_capturing():
             return None
-        index = self._current_device()
-        return self._streams.get((index, self._current_stream(index)))
+        return self._streams.get((self._index, self._current_stream(self._index)))
 
     def default_stream(self) -> Stream | None:
-        """That of the current device."""
-        where = self._current_device(), _DEFAULT_STREAM
+        """That of the latest call's device."""
+        where = self._index, _DEFAULT_STREAM
         return self._streams.get(where) or self._adopt(where)
 
     def default_streams(self) -> list[Stream]:
@@ -138,10 +150,14 @@ class Progress:
         return [stream.position() for stream in list(self._streams.values())]
 
     def _adopt(self, where: tuple[int, int]) -> Stream | None:
+        index, stream = where
         may_try = self._can_mark and len(self._streams) < _MAX_STREAMS
         try:
-            if may_try and self._device.has_context(where[0]) and marks.have_worked(*where):
-                return self._streams.setdefault(where, Stream(where[1]))
+            if may_try and self._device.has_context(index):
+                with self._device.using(index):
+                    page = marks.page_with_room()
+                    if page.takes_marks(index, self._current_stream(index)):
+                        return self._streams.setdefault(where, Stream(stream, page))
         except (OSError, RuntimeError):  # Reports then know only how far the host is.
             self._can_mark = False
         return None

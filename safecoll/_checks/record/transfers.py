@@ -85,6 +85,8 @@ class Transfers:
         self.is_partial = False
         self.has_had_wildcards = self._is_closed = False
         self._recent: collections.deque[Issued] = collections.deque(maxlen=_REMEMBERED)
+        # By route: the latest that plain torch has queued on a GPU, and when.
+        self.of_plain_torch: dict[Route, tuple[Issued, float]] = {}
         self.wildcards = Wildcards()
         self._unpaired_tags: set[int] = set()
         self._looks_at_wildcards = True
@@ -176,6 +178,15 @@ class Transfers:
             if not ours[at] >> 32 == theirs[at] >> 32 == check:
                 return
             yield _tag_in(ours[at + 1]), _tag_in(theirs[at + 1])
+
+    def has_its_other_half(self, issued: Issued) -> bool:
+        """Whether the board shows that a peer of this host has posted it."""
+        track = self._tracks.get(issued.route) if issued.route else None
+        if not (track and issued.number):
+            return False
+        self._find_peer(track)
+        at, check = track.place_of(issued.number)
+        return track.lane is not None and track.lane.words[at] >> 32 == check
 
     def retract(self, issued: Issued) -> None:
         assert issued.route

@@ -14,7 +14,7 @@ from safecoll._checks.record import gpus, snapshot
 from safecoll._core.settings import settings
 from safecoll._faults import delivery
 from safecoll._faults.report import Report
-from safecoll._torch import starting
+from safecoll._torch import devices, starting
 
 _MAX_LOOKUPS = 64
 
@@ -135,7 +135,7 @@ class Caller:
 
     def _answer(self, roll: Roll, notice: Notice, own: Process) -> None:
         own = own._replace(
-            gpus=gpus.own(["default"] if own.device else []),
+            gpus=gpus.own(devices.gpus_in_use(), ["default"] if own.device else []),
             reuses_the_store=self._own.reuses_the_store,
             network=snapshot.network(),
             offers_loopback=own.may_use_gloo and starting.does_gloo_offer_loopback(),

@@ -5,7 +5,8 @@ from __future__ import annotations
 import contextlib
 import functools
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -14,7 +15,13 @@ from torch import Tensor
 from safecoll._core.backends.transport import BelowObserver, Methods, ThroughDispatcher, Transport
 from safecoll._core.buffers import pending, reductions
 from safecoll._core.buffers.layout import WIRE_DTYPES, tensors_in
-from safecoll._core.buffers.queued import PendingCopies, QueuedCollective, QueuedTransfer
+from safecoll._core.buffers.queued import (
+    PendingCopies,
+    QueuedCollective,
+    QueuedHandle,
+    QueuedTransfer,
+    finish_copies,
+)
 from safecoll._core.buffers.reductions import Reduction
 from safecoll._core.buffers.staging import Stage, Unstaged, shaped
 from safecoll._core.buffers.work import Handle
@@ -46,8 +53,6 @@ class Backend:
     has_one_device = False
     # Whether AVG ends in a division that autograd refuses on a tracked tensor.
     averages_in_place = False
-    # Whether `wait()` on one of its works blocks the host, although its calls are queued.
-    waits_block_the_host = False
     # Whether it is known to have receives from any rank.
     receives_from_any = False
     lowest_tag = -MAX_TAG
@@ -56,6 +61,8 @@ class Backend:
         self._group = weakref.ref(group)
         self.device_type = device_type
         self.group_id = id(group)
+        carrier = groups.backend_of(group, device_type)
+        self.source = pending.Source(group, None if carrier is group else carrier)
         self.name = groups.backend_name(group, device_type)
         self.accelerator = devices.accelerator(device_type)
         self.timeout = groups.group_timeout(group, device_type)
@@ -90,6 +97,11 @@ class Backend:
         group = self._group()
         if group is not None:
             groups.abort_backend(group, self.device_type)
+
+    def finish_copies(self) -> None:
+        """Make the current stream follow the copy-backs of all earlier async collectives."""
+        if self.pending_copies and self.accelerator:
+            finish_copies(self.pending_copies, self.accelerator)
 
     # Reductions
 
@@ -165,7 +177,7 @@ class Backend:
         """On a device it may still be unfinished, which a barrier must know."""
         if self.accelerator and not self.accelerator.is_capturing():
             event = self.accelerator.stream(tensor.get_device()).record_event()
-            pending.note_transfer(self.accelerator, event.query)
+            pending.note_transfer(self.accelerator, self.source, event.query)
 
     def handle(
         self, works: Sequence[Any], step: Step, stage: Stage | None, is_observed: bool
@@ -180,37 +192,19 @@ class Backend:
             handle.copy_back_unattended(self.abort)
             return handle
         index = stage.tensors[0].device.index
-        queued: QueuedTransfer | QueuedCollective
-        if step.operation in ops.TRANSFERS:
-            queued = QueuedTransfer(works, stage, self.accelerator, index)
-        else:
-            queued = QueuedCollective(works, stage, self.accelerator, index)
+        kind = QueuedTransfer if step.operation in ops.TRANSFERS else QueuedCollective
+        queued = kind(works, stage, self.accelerator, index, self.source)
         if stage.must_copy_back:
-            side = self.side_stream(step, stage)
-            if side is not None:
-                queued.copy_back_on(side, self.waits_block_the_host)
-        if isinstance(queued, QueuedCollective):
-            queued.join(self.pending_copies, self.group_id)
+            self.schedule_copy_back(queued, step, stage)
+        queued.track(self.pending_copies)
         return queued
 
-    def side_stream(self, step: Step, stage: Stage) -> Any:
-        """Where an async call's copy-back can be queued at once, if the backend allows that."""
-        return None
+    def schedule_copy_back(self, handle: QueuedHandle, step: Step, stage: Stage) -> None:
+        """Arrange for a result to arrive even if nobody waits for its handle."""
 
-    @contextlib.contextmanager
-    def launching_aside(self, step: Step, stage: Stage) -> Iterator[None]:
-        """Around the launch of an async call that has to copy back.
-
-        Torch frees a call's own temporaries when any stream waits for it. That is safe only if they
-        belong to that stream.
-        """
-        side = self.side_stream(step, stage)
-        if side is None or self.accelerator is None:
-            yield
-            return
-        side.wait_stream(self.accelerator.stream(side.device_index))
-        with self.accelerator.on_stream(side):
-            yield
+    def launching(self, step: Step, stage: Stage) -> AbstractContextManager[object]:
+        """A context for the launch of an async call that has to copy back."""
+        return contextlib.nullcontext()
 
 
 @functools.cache

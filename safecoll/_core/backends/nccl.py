@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import contextlib
+import weakref
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -11,15 +13,21 @@ from typing_extensions import override
 
 from safecoll._core.backends.backend import Backend
 from safecoll._core.backends.transport import Transport
-from safecoll._core.buffers import reductions
-from safecoll._core.buffers.queued import QueuedWork
+from safecoll._core.buffers import pending, reductions
+from safecoll._core.buffers.layout import tensors_in
+from safecoll._core.buffers.queued import QueuedHandle, QueuedWork
 from safecoll._core.buffers.reductions import Reduction
-from safecoll._core.buffers.staging import Stage, Unstaged
+from safecoll._core.buffers.staging import CopyKernels, Stage, Unstaged
 from safecoll._core.observer import Observer
 from safecoll._faults.errors import ArgumentValueError
 from safecoll._torch import nccl, switches
 from safecoll._torch import operations as ops
 from safecoll._torch.operations import Operation, Step
+
+# The kernels of a copy-back that this process has launched, and CUDA has therefore loaded.
+_loaded: set[CopyKernels] = set()
+# The side streams of groups that have ended.
+_spare_streams: list[Any] = []
 
 
 class Nccl(Backend):
@@ -32,8 +40,10 @@ class Nccl(Backend):
     def __init__(self, group: Any, device_type: str) -> None:
         super().__init__(group, device_type)
         self.has_one_device = self.name in nccl.ONE_DEVICE_BACKENDS
-        self.waits_block_the_host = any(map(switches.is_set, switches.OF_BLOCKING_WAITS))
+        self._waits_block_the_host = any(map(switches.is_set, switches.OF_BLOCKING_WAITS))
+        self._shares_one_queue = switches.streams_share_one_queue()
         self._side_streams: dict[tuple[int | None, int | None], Any] = {}
+        weakref.finalize(self, _spare_streams.extend, self._side_streams.values()).atexit = False
 
     @override
     def transport(self, group: Any, observer: Observer | None) -> Transport:
@@ -84,14 +94,51 @@ class Nccl(Backend):
             stage = Unstaged(max(buffers, key=len)[0], is_written=operation is ops.SCATTER)
         is_collective = operation not in ops.TRANSFERS and operation is not ops.BARRIER
         if stage is None and is_collective and self.accelerator:
-            return QueuedWork(works, self.accelerator, self.group_id)
+            index = tensors_in(buffers)[0].device.index
+            return QueuedWork(works, self.accelerator, index, self.source)
         return super().handle(works, step, stage, is_observed)
 
     @override
-    def side_stream(self, step: Step, stage: Stage) -> Any:
-        """A group's collectives end in order, and so do its transfers with one peer."""
+    def schedule_copy_back(self, handle: QueuedHandle, step: Step, stage: Stage) -> None:
+        side = self._side_stream(step, stage)
+        if side is None:
+            handle.defer()
+        else:
+            handle.copy_back_on(side, self._waits_block_the_host)
+
+    @override
+    @contextlib.contextmanager
+    def launching(self, step: Step, stage: Stage) -> Iterator[None]:
+        """A kernel's first launch may wait for the whole GPU, so that comes before NCCL's."""
+        device = self.accelerator
+        assert device
+        new = stage.kernels() - _loaded
+        if new and not (device.is_capturing() or pending.may_wait_for_a_peer(None)):
+            for kernels in new:
+                kernels.launch()
+            _loaded.update(new)
+        side = self._side_stream(step, stage)
+        if side is None or step.operation not in ops.WITH_LISTS:
+            yield
+            return
+        # Torch frees a list call's own temporaries when any stream waits for it. That is safe only
+        # if they belong to that stream.
+        side.wait_stream(device.stream(side.device_index))
+        with device.on_stream(side):
+            yield
+
+    def _side_stream(self, step: Step, stage: Stage) -> Any:
+        """Where the copy-back can be queued at once. None if that could hold up other work."""
+        device = self.accelerator
+        assert device
+        if not device.is_capturing() and (self._shares_one_queue or stage.kernels() - _loaded):
+            return None
+        # A group's collectives end in order, and so do its transfers with one peer.
         index = stage.tensors[0].device.index
         key = index, step.root if step.operation in ops.TRANSFERS else None
-        if key not in self._side_streams and self.accelerator:
-            self._side_streams[key] = self.accelerator.new_side_stream(index)
-        return self._side_streams.get(key)
+        if key not in self._side_streams:
+            spare = next((each for each in _spare_streams if each.device_index == index), None)
+            if spare is not None:
+                _spare_streams.remove(spare)
+            self._side_streams[key] = device.new_side_stream(index) if spare is None else spare
+        return self._side_streams[key]

@@ -12,6 +12,8 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
+from safecoll._torch.tensors import address_of
+
 # Odd, so that a change of every sign shows, and prime, so that no tensor's rows line up with it.
 _ROW = 1021
 _PIECE_BYTES = 512 * _ROW * 16
@@ -113,7 +115,9 @@ def _sums(tensor: Tensor) -> list[Tensor]:
 def _words(tensor: Tensor) -> Iterator[tuple[Tensor, bool]]:
     """Whole rows at a time until the last, and whether their memory is used again."""
     is_plain = tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
-    is_aligned = not (tensor.storage_offset() * tensor.element_size() % 8 or tensor.nbytes % 8)
+    # A storage from DLPack may start anywhere, and a misaligned load destroys a CUDA context.
+    offset = tensor.storage_offset() * tensor.element_size()
+    is_aligned = not (offset % 8 or tensor.nbytes % 8 or (address_of(tensor) or 0) % 8)
     if tensor.numel() and is_plain and is_aligned:
         words = _bytes(tensor).view(torch.int64)
         # On the CPU, the second sum then finds its block in the cache.

@@ -7,7 +7,9 @@ import contextlib
 import math
 import os
 import time
+import weakref
 from collections.abc import Callable
+from typing import Any
 
 from safecoll._faults import exiting
 from safecoll._torch import groups
@@ -16,19 +18,40 @@ from safecoll._torch.devices import Accelerator
 EXIT_GRACE_SECONDS = 10.0
 
 
+class Source:
+    """The group that a call belongs to. A work must not be touched once that has ended."""
+
+    __slots__ = ("_backend", "_group", "_was_registered", "group_id")
+
+    def __init__(self, group: Any, backend: object = None) -> None:
+        self.group_id = id(group)
+        self._group = weakref.ref(group)
+        self._was_registered = groups.is_registered(group)
+        self._backend = backend  # An unfinished work points to it, and does not keep it alive.
+
+    @property
+    def is_live(self) -> bool:
+        group = self._group()
+        return group is not None and groups.is_registered(group) == self._was_registered
+
+
 class Unfinished:
     """A call on a device that may wait for a peer. `is_done` may be swapped, to hold less."""
 
-    __slots__ = ("is_done",)
+    __slots__ = ("is_done", "source")
 
-    def __init__(self, is_done: Callable[[], bool]) -> None:
+    def __init__(self, source: Source, is_done: Callable[[], bool]) -> None:
         self.is_done = is_done
+        self.source = source
 
     def has_ended(self) -> bool:
         try:
-            return self.is_done()
+            return not self.source.is_live or self.is_done()
         except RuntimeError:  # A failed one is over too.
             return True
+
+    def let_go(self) -> None:
+        self.is_done = lambda: True
 
 
 _transfers: collections.deque[Unfinished] = collections.deque()
@@ -36,27 +59,29 @@ _transfers: collections.deque[Unfinished] = collections.deque()
 _collectives: dict[int, Unfinished] = {}
 
 
-def note_transfer(device: Accelerator, is_done: Callable[[], bool]) -> Unfinished:
-    transfer = Unfinished(is_done)
+def note_transfer(device: Accelerator, source: Source, is_done: Callable[[], bool]) -> Unfinished:
+    transfer = Unfinished(source, is_done)
     if not device.is_capturing():  # A capture runs nothing, and forbids asking.
         _drop_finished(2)
         _transfers.append(transfer)
     return transfer
 
 
-def note_collective(device: Accelerator, group_id: int, is_done: Callable[[], bool]) -> Unfinished:
-    collective = Unfinished(is_done)
+def note_collective(device: Accelerator, source: Source, is_done: Callable[[], bool]) -> Unfinished:
+    collective = Unfinished(source, is_done)
     if not device.is_capturing():
-        _collectives[group_id] = collective
+        _collectives[source.group_id] = collective
     return collective
 
 
-def forget_group(group_id: int) -> None:
-    _collectives.pop(group_id, None)
-
-
-def forget_all_groups() -> None:
-    _collectives.clear()
+def forget_group(group_id: int | None) -> None:
+    """The group is ending. None stands for all groups."""
+    for call in (*_collectives.copy().values(), *_transfers.copy()):
+        if group_id in (None, call.source.group_id):
+            call.let_go()
+            _collectives.pop(call.source.group_id, None)
+            with contextlib.suppress(ValueError):
+                _transfers.remove(call)
 
 
 def has_transfers() -> bool:
@@ -69,7 +94,7 @@ def may_wait_for_a_peer(meeting: int | None) -> bool:
         _drop_finished(len(_transfers))
     for group_id, collective in _collectives.copy().items():
         if collective.has_ended() and _collectives.get(group_id) is collective:
-            forget_group(group_id)
+            _collectives.pop(group_id, None)
     return bool(_transfers or _collectives.keys() - {meeting})
 
 

@@ -17,7 +17,7 @@ from safecoll._core.buffers import pending
 from safecoll._core.buffers.overlap import Region, overlap, region_of
 from safecoll._core.buffers.staging import Stage
 from safecoll._core.buffers.work import CheckedWork, DeviceHandle, Future, Handle, when_done
-from safecoll._torch import groups
+from safecoll._torch import changes, devices, groups
 from safecoll._torch.devices import Accelerator
 from safecoll._torch.groups import NO_TIMEOUT
 
@@ -29,28 +29,40 @@ class PendingCopy(NamedTuple):
     finish: Callable[[], object]
     has_ended: Callable[[], bool]
     destinations: list[Region | None]
+    # CUDA forbids using an event of a graph's capture outside it, and any other event inside it.
+    is_captured: bool
 
 
 # A group's, by tickets that are in the order of its calls.
 PendingCopies: TypeAlias = dict[int, PendingCopy]
 
 _tickets = itertools.count()
+# The handles whose copy-back has not been queued yet, the oldest first.
+_deferred: dict[QueuedHandle, None] = {}
 
 
-def finish_copies(copies: PendingCopies, before: float = math.inf) -> None:
-    for ticket in list(copies):
-        if ticket < before:
-            copy = copies.pop(ticket, None)
-            if copy:
-                copy.finish()
+def finish_copies(copies: PendingCopies, device: Accelerator, before: float = math.inf) -> None:
+    is_capturing = device.is_capturing()
+    for ticket, copy in list(copies.items()):
+        if ticket >= before or (is_capturing and not copy.is_captured):
+            continue
+        if copies.pop(ticket, None) and copy.is_captured == is_capturing:
+            copy.finish()
 
 
-def finish_copies_to(copies: PendingCopies, tensors: Sequence[Tensor]) -> None:
+def finish_copies_to(copies: PendingCopies, device: Accelerator, tensors: Sequence[Tensor]) -> None:
     """A call must see what an earlier one of its group writes, as it would with no copies."""
     regions = [region_of(tensor) for tensor in tensors]
     for ticket, copy in list(copies.items()):
         if any(overlap(*pair) for pair in itertools.product(regions, copy.destinations)):
-            finish_copies(copies, before=ticket + 1)
+            finish_copies(copies, device, before=ticket + 1)
+
+
+def finish_deferred_copies(group_id: int | None = None) -> None:
+    """Queue those of one group, or of all, on the current stream."""
+    for handle in list(_deferred):
+        if group_id in (None, handle.source.group_id):
+            handle.finish_unasked()
 
 
 class _Observed(Handle):
@@ -80,7 +92,7 @@ class _Tracked(_Observed):
     def _let_go_of_the_work(self) -> None:
         """It would keep its tensors alive. A barrier finishes the default stream in any case."""
         if self._accelerator.is_on_default_stream(self._index):
-            self._noted.is_done = lambda: True
+            self._noted.let_go()
         elif not self._accelerator.is_capturing():
             self._noted.is_done = self._accelerator.stream(self._index).record_event().query
 
@@ -88,11 +100,13 @@ class _Tracked(_Observed):
 class QueuedWork(CheckedWork, _Tracked):
     """A collective on safe tensors."""
 
-    def __init__(self, works: Sequence[Any], accelerator: Accelerator, group_id: int) -> None:
+    def __init__(
+        self, works: Sequence[Any], device: Accelerator, index: int | None, source: pending.Source
+    ) -> None:
         super().__init__(works)
-        self._accelerator = accelerator
-        self._index = None
-        self._noted = pending.note_collective(accelerator, group_id, works[0].is_completed)
+        self._accelerator = device
+        self._index = index
+        self._noted = pending.note_collective(device, source, works[0].is_completed)
 
     @override
     def _copy_back(self) -> None:
@@ -100,14 +114,31 @@ class QueuedWork(CheckedWork, _Tracked):
 
     @override
     def is_completed(self) -> bool:
-        return bool(self._works[0].is_completed())
+        is_done = bool(self._works[0].is_completed())
+        if is_done:
+            self._noted.let_go()
+        return is_done
 
     def block_current_stream(self) -> None:
         self._works[0].block_current_stream()
 
 
-class _QueuedHandle(DeviceHandle):
+class QueuedHandle(DeviceHandle):
     """It copies back on a side stream if it is given one, and otherwise at the first wait."""
+
+    def __init__(
+        self,
+        works: Sequence[Any],
+        stage: Stage,
+        device: Accelerator,
+        index: int | None,
+        source: pending.Source,
+    ) -> None:
+        self.source = source
+        super().__init__(works, stage, device, index)
+
+    def track(self, copies: PendingCopies) -> None:
+        """Let barriers and later calls know of it. `copies` are those of its group."""
 
     def copy_back_on(self, stream: Any, blocks_host: bool) -> None:
         """Queue it at once behind the call. `blocks_host` says that the work's `wait()` would."""
@@ -116,8 +147,31 @@ class _QueuedHandle(DeviceHandle):
                 groups.make_stream_wait(work) if blocks_host else work.wait()
             DeviceHandle._copy_back(self)
 
+    def defer(self) -> None:
+        """Copy back when the program waits for this call, a later one or the whole device."""
+        for earlier in list(_deferred)[:2]:
+            if not earlier.source.is_live or earlier.is_completed():
+                earlier.finish_unasked()
+        if not changes.are_made("deferred copies"):
+            changes.note("deferred copies", devices.before_synchronizing(finish_deferred_copies))
+        _deferred[self] = None
+
+    def finish_unasked(self) -> None:
+        if self.source.is_live:
+            Handle.wait(self)
+        else:  # Its call has ended with its group, and its work must not be touched.
+            self._copy_back()
+
+    @override
+    def _copy_back(self) -> None:
+        super()._copy_back()
+        if self in _deferred:
+            _deferred.pop(self, None)
+            if not _deferred:
+                changes.undo("deferred copies")
+
     def __del__(self) -> None:
-        if self._stage.must_copy_back and not sys.is_finalizing():
+        if self._stage.must_copy_back and self.source.is_live and not sys.is_finalizing():
             self.get_future()  # On a spare stream, so that the call holds up no other.
 
     @override
@@ -127,27 +181,26 @@ class _QueuedHandle(DeviceHandle):
         return when_done([done], lambda: Handle.wait(self), self._stage.results)
 
 
-class QueuedCollective(_QueuedHandle, _Tracked):
+class QueuedCollective(QueuedHandle, _Tracked):
     """An async collective that has a stage."""
 
     _ticket = -1
     _others: PendingCopies | None = None
 
-    def join(self, others: PendingCopies, group_id: int) -> None:
+    @override
+    def track(self, copies: PendingCopies) -> None:
         """NCCL runs a group's collectives in order, so programs wait on the last handle alone."""
         accelerator = self._accelerator
         index = self._index
         copied = self._copied
+        is_captured = accelerator.is_capturing()
         self._ticket = next(_tickets)
-        self._others = others
-        if copied is None:
-            is_done = self._works[-1].is_completed
-        else:
-            is_done = copied.query
-        self._noted = pending.note_collective(accelerator, group_id, is_done)
-        for ticket, copy in [] if accelerator.is_capturing() else list(others.items())[:2]:
-            if copy.has_ended():
-                others.pop(ticket, None)
+        self._others = copies
+        is_done = self._works[-1].is_completed if copied is None else copied.query
+        self._noted = pending.note_collective(accelerator, self.source, is_done)
+        for ticket, copy in [] if is_captured else list(copies.items())[:2]:
+            if copy.is_captured or copy.has_ended():
+                copies.pop(ticket, None)
         if copied is None and not self._stage.must_copy_back:
             return
         reference = weakref.ref(self)
@@ -156,40 +209,47 @@ class QueuedCollective(_QueuedHandle, _Tracked):
             if copied is not None:
                 accelerator.stream(index).wait_event(copied)
             elif handle := reference():
-                Handle.wait(handle)
+                handle.finish_unasked()
 
         def has_ended() -> bool:
             if copied is None:
                 return reference() is None
             return bool(copied.query())
 
-        others[self._ticket] = PendingCopy(
-            finish, has_ended, [*map(region_of, self._stage.results)]
-        )
+        destinations = [*map(region_of, self._stage.results)]
+        copies[self._ticket] = PendingCopy(finish, has_ended, destinations, is_captured)
 
     @override
     def wait(self, timeout: timedelta = NO_TIMEOUT) -> bool:
         is_done = super().wait(timeout)
         if is_done and self._others is not None:
             self._others.pop(self._ticket, None)
-            finish_copies(self._others, before=self._ticket)
+            finish_copies(self._others, self._accelerator, before=self._ticket)
             self._let_go_of_the_work()
         return is_done
 
+    @override
+    def _new_future(self) -> Future:
+        if self._others is not None and self._accelerator.is_capturing():
+            # A capture has to wait for the future, and a later capture must not meet this entry.
+            self._others.pop(self._ticket, None)
+        return super()._new_future()
 
-class QueuedTransfer(_QueuedHandle, _Observed):
+
+class QueuedTransfer(QueuedHandle, _Observed):
     """A send, a receive or a batch of them, which a barrier must not wait for."""
 
     _is_a_transfer = True
+    _noted: pending.Unfinished | None = None
 
-    def __init__(
-        self, works: Sequence[Any], stage: Stage, accelerator: Accelerator, index: int | None
-    ) -> None:
-        self._noted = pending.note_transfer(accelerator, works[-1].is_completed)
-        super().__init__(works, stage, accelerator, index)
+    @override
+    def track(self, copies: PendingCopies) -> None:
+        is_done = self._works[-1].is_completed if self._copied is None else self._copied.query
+        self._noted = pending.note_transfer(self._accelerator, self.source, is_done)
 
     @override
     def _copy_back(self) -> None:
-        if not self._accelerator.is_capturing():  # The work would keep its tensors alive.
+        if self._noted and not self._accelerator.is_capturing():
+            # The work would keep its tensors alive.
             self._noted.is_done = self._accelerator.stream(self._index).record_event().query
         super()._copy_back()

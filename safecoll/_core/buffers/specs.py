@@ -29,6 +29,7 @@ class TensorSpec:
     shape: torch.Size
     device: torch.device
     device_type: str
+    device_index: int | None
     nbytes: int
     # Whether its memory, read in order, holds its values.
     is_safe: bool
@@ -47,7 +48,8 @@ def _spec(
 ) -> TensorSpec:
     nbytes = math.prod(shape) * dtype.itemsize
     is_tracked = requires_grad or is_inference
-    return TensorSpec(dtype, shape, device, device.type, nbytes, is_safe, requires_grad, is_tracked)
+    place = device, device.type, device.index
+    return TensorSpec(dtype, shape, *place, nbytes, is_safe, requires_grad, is_tracked)
 
 
 # Of anything that needs a closer look: a subclass, a sparse or traced tensor, or no tensor at all.

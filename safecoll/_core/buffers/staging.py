@@ -33,6 +33,23 @@ class StagePlan(NamedTuple):
     divisor: int = 1
 
 
+class CopyKernels(NamedTuple):
+    """The kernels that copy a result back into one kind of destination."""
+
+    device: torch.device
+    dtype: torch.dtype
+    is_contiguous: bool
+    sent_dtype: torch.dtype | None
+    divides: bool
+
+    def launch(self) -> None:
+        """Run them once, on a few elements of scratch memory."""
+        rows = torch.empty(16, 2, dtype=self.dtype, device=self.device)
+        stage = Stage(StagePlan("", (), self.sent_dtype, 2 if self.divides else 1))
+        stage.written(rows if self.is_contiguous else rows[:, 0], "scratch memory")
+        stage.copy_back()
+
+
 class Stage:
     """Turns a call's tensors into buffers that a backend can use through raw pointers.
 
@@ -146,6 +163,14 @@ class Stage:
         self.results += other.results
         self.tensors += other.tensors
 
+    def kernels(self) -> set[CopyKernels]:
+        """What decides which kernels the copy-back launches."""
+        return {
+            CopyKernels(t.device, t.dtype, t.is_contiguous(), self._dtype, self._divisor != 1)
+            for t in self.results
+            if t.layout is torch.strided
+        }
+
     def prepare(self) -> None:
         while self._preparations:
             self._preparations.pop(0)()
@@ -243,7 +268,7 @@ class Stage:
         return buffer.unsqueeze(-1).view(torch.uint8)
 
     def _log_copy(self, tensor: Tensor, name: str) -> None:
-        if not log.isEnabledFor(logging.DEBUG):
+        if not (self._call and log.isEnabledFor(logging.DEBUG)):
             return
         if self._widens(tensor):
             reason = f"the reduction runs in {self._dtype}"

@@ -11,7 +11,6 @@ from typing_extensions import override
 
 from safecoll._core.backends.backend import Backend
 from safecoll._core.backends.transport import ThroughDispatcher, TorchFunctions
-from safecoll._core.buffers.queued import finish_copies
 from safecoll._core.buffers.specs import NO_BYTES
 from safecoll._core.buffers.staging import Stage
 from safecoll._core.buffers.work import Handle
@@ -153,8 +152,7 @@ class _Waits(Stage):
         self._own = ()  # Once sent, the barrier is itself such work.
         if self._accelerator and own and not self._finish_devices(self._accelerator, own):
             self._unfinished = own
-        if self._backend.pending_copies:
-            finish_copies(self._backend.pending_copies)
+        self._backend.finish_copies()
 
     @override
     def copy_back(self) -> None:

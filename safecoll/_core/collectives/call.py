@@ -102,8 +102,8 @@ class Call(Arguments):
     def open_stage(self, regions: Sequence[Region | None]) -> Stage:
         if self.op_name == "AVG" and reductions.is_integer(self._tensors[0].dtype):
             _warn_of_truncation(self.name)
-        if self.backend.pending_copies:
-            finish_copies_to(self.backend.pending_copies, self._tensors)
+        if self.backend.pending_copies and self.backend.accelerator:
+            finish_copies_to(self.backend.pending_copies, self.backend.accelerator, self._tensors)
         plan = StagePlan(self.name, regions)
         if self._plan:
             divisor = self.size if self._plan.divides else 1

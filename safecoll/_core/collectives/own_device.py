@@ -75,6 +75,8 @@ def finish_device_work(
     indices = list(filter(accelerator.has_context, indices))
     if not indices or accelerator.is_capturing():
         return True
+    if any(map(accelerator.is_another_thread_capturing, indices)):
+        return True
     if pending.may_wait_for_a_peer(meeting):
         if awaits_stream:
             accelerator.finish_stream(indices[0])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import operator
 import sys
 from collections.abc import Callable, Sequence
@@ -324,7 +325,11 @@ def batch_isend_irecv(p2p_op_list: Sequence[Any], **kwargs: Any) -> list[Work]:
     communicator = calls[0].communicator
     functions = TorchFunctions(group, kwargs, communicator.observer, Description(BATCH))
     whole = Step(BATCH, (batch,))
-    communicator.send(whole, None, False, Staged([whole], transport=functions))
+    with contextlib.ExitStack() as launching:
+        for call, step in zip(calls, steps, strict=True):
+            if call.stage.must_copy_back:
+                launching.enter_context(call.backend.launching(step, call.stage))
+        communicator.send(whole, None, False, Staged([whole], transport=functions))
     return _handles_of_batch(functions.returned, calls, steps)
 
 

@@ -1,10 +1,14 @@
 /* A test double for the CUDA runtime and driver, on which a CUDA build of torch starts. Device
- * memory is host memory, and each stream is a thread. No kernel runs: see kernels.py. */
+ * memory is host memory, and each stream is a thread. No kernel runs: see kernels.py.
+ * "The guide" is the CUDA C++ Programming Guide. */
+#define _GNU_SOURCE
+#include <dlfcn.h>
 #include <pthread.h>
 #include <semaphore.h>
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
 #include "double.h"
@@ -17,17 +21,23 @@
 #define NOT_READY 600
 #define NOT_SUPPORTED 801
 #define NOT_WHILE_CAPTURING 900
+#define CAPTURE_INVALIDATED 901
+#define CAPTURE_MERGE 904
+#define CAPTURE_ISOLATION 905
+#define CAPTURED_EVENT 907
 #define MAX_DEVICES 8
 #define MAX_STREAMS 4096
 
 typedef struct Task {
     void (*run)(void *);
     void *argument;
+    Moment earliest;
     struct Task *next;
 } Task;
 
 typedef struct {
     Task *first, *last;
+    int is_invalid, has_ended;
 } Tasks; /* A stream's queue, or a graph. */
 
 typedef struct Stream {
@@ -48,6 +58,19 @@ static _Atomic int stream_count = MAX_DEVICES, contexts;
 static _Thread_local int current, last_error, has_context;
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 
+/* With CUDA_DEVICE_MAX_CONNECTIONS=1 a device's streams share one queue (the guide, "CUDA
+ * Environment Variables"). Its latest wait for an event then holds up all later work. */
+static Moment latest_wait[MAX_DEVICES];
+
+static int has_one_queue(void) { return atoi(getenv("CUDA_DEVICE_MAX_CONNECTIONS") ?: "8") == 1; }
+
+/* A runtime call leaves its error for the next launch, and a driver call does not (the guide,
+ * "Error Checking"). */
+static int fail(int error) { return last_error = error; }
+
+/* What a capture forbids also spoils it (the guide, "Stream Capture", "Invalidation"). */
+static int spoil(Tasks *graph, int error) { return graph->is_invalid = 1, fail(error); }
+
 static Stream *stream_of(void *handle) {
     if ((uintptr_t)handle > 2) return handle;
     streams[current].device = current;
@@ -61,6 +84,7 @@ static void *serve(void *argument) {
         Task *task = stream->queue.first;
         if (!(stream->queue.first = task->next)) stream->queue.last = NULL;
         pthread_mutex_unlock(&lock);
+        double_reach(task->earliest);
         task->run(task->argument);
         free(task);
     }
@@ -70,7 +94,7 @@ Moment double_queue(cudaStream_t handle, void (*run)(void *), void *argument) {
     Stream *stream = stream_of(handle);
     Task *task = malloc(sizeof *task);
     pthread_t thread;
-    *task = (Task){run, argument};
+    *task = (Task){run, argument, latest_wait[stream->device]};
     pthread_mutex_lock(&lock);
     Tasks *tasks = stream->graph ?: &stream->queue;
     tasks->last = *(tasks->last ? &tasks->last->next : &tasks->first) = task;
@@ -125,7 +149,7 @@ int cuDevicePrimaryCtxGetState(int device, unsigned *flags, int *is_active) {
 int cudaDeviceSynchronize(void) {
     for (int index = 0; index < stream_count; index++) {
         if (streams[index].device != current) continue;
-        if (streams[index].graph) return NOT_WHILE_CAPTURING;
+        if (streams[index].graph) return spoil(streams[index].graph, NOT_WHILE_CAPTURING);
         double_reach(end_of(&streams[index]));
     }
     return 0;
@@ -147,23 +171,33 @@ int cudaGetLastError(void) {
 int cudaDeviceGetStreamPriorityRange(int *least, int *greatest) { return *least = 0, *greatest = -1, 0; }
 int cudaStreamCreateWithFlags(Stream **made) { return (*made = &streams[stream_count++])->device = current, 0; }
 int cudaStreamCreateWithPriority(Stream **made) { return cudaStreamCreateWithFlags(made); }
+int cuStreamCreate(Stream **made) { return has_context ? cudaStreamCreateWithFlags(made) : INVALID_CONTEXT; }
 SUCCEEDS(cudaStreamDestroy)
 
 int cudaStreamQuery(void *handle) {
+    Stream *stream = stream_of(handle);
     has_context = 1;
-    return double_is_capturing(handle) ? NOT_WHILE_CAPTURING : has_come(end_of(stream_of(handle))) ? 0 : NOT_READY;
+    return stream->graph ? spoil(stream->graph, NOT_WHILE_CAPTURING) : has_come(end_of(stream)) ? 0 : NOT_READY;
 }
 
 int cudaStreamSynchronize(void *handle) {
-    has_context = 1; /* Every stand-in for a kernel comes here, and a launch gives a thread one. */
-    return double_is_capturing(handle) ? NOT_WHILE_CAPTURING : (double_reach(end_of(stream_of(handle))), 0);
+    Stream *stream = stream_of(handle);
+    has_context = 1;
+    return stream->graph ? spoil(stream->graph, NOT_WHILE_CAPTURING) : (double_reach(end_of(stream)), 0);
+}
+
+/* A stand-in for a kernel runs on the host once this has returned. */
+int double_take_turn(void *handle) {
+    return double_reach(latest_wait[stream_of(handle)->device]), cudaStreamSynchronize(handle);
 }
 
 GIVES(cudaEventCreateWithFlags, Event *, calloc(1, sizeof(Event)))
 GIVES(cudaEventElapsedTime, float, 0)
 int cudaEventDestroy(Event *event) { return free(event), 0; }
-int cudaEventQuery(Event *event) { return event->graph ? NOT_WHILE_CAPTURING : has_come(event->moment) ? 0 : NOT_READY; }
-int cudaEventSynchronize(Event *event) { return event->graph ? NOT_WHILE_CAPTURING : (double_reach(event->moment), 0); }
+
+/* An event that a capture recorded has no state (cudaErrorCapturedEvent in driver_types.h). */
+int cudaEventQuery(Event *event) { return event->graph ? fail(CAPTURED_EVENT) : has_come(event->moment) ? 0 : NOT_READY; }
+int cudaEventSynchronize(Event *event) { return event->graph ? fail(CAPTURED_EVENT) : (double_reach(event->moment), 0); }
 
 int cudaEventRecord(Event *event, void *handle) {
     return *event = (Event){end_of(stream_of(handle)), stream_of(handle)->graph}, 0;
@@ -177,10 +211,19 @@ int cudaEventRecordWithFlags(Event *event, void *handle, unsigned is_external) {
 
 static void wait_for(void *moment) { double_reach(*(Moment *)moment), free(moment); }
 
-int cudaStreamWaitEvent(void *handle, Event *event) {
-    if (event->graph) stream_of(handle)->graph = event->graph; /* It joins the capture. */
-    else if (!has_come(event->moment) && !double_is_capturing(handle))
-        double_queue(handle, wait_for, memcpy(malloc(sizeof(Moment)), &event->moment, sizeof(Moment)));
+/* No dependency may cross a capture's boundary (the guide, "Stream Capture", "Cross-stream
+ * Dependencies and Events" and "Prohibited and Unhandled Operations"). */
+int cudaStreamWaitEvent(void *handle, Event *event, unsigned is_external) {
+    Stream *stream = stream_of(handle);
+    if (event->graph) {
+        if (event->graph->has_ended) return fail(CAPTURED_EVENT);
+        if (stream->graph && stream->graph != event->graph) return spoil(stream->graph, CAPTURE_MERGE);
+        return stream->graph = event->graph, 0; /* It joins the capture. */
+    }
+    if (stream->graph) return event->moment.stream && !is_external ? spoil(stream->graph, CAPTURE_ISOLATION) : 0;
+    if (has_come(event->moment)) return 0;
+    Moment passed = double_queue(handle, wait_for, memcpy(malloc(sizeof(Moment)), &event->moment, sizeof(Moment)));
+    if (has_one_queue()) latest_wait[stream->device] = passed;
     return 0;
 }
 
@@ -212,7 +255,8 @@ int cudaStreamEndCapture(void *handle, Tasks **graph) {
     *graph = stream_of(handle)->graph;
     for (int index = 0; index < stream_count; index++)
         if (streams[index].graph == *graph) streams[index].graph = NULL;
-    return 0;
+    (*graph)->has_ended = 1;
+    return (*graph)->is_invalid ? fail(CAPTURE_INVALIDATED) : 0;
 }
 
 int cudaGraphLaunch(Tasks *graph, void *handle) {
@@ -223,11 +267,48 @@ int cudaGraphLaunch(Tasks *graph, void *handle) {
 
 /* Memory */
 
-int cudaHostAlloc(void **memory, size_t bytes) { return posix_memalign(memory, 512, bytes) ? 2 : 0; }
-int cudaMalloc(void **memory, size_t bytes) { return contexts |= 1 << current, cudaHostAlloc(memory, bytes); }
+int cudaMalloc(void **memory, size_t bytes) { return contexts |= 1 << current, posix_memalign(memory, 512, bytes) ? 2 : 0; }
 int cudaFree(void *memory) { return cudaDeviceSynchronize(), free(memory), 0; }
-SUCCEEDS(cudaHostRegister)
-int cudaFreeHost(void *memory) { return cudaFree(memory); }
+
+/* A forked child does not have pinned memory: the driver marks it MADV_DONTFORK. */
+static int pin(void *memory, size_t bytes) { return madvise(memory, bytes, MADV_DONTFORK) ? INVALID_VALUE : 0; }
+
+int cudaHostAlloc(void **memory, size_t bytes) {
+    return pin(*memory = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0), bytes);
+}
+
+int cudaFreeHost(void *memory) { return cudaDeviceSynchronize(); }
+
+/* A device finds registered memory at another address than the host, as under WSL2
+ * (cuMemHostGetDevicePointer in cuda.h). */
+#define DEVICE_BIT ((uintptr_t)1 << 60)
+static struct { uintptr_t start, bytes; } registered[256];
+static _Atomic int registered_count;
+/* If not 0, what a registration returns. */
+int double_register_result;
+
+static int is_registered(uintptr_t address) {
+    for (int index = 0; index < registered_count; index++)
+        if (address - registered[index].start < registered[index].bytes) return 1;
+    return 0;
+}
+
+int cuMemHostRegister_v2(void *memory, size_t bytes) {
+    if (!has_context || double_register_result) return double_register_result ?: INVALID_CONTEXT;
+    int index = registered_count++;
+    registered[index].start = (uintptr_t)memory, registered[index].bytes = bytes;
+    return pin(memory, bytes);
+}
+
+int cudaHostRegister(void *memory, size_t bytes) {
+    has_context = 1;
+    int error = cuMemHostRegister_v2(memory, bytes);
+    return error ? fail(error) : 0;
+}
+
+int cuMemHostGetDevicePointer_v2(uintptr_t *found, uintptr_t address) {
+    return !has_context ? INVALID_CONTEXT : is_registered(address) ? (*found = address | DEVICE_BIT, 0) : INVALID_VALUE;
+}
 
 typedef struct {
     void *to;
@@ -243,14 +324,14 @@ static void copy(void *argument) {
 int cudaMemcpyAsync(void *to, const void *from, size_t bytes, int kind, void *handle) {
     Copy now = {to, from, bytes};
     if (double_is_capturing(handle)) double_queue(handle, copy, memcpy(malloc(sizeof now), &now, sizeof now));
-    else cudaStreamSynchronize(handle), copy(&now);
+    else double_take_turn(handle), copy(&now);
     return 0;
 }
 
 int cudaMemcpy(void *to, const void *from, size_t bytes) { return cudaMemcpyAsync(to, from, bytes, 0, NULL); }
 
 int cudaMemsetAsync(void *memory, int value, size_t bytes, void *handle) {
-    return cudaStreamSynchronize(handle) ?: (memset(memory, value, bytes), 0);
+    return double_take_turn(handle) ?: (memset(memory, value, bytes), 0);
 }
 
 /* The one kernel that is queued here, since it must not need the GIL. Strides are in bytes. */
@@ -291,11 +372,34 @@ static void land(void *argument) {
     if (!mark->is_captured) free(mark);
 }
 
-int cuStreamWriteValue32_v2(void *handle, uint32_t *word, uint32_t value, unsigned flags) {
+int cuStreamWriteValue32_v2(void *handle, uintptr_t address, uint32_t value, unsigned flags) {
+    uint32_t *word = (uint32_t *)(address & ~DEVICE_BIT);
+    Stream *stream = stream_of(handle);
     Mark mark = {word, value, double_is_capturing(handle)};
     if (!has_context || flags) return flags ? INVALID_VALUE : INVALID_CONTEXT;
+    if (!(address & DEVICE_BIT) && is_registered(address)) return INVALID_VALUE;
     if (double_mark_result) return double_mark_result < 0 ? 0 : double_mark_result;
-    if (!mark.is_captured && has_come(end_of(stream_of(handle)))) *word = value;
+    if (!mark.is_captured && has_come(end_of(stream)) && has_come(latest_wait[stream->device])) *word = value;
     else double_queue(handle, land, memcpy(malloc(sizeof mark), &mark, sizeof mark));
     return 0;
 }
+
+/* Tracing. The compiler calls these two around every function of this file. */
+
+#define UNTRACED __attribute__((no_instrument_function))
+#define MAX_TRACED 4096
+
+struct { const char *function; long thread; } double_traced[MAX_TRACED];
+_Atomic int double_traced_count;
+int double_is_tracing;
+static _Thread_local int depth;
+
+UNTRACED void __cyg_profile_func_enter(void *function, void *caller) {
+    Dl_info about;
+    if (depth++ || !double_is_tracing || !dladdr(function, &about)) return;
+    if (strncmp(about.dli_sname ?: "", "cu", 2)) return;
+    int index = double_traced_count++ % MAX_TRACED;
+    double_traced[index].function = about.dli_sname, double_traced[index].thread = gettid();
+}
+
+UNTRACED void __cyg_profile_func_exit(void *function, void *caller) { depth--; }

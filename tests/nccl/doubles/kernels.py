@@ -5,6 +5,7 @@ copy-back or FSDP's reduction uses are queued, and only on a busy side stream.
 """
 
 import ctypes
+import os
 import warnings
 
 import torch
@@ -18,6 +19,29 @@ _captured = []
 _queued = []
 _QUEUED_KERNELS = ("copy_", "div_", "neg_", "add_")
 _library = torch.library.Library("aten", "IMPL")
+_loaded = set()
+
+
+def _check_launch(operator, tensors):
+    """Fail or wait where CUDA would. "The guide" is the CUDA C++ Programming Guide."""
+    # Torch asks after every launch (C10_CUDA_KERNEL_LAUNCH_CHECK).
+    if error := _cuda.cudaGetLastError():
+        raise RuntimeError(f"CUDA error {error}, which an earlier call left")
+    # The guide, "Size and Alignment Requirement".
+    if any(each.data_ptr() % each.element_size() for each in tensors):
+        raise RuntimeError("CUDA error: misaligned address")
+    if not (tensors and os.environ.get("CUDA_DOUBLE_LAZY_LOADING")):
+        return
+    # Loading a kernel may wait for the whole device (the guide, "Lazy Loading", "Concurrent
+    # Execution"). Torch has one for each operator, set of dtypes and kind of layout.
+    name, dtypes = operator.overloadpacket.__name__, frozenset(each.dtype for each in tensors)
+    is_dense = all(each.is_contiguous() for each in tensors)
+    is_memcpy = name in ("copy_", "_local_scalar_dense") and is_dense and len(dtypes) == 1
+    if is_memcpy or (name, dtypes, is_dense) in _loaded:
+        return
+    _loaded.add((name, dtypes, is_dense))
+    if not _cuda.double_is_capturing(_stream(tensors[0].device)):
+        _cuda.cudaDeviceSynchronize()
 
 
 def _host_alias(tensor):
@@ -95,6 +119,8 @@ def _keep_busy(cycles):
 
 def _on_host(operator):
     def kernel(*args, **kwargs):
+        tensors = [each for each in tree_leaves(args) if isinstance(each, torch.Tensor)]
+        _check_launch(operator, [each for each in tensors if each.is_cuda])
         if _can_be_queued(operator, args):
             return _queue(operator, args, kwargs)
         given, devices = {}, []
@@ -124,7 +150,7 @@ def _on_host(operator):
         streams = [_stream(device) for device in set(devices)]
         if not any(map(_cuda.double_is_capturing, streams)):
             for stream in streams:
-                _cuda.cudaStreamSynchronize(stream)
+                _cuda.double_take_turn(stream)
             # A number that torch wrapped in a tensor arrives here as a number again.
             pairs = zip(operator._schema.arguments, args, strict=False)
             is_unwrapped = any(str(a.type) == "Tensor" and type(v) is int for a, v in pairs)

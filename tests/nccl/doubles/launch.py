@@ -20,7 +20,7 @@ _BOOT = "from tests.nccl.doubles import kernels\nkernels.install()\n"
 
 def environment(folder):
     """Build the doubles in `folder`, and return the variables that make Python use them."""
-    cuda = wheel.build(folder / "libcuda.so.1", "cuda.c")
+    cuda = wheel.build(folder / "libcuda.so.1", "cuda.c", "-finstrument-functions")
     nccl = wheel.build(folder / "libnccl.so.2", "libnccl.c", "wire.c")
     (folder / "sitecustomize.py").write_text(_BOOT)
     return {

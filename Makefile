@@ -13,7 +13,7 @@ HAZARDS_AND_HARM := tests/test_hazards.py tests/test_unknown_torch.py tests/test
 	tests/checks/test_no_false_alarms.py tests/checks/test_robustness.py tests/checks/test_recovery.py
 
 .PHONY: demo test test-slow test-integration test-gpu test-gpu-double test-versions \
-	test-harm lint bench clean
+	check-gpu test-harm lint bench clean
 
 demo: $(VENV)/installed
 	$(BIN)/safecoll selftest
@@ -29,7 +29,11 @@ test-slow: $(VENV)/installed
 test-gpu: $(VENV)/installed
 	$(BIN)/python -m pytest tests/gpu $(ARGS)
 
-# The same tests without a GPU, on test doubles. TORCH must be a CUDA build.
+# The self-test, tests/gpu and the NCCL benchmarks, with a report in gpu-check.md.
+check-gpu: $(VENV)/installed
+	$(BIN)/python -m tests.gpu.check $(ARGS)
+
+# The tests that need a GPU, on test doubles. TORCH must be a CUDA build.
 test-gpu-double: $(VENV)/installed
 	$(BIN)/python -m tests.nccl.doubles.launch $(BIN)/python -m pytest -n 2 tests/gpu $(ARGS)
 

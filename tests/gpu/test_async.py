@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import safecoll as dist
-from tests.gpu.gpus import needs_a_gpu, on_gpus, ones
+from tests.gpu.gpus import IS_DOUBLE, needs_a_gpu, on_gpus, ones
 from tests.ranks import eventually
 
 pytestmark = needs_a_gpu
@@ -62,9 +62,13 @@ def test_compute_goes_on_beside_reductions_that_wait_for_a_peer(rank, join, mode
     first, second, factor, total = ones(2, 2), ones(2, 2), ones(2, 2), ones(1)
     if not rank:
         eventually((tmp_path / "computed").exists)
-    handles = [dist.all_reduce(matrix[:, 0], async_op=True) for matrix in (first, second)]
-    if rank:
-        compute_while_the_peer_waits(factor, tmp_path / "computed")
+    # In a real GPU's one queue, a second reduction may hold up later kernels in plain torch too.
+    early = 1 if "one queue" in mode and not IS_DOUBLE else 2
+    handles = []
+    for matrix in (first, second):
+        handles.append(dist.all_reduce(matrix[:, 0], async_op=True))
+        if rank and len(handles) == early:
+            compute_while_the_peer_waits(factor, tmp_path / "computed")
     if finish in ("wait", "last handle"):
         assert all(handle.wait() for handle in handles[finish == "last handle" :])
     elif finish == "later call":

@@ -6,7 +6,6 @@ import os
 import torch
 import torch.distributed as torch_dist
 
-import safecoll
 from benchmarks import harness
 from benchmarks.harness import at_level, heading, report
 
@@ -46,7 +45,6 @@ def bound_by_the_host(join):
 
 def compare(join, make_step, case, target):
     one_step = make_step(join)
-    safecoll.configure(replicas_every=0)  # Each restart would compare again. See replicas.py.
     measures = {
         "torch": at_level("off", one_step, 8, until_done=True),
         "checks on": at_level("on", one_step, 8, until_done=True),

@@ -19,7 +19,7 @@ from safecoll._core.settings import STRICT_LEVELS, settings
 from safecoll._core.signals import is_interruption
 from safecoll._faults.alarm import raise_unraised, wait_for_aborts
 from safecoll._faults.logs import Warnings
-from safecoll._torch import c10d, changes, features, groups, nccl
+from safecoll._torch import c10d, features, groups, nccl
 
 if TYPE_CHECKING:
     from safecoll._checks.monitor.inbox import How
@@ -136,7 +136,7 @@ def apply_settings() -> None:
 
         session.follow_settings()
     if settings.nccl == "torch":
-        changes.undo("direct path")
+        nccl.changes_for_the_direct_path.undo()
     settings.revision = object()
 
 
@@ -177,7 +177,7 @@ def destroy_group(group: Group, **kwargs: Any) -> None:
     if job:
         job.forget(id(group))
     if not c10d.is_initialized():
-        changes.undo("direct path")
+        nccl.changes_for_the_direct_path.undo()
 
 
 def _is_the_default(group: Group) -> bool:

@@ -17,6 +17,7 @@ from safecoll._faults import site
 from safecoll._faults.logs import warn_user
 from safecoll._safe_calls import SAFE_CALLS
 from safecoll._torch import c10d, compiler, features, groups, operations, torch_dist
+from safecoll._torch.changes import Changes
 
 # Torch compares these by identity, and none of them can go direct.
 _UNWRAPPED = ("isend", "irecv", "init_process_group", "init_device_mesh", "destroy_process_group")
@@ -45,11 +46,11 @@ _CALLS = {
     name: _in_torchs_place(name, call) for name, call in SAFE_CALLS.items() if name != "P2POp"
 }
 _BY_NAME = types.SimpleNamespace(**_CALLS)
-_ABSENT = object()
+
 
 _lock = threading.RLock()
 # A namespace, a key in it, what was there, and what we put there.
-_changes: list[tuple[dict[Any, Any], Any, Any, Any]] = []
+_changes = Changes()
 _were_checks_running = False
 _has_warned = False
 
@@ -96,13 +97,15 @@ def patch() -> _Scope:
             return _Scope(undoes=False)
         _warn_of_stale_references()
         for name, call in _CALLS.items():
-            _replace(vars(torch_dist), name, call)
+            _changes.replace(vars(torch_dist), name, call)
         # A DeviceMesh initialises the default group through its own reference.
-        _replace(vars(torch_dist.device_mesh), "init_process_group", _CALLS["init_process_group"])
+        _changes.replace(
+            vars(torch_dist.device_mesh), "init_process_group", _CALLS["init_process_group"]
+        )
         if features.PATCHED_BATCHES.works:
-            _replace(vars(c10d), groups.P2P_OP_CHECK, p2p.check_op)
+            _changes.replace(vars(c10d), groups.P2P_OP_CHECK, p2p.check_op)
         else:
-            _replace(vars(torch_dist), "P2POp", p2p.P2POp)
+            _changes.replace(vars(torch_dist), "P2POp", p2p.P2POp)
         _keep_originals_compilable()
         patched.update(id(call.__code__) for call in _CALLS.values())
         _were_checks_running = _lifecycle.are_checks_running()
@@ -121,20 +124,9 @@ def unpatch() -> None:
         if not patched:
             return
         patched.clear()
-        while _changes:
-            namespace, key, before, ours = _changes.pop()
-            if namespace.get(key) is ours:
-                if before is _ABSENT:
-                    del namespace[key]
-                else:
-                    namespace[key] = before
+        _changes.undo()
         if not _were_checks_running:
             _lifecycle.stop_checks("unchecked")
-
-
-def _replace(namespace: dict[Any, Any], key: Any, ours: Any) -> None:
-    _changes.append((namespace, key, namespace.get(key, _ABSENT), ours))
-    namespace[key] = ours
 
 
 def _keep_originals_compilable() -> None:
@@ -149,8 +141,8 @@ def _keep_originals_compilable() -> None:
             remap = _naming_its_op(remaps[original])
             # Dynamo looks the replacement up by name in that module.
             remap.__name__ = f"_safecoll_{call.__name__}"
-            _replace(namespace, remap.__name__, remap)
-            _replace(remaps, original, remap)
+            _changes.replace(namespace, remap.__name__, remap)
+            _changes.replace(remaps, original, remap)
 
 
 def _naming_its_op(traceable: Callable[..., Any]) -> Callable[..., Any]:

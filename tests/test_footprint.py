@@ -27,7 +27,7 @@ from tests.replicas import models
 # Methods of torch's process groups and backends that are wrapped, where this torch has them.
 FOR_THE_CHECKS = {
     *("abort", "_abort"),
-    *("_start_coalescing", "_end_coalescing", "_start_time_estimate", "_end_time_estimate"),
+    *("_start_time_estimate", "_end_time_estimate"),
 }
 FOR_THE_DIRECT_PATH = {
     *("_add_ephemeral_timeout", "_register_on_completion_hook", "attach"),

@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 from typing_extensions import override
 
+from safecoll._checks.monitor.check import Check
+from safecoll._checks.monitor.monitor import Monitor
 from safecoll._core.buffers.staging import Stage, StagePlan
 from safecoll._core.buffers.work import CheckedWork, Future
 from safecoll._faults import site
@@ -177,18 +179,28 @@ def copy_back_finished() -> None:
             work.watched.copy_back_if_due()
 
 
-def land_all() -> None:
-    """A barrier finishes them."""
-    for work in list(_open):
-        work.land(is_waited_for=False)
+class InFlightCheck(Check):
+    """The `Stager` under "debug". It finds its faults in the calls, and asks no other rank."""
 
+    def __init__(self, monitor: Monitor) -> None:
+        super().__init__(monitor)
+        monitor.registry.stager = self
 
-def new_stage(plan: StagePlan, tensors: Sequence[Tensor], async_op: bool, queue: object) -> Stage:
-    if async_op:
-        watched = WatchedStage(plan)
-        watched.watch(tensors)
-        return watched
-    land_queue(queue)
-    stage = Stage(plan)
-    stage.after_waiting(copy_back_finished)
-    return stage
+    def new_stage(
+        self, plan: StagePlan, tensors: Sequence[Tensor], async_op: bool, queue: object
+    ) -> Stage:
+        if async_op:
+            watched = WatchedStage(plan)
+            watched.watch(tensors)
+            return watched
+        land_queue(queue)
+        stage = Stage(plan)
+        stage.after_waiting(copy_back_finished)
+        return stage
+
+    def wrap_handle(self, handle: Any, stage: Stage | None, name: str, queue: object) -> Any:
+        return WatchedWork(handle, stage, name, queue)
+
+    def before_barrier(self) -> None:
+        for work in list(_open):
+            work.land(is_waited_for=False)

@@ -23,33 +23,36 @@ from safecoll._checks.record import operators
 from safecoll._checks.record.call_log import CallLog
 from safecoll._checks.record.events import Receipt
 from safecoll._checks.record.fingerprint import Fingerprint
-from safecoll._checks.record.gpu_waits import GpuWaits
 from safecoll._core.buffers import pending
 from safecoll._core.buffers.layout import tensors_in
 from safecoll._core.buffers.specs import UNUSUAL, spec_of
 from safecoll._core.signals import Postponed, keep_result
 from safecoll._faults import stacks
-from safecoll._torch import changes, dispatcher, features, frames, nccl
+from safecoll._torch import dispatcher, frames, nccl
+from safecoll._torch.changes import Changes
 from safecoll._torch.compiler import traced_whole_or_eager
 from safecoll._torch.dispatcher import boxed_op_name, unbox_group
+from safecoll._torch.frames import waits_for_peers
 
 ObserverOf: TypeAlias = Callable[[Any, str], GroupObserver | None]
-FindGpuWaits: TypeAlias = Callable[[], GpuWaits | None]
+
 
 _MAX_KNOWN_CALLS = 512
 # Who records a call, its fingerprint, whether it looks sound, and the keys that it goes on with.
 _Plan: TypeAlias = tuple[GroupObserver | None, Fingerprint | None, bool, Any]
 
 
+changes = Changes()
+# The threads that have been in a kernel.
 _callers: set[int] = set()
 
 
 def install(observer_of: ObserverOf) -> None:
-    if changes.are_made("kernels"):
+    if changes:
         return
     library = torch.library.Library("c10d", "IMPL")
-    changes.note("kernels", lambda: dispatcher.destroy_library(library))
-    changes.note("kernels", nccl.follow_estimates())
+    changes.note("c10d operators", lambda: dispatcher.destroy_library(library))
+    nccl.follow_estimates(changes)
     for name in (*operators.COLLECTIVES, *operators.TRANSFERS):
         operator = dispatcher.c10d_operator(name)
         if operator:
@@ -57,12 +60,9 @@ def install(observer_of: ObserverOf) -> None:
             library.impl(name, kernel, "BackendSelect", with_keyset=True)
 
 
-def time_functional_waits(gpu_waits: FindGpuWaits) -> None:
-    if changes.are_made("timed waits") or not features.FUNCTIONAL_WAITS.works:
-        return
-    library = dispatcher.library_of_functional_collectives()
-    changes.note("timed waits", lambda: dispatcher.destroy_library(library))
-    library.impl("wait_tensor", _wait_kernel(gpu_waits), "BackendSelect", with_keyset=True)
+def note_this_thread() -> None:
+    """Every kernel that `changes` holds must call this first."""
+    _callers.add(get_ident())
 
 
 def uninstall() -> None:
@@ -71,26 +71,7 @@ def uninstall() -> None:
     if _callers and stacks.CAN_BE_READ:
         _callers.intersection_update(stacks.of_other_threads())
     if not _callers:
-        changes.undo("timed waits", "kernels")
-
-
-def _wait_kernel(gpu_waits: FindGpuWaits) -> Callable[[Any, Any], Any]:
-    """The functional collectives, and so DTensor and compiled code, wait in an operator."""
-    redispatch = dispatcher.below_wait_tensor()
-    keys_below = dispatcher.keys_below_backend_select()
-
-    @traced_whole_or_eager
-    def timed_wait(keys: Any, tensor: Any) -> Any:
-        _callers.add(get_ident())
-        waits = gpu_waits() if type(tensor) is torch.Tensor and tensor.is_cuda else None
-        if waits:
-            waits.before_wait()
-        result = redispatch(keys & keys_below, tensor)
-        if waits:
-            waits.after_wait()
-        return result
-
-    return timed_wait
+        changes.undo()
 
 
 class _Kernel:
@@ -116,6 +97,7 @@ class _Kernel:
         self._known: dict[tuple[Any, ...], tuple[Fingerprint | None, bool, Any]] = {}
 
     @traced_whole_or_eager  # A compiled function's graph break leads here.
+    @waits_for_peers
     def kernel(self, keys: Any, *args: Any, **kwargs: Any) -> Any:
         _callers.add(get_ident())
         group = unbox_group(args[self._group_at])
@@ -144,7 +126,7 @@ class _Kernel:
                     observer.record(call, receipt, is_async, tag, gpu)
                 except Postponed as interruption:
                     postponed = interruption.error
-                if observer.registry.tracer and self._op_at:
+                if observer.registry.input_listener and self._op_at:
                     observer.trace(receipt, tensors_in([args[self._group_at - 1]]), op)
             keep_result(results, redispatch, (onward, *args))
             if not is_sound:
@@ -235,11 +217,11 @@ class _Kernel:
                 caller.f_locals["_safecoll_work"] = work
                 is_done = functools.partial(_is_done_or_dropped, weakref.ref(work))
                 pending.note_collective(call_log.device, pending.Source(group), is_done)
-        gpu_waits = observer.gpu_waits
-        if gpu_waits and (self._is_transfer or async_op is not None):
-            gpu_waits.note_unseen_wait()
-        elif gpu_waits and not is_async:
-            gpu_waits.after_wait()
+        listener = observer.wait_listener
+        if listener and (self._is_transfer or async_op is not None):
+            listener.note_unseen_wait()
+        elif listener and not is_async:
+            listener.after_wait()
 
 
 def _is_done_or_dropped(reference: weakref.ref[Any]) -> bool:

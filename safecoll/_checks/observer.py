@@ -19,8 +19,8 @@ from safecoll._checks.precheck import Precheck
 from safecoll._checks.record import fingerprint
 from safecoll._checks.record.call_log import CallLog
 from safecoll._checks.record.events import ANY_RANK, Call, Conflict, Event, Issued, Receipt, Route
+from safecoll._checks.record.extensions import Stager, WaitListener
 from safecoll._checks.record.fingerprint import Fingerprint
-from safecoll._checks.record.gpu_waits import GpuWaits
 from safecoll._core.buffers.layout import tensors_in
 from safecoll._core.buffers.specs import TensorSpec
 from safecoll._core.buffers.staging import Stage, StagePlan
@@ -58,17 +58,20 @@ class GroupObserver:
 
     @property
     def wants_stages(self) -> bool:
-        return settings.checks == "debug"
+        return self._stager is not None
+
+    @property
+    def _stager(self) -> Stager | None:
+        return self.registry.stager if settings.checks == "debug" else None
 
     @property
     def follows_every_wait(self) -> bool:
-        return self.gpu_waits is not None
+        return self.wait_listener is not None
 
     @property
-    def gpu_waits(self) -> GpuWaits | None:
-        """None unless they are timed."""
+    def wait_listener(self) -> WaitListener | None:
         if self.call_log.progress and settings.finds_slow_ranks:
-            return self.registry.gpu_waits
+            return self.registry.wait_listener
         return None
 
     def before(self, step: Step, subject: TensorSpec | Description, async_op: bool) -> None:
@@ -80,14 +83,13 @@ class GroupObserver:
         event = self._events.get(key) or self._learn(key, fingerprint.of_safe(step, subject))
         tag = step.tag if event.size_code else 0
         self._record(event, step, async_op, tag, subject.device_index)
-        if self.registry.tracer and step.op:
+        if self.registry.input_listener and step.op:
             self.trace(step, tensors_in(step.buffers[-1:]), step.op)
 
     def _before_described(self, step: Step, call: Description, async_op: bool) -> None:
-        if step.operation is ops.BARRIER and self.wants_stages:
-            from safecoll._checks import in_flight
-
-            in_flight.land_all()
+        stager = self._stager
+        if stager and step.operation is ops.BARRIER:
+            stager.before_barrier()
         found = fingerprint.of_description(call, len(self.call_log.members))
         gpu = call.tensors[0].device.index if call.tensors else None
         self.record(found, step, async_op, step.tag if found.is_transfer else 0, gpu)
@@ -114,9 +116,9 @@ class GroupObserver:
 
     def trace(self, receipt: Receipt | Step, inputs: Sequence[Tensor], op: str | None) -> None:
         """Look for NaNs in a reduction that has just been recorded, if that is wanted."""
-        tracer = self.registry.tracer
-        if tracer and receipt.ticket and settings.traces_nans:
-            tracer(self.call_log, inputs, op)
+        listener = self.registry.input_listener
+        if listener and receipt.ticket and settings.traces_nans:
+            listener(self.call_log, inputs, op)
 
     def _record(
         self, event: Event, receipt: Receipt | Step, async_op: bool, tag: int, gpu: int | None
@@ -153,8 +155,9 @@ class GroupObserver:
 
     def _follow_the_backward_pass(self, event: Event, async_op: bool) -> None:
         is_fsdps = event.origin.is_fsdps
-        if (async_op or is_fsdps) and settings.finds_slow_ranks:
-            self.registry.backward_waits.follow(is_fsdps, self.gpu_waits)
+        listener = self.registry.wait_listener
+        if listener and (async_op or is_fsdps) and settings.finds_slow_ranks:
+            listener.note_call_in_backward(is_fsdps, self.call_log.progress is not None)
 
     def _with_its_module(self, event: Event) -> Event:
         """Modules of one size make calls that are alike, from one line."""
@@ -292,20 +295,20 @@ class GroupObserver:
             self._explain(error, step.root if step.operation in ops.TRANSFERS else None)
 
     def new_stage(self, plan: StagePlan, tensors: Sequence[Tensor], async_op: bool) -> Stage:
-        from safecoll._checks import in_flight
-
-        return in_flight.new_stage(plan, tensors, async_op, self.call_log)
+        assert self.registry.stager
+        return self.registry.stager.new_stage(plan, tensors, async_op, self.call_log)
 
     def handed_out(self, handle: Any, step: Step, stage: Stage | None) -> Any:
         if isinstance(handle, Handle):
             handle.observer = self
             handle.ticket = self._issued(step)
-        if not self.wants_stages:
+        stager = self._stager
+        if not stager:
             return handle
-        from safecoll._checks.in_flight import WatchedWork
 
         is_queued = self.call_log.device and step.operation not in ops.TRANSFERS
-        return WatchedWork(handle, stage, step.operation.kind, self.call_log if is_queued else None)
+        queue = self.call_log if is_queued else None
+        return stager.wrap_handle(handle, stage, step.operation.kind, queue)
 
     def _issued(self, step: Step) -> Issued | None:
         """That of a call just sent. If it has no ticket, the kernel has recorded it."""
@@ -320,16 +323,16 @@ class GroupObserver:
 
     def before_wait(self, ticket: Issued | None) -> None:
         progress = self.call_log.progress
-        gpu_waits = self.gpu_waits
+        listener = self.wait_listener
         if progress and ticket and ticket.route:
             progress.note_wait(ticket)
-        elif gpu_waits:
-            gpu_waits.before_wait()
+        elif listener:
+            listener.before_wait()
 
     def after_wait(self) -> None:
         call_log = self.call_log
-        gpu_waits = self.gpu_waits
-        is_marked = gpu_waits and gpu_waits.after_wait()
+        listener = self.wait_listener
+        is_marked = listener and listener.after_wait()
         if call_log.transfers:
             if call_log.progress and not is_marked:
                 call_log.progress.note_wait(None)

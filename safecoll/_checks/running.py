@@ -29,7 +29,6 @@ from safecoll._checks.record import blocking, fingerprint
 from safecoll._checks.record.board import Board
 from safecoll._checks.record.call_log import CallLog
 from safecoll._checks.record.events import Receipt
-from safecoll._checks.record.gpu_waits import GpuWaits
 from safecoll._checks.record.progress import Progress
 from safecoll._checks.start_up import restart
 from safecoll._core.buffers import pending
@@ -38,9 +37,11 @@ from safecoll._core.settings import settings
 from safecoll._core.signals import Postponed, is_interruption
 from safecoll._faults import delivery, exiting, site, stacks, stop, threads
 from safecoll._faults.alarm import Alarm
+from safecoll._faults.background import OwnThread
 from safecoll._faults.logs import Warnings
 from safecoll._faults.text import cut
-from safecoll._torch import changes, devices, features, groups, nccl, stores
+from safecoll._torch import devices, features, groups, nccl, stores
+from safecoll._torch.changes import Changes
 from safecoll._torch.devices import Accelerator
 
 
@@ -52,7 +53,6 @@ class Session:
         group: Any,
         is_new: bool,
         observer_of: kernel.ObserverOf,
-        gpu_waits: kernel.FindGpuWaits,
         on_gone: Callable[[weakref.ref[Session]], None],
     ) -> None:
         """`is_new` says that no call has been made yet. `on_gone` is for a group that has gone."""
@@ -70,12 +70,13 @@ class Session:
         job_store = JobStore(connect, self._seat.prefix, stores.is_served_by_rank_0(store))
         self.channel = Channel(group.size(), board, job_store, self._warnings)
         self.channel.report_id = self._seat.report_id
+        kernel.install(observer_of)  # First, since an optional check may add a kernel of its own.
         self.watchdog = Watchdog(self.channel, first_inquiry, self._follow_restart)
         self.registry = self.watchdog.monitor.registry
         self.alarm: Alarm = self.registry.outside_groups
         self._precheck = Precheck(self.watchdog, self._follow_restart)
         self._on_gone = on_gone
-        self._gpu_waits = gpu_waits
+        self._changes = Changes()
         # By the id of a group, and a device type or the name of a backend.
         self._by_device: dict[tuple[int, str], GroupObserver | None] = {}
         self._by_backend: dict[tuple[int, str], GroupObserver] = {}
@@ -86,15 +87,13 @@ class Session:
         self._seat_lock = threading.RLock()
         self._follows_until = math.inf
         self._is_closing = False
-        self._thread = threading.Thread(target=self._run, name="safecoll-watchdog", daemon=True)
+        self._thread = OwnThread("watchdog", self._run)
         try:
-            kernel.install(observer_of)
-            self._time_gpu_waits_if_wanted()
-            changes.note("checks", groups.follow_new_groups(self._note_new_group))
-            changes.note("checks", nccl.follow_aborts(self._note_abort))
+            groups.follow_new_groups(self._changes, self._note_new_group)
+            nccl.follow_aborts(self._changes, self._note_abort)
             finalizer = weakref.finalize(group, on_gone, weakref.ref(self))
             finalizer.atexit = False
-            changes.note("checks", finalizer.detach)
+            self._changes.note("the default group's finalizer", finalizer.detach)
             self._thread.start()
         except BaseException:
             self.close("unchecked")  # Peers have seen this rank join, and would wait for its calls.
@@ -107,13 +106,8 @@ class Session:
         )
         self._warnings.once("shm", message, error)
 
-    def _time_gpu_waits_if_wanted(self) -> None:
-        if settings.finds_slow_ranks:
-            kernel.time_functional_waits(self._gpu_waits)
-
     def follow_settings(self) -> None:
         with self._groups_lock:
-            self._time_gpu_waits_if_wanted()
             self.watchdog.follow_settings()
             for (_, backend), observer in list(self._by_backend.items()):
                 _note_nccl_setting(observer.call_log, backend)
@@ -180,7 +174,7 @@ class Session:
     def _progress_on(self, device: Accelerator) -> Progress | None:
         if self.registry.progress is None and features.RAW_CUDA.works:
             self.registry.progress = Progress(device)
-            self.registry.gpu_waits = GpuWaits(self.registry.progress)
+
         return self.registry.progress
 
     def _adopt(self, call_log: CallLog) -> None:
@@ -280,7 +274,7 @@ class Session:
 
     def _shut_down(self, leaving: Leaving) -> None:
         kernel.uninstall()
-        changes.undo("checks")
+        self._changes.undo()
         self._is_closing = True
         self.watchdog.inbox.post(leaving)
         if self._thread.ident is None:

@@ -11,12 +11,10 @@ from typing import Any
 
 from safecoll._checks.monitor.inbox import How
 from safecoll._checks.observer import GroupObserver
-from safecoll._checks.record.gpu_waits import GpuWaits
 from safecoll._checks.running import Session, can_be_observed
 from safecoll._checks.start_up import restart
 from safecoll._checks.start_up.roll_call import RollCall
 from safecoll._core import observer
-from safecoll._core.settings import settings
 from safecoll._core.signals import is_interruption
 from safecoll._faults import exiting
 from safecoll._torch import c10d, starting
@@ -34,13 +32,6 @@ def observer_of(group: Any, device_type: str) -> GroupObserver | None:
     if session is None:
         return None
     return session.observer_of(group, device_type)
-
-
-def _gpu_waits() -> GpuWaits | None:
-    session = current
-    if session is None or not settings.finds_slow_ranks:
-        return None
-    return session.registry.gpu_waits
 
 
 @contextlib.contextmanager
@@ -114,7 +105,7 @@ def start(group: Any, is_new: bool) -> None:
         if not can_be_observed(group):
             return
         exiting.at_the_end(_stop_at_exit)
-        _set_current(Session(group, is_new, observer_of, _gpu_waits, _stop_if_current))
+        _set_current(Session(group, is_new, observer_of, _stop_if_current))
 
 
 def stop(how: How = "unchecked") -> None:

@@ -28,6 +28,7 @@ from safecoll._core.collectives.own_device import device_index, finish_device_wo
 from safecoll._core.observer import Turn
 from safecoll._core.settings import settings
 from safecoll._faults.alarm import Alarm
+from safecoll._faults.background import OwnThread
 from safecoll._faults.errors import with_message
 from safecoll._torch import devices, stores, torch_dist
 from safecoll.functional._agreement import broadcast_bytes, exchange
@@ -169,7 +170,7 @@ def _pulsing(store: Any) -> Iterator[None]:
                 store.add("pulse", 1)
 
     finished = threading.Event()
-    thread = threading.Thread(target=pulse, daemon=True)
+    thread = OwnThread("pulse", pulse)
     thread.start()
     try:
         yield

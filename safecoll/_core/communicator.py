@@ -27,6 +27,7 @@ from safecoll._torch import groups
 from safecoll._torch.coalescing import queues
 from safecoll._torch.compiler import run_uncompiled_after_graph_break
 from safecoll._torch.dispatcher import dispatch_modes, is_jit_tracing, is_transforming
+from safecoll._torch.frames import waits_for_peers
 from safecoll._torch.groups import default_group_or_none, registers_works
 from safecoll._torch.operations import BARRIER, TRANSFERS, Step
 
@@ -84,6 +85,7 @@ class Communicator:
         return peer
 
     @run_uncompiled_after_graph_break
+    @waits_for_peers
     def send(
         self,
         step: Step,
@@ -146,6 +148,7 @@ class Communicator:
         if self.observer and step.operation not in TRANSFERS:  # See `note_waited_transfer`.
             self.observer.after_wait()
 
+    @waits_for_peers
     def _finish(self, works: list[Any], staged: Staged, async_op: bool) -> Any:
         """It takes up where an earlier attempt left off."""
         first = staged.steps[0]

@@ -24,8 +24,10 @@ from types import FrameType
 from typing import Any
 
 from safecoll._faults.site import LIBRARY_FOLDERS
+from safecoll._torch.frames import waits_for_peers
 
 
+@waits_for_peers
 def keep_result(results: list[Any], function: Callable[..., Any], arguments: Sequence[Any]) -> None:
     """Append `function(*arguments)` to `results`, with no chance for a handler in between."""
     results.extend(starmap(function, (arguments,)))

@@ -15,6 +15,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeAlias
 
+from safecoll._faults.background import OwnThread
 from safecoll._faults.errors import logged_faults
 from safecoll._faults.logs import Warnings, say
 from safecoll._faults.report import Report
@@ -74,7 +75,7 @@ def run_aside(work: Callable[..., object], *args: object) -> threading.Thread | 
     if work is _call and len(_threads) >= _MAX_THREADS:
         _warnings.once("hung", "on_report does not return, so it misses reports.")
         return None
-    thread = threading.Thread(target=work, args=args, name="safecoll-report", daemon=True)
+    thread = OwnThread("report", work, *args)
     try:
         thread.start()
     except RuntimeError:  # Python is shutting down, and a file is worth more than that wait.

@@ -20,8 +20,7 @@ from safecoll._torch import frames
 Owner = Literal["safecoll", "torch", "python", "package", "user"]
 
 
-SAFECOLL = os.path.dirname(os.path.dirname(__file__)) + os.sep
-CHECKS = SAFECOLL + "_checks" + os.sep
+SAFECOLL = frames.OWN_FOLDER
 LIBRARY_FOLDERS = SAFECOLL, frames.FOLDER
 _PYTHON = sysconfig.get_path("stdlib") + os.sep
 _PACKAGES = tuple(os.sep + name + os.sep for name in ("site-packages", "dist-packages"))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import sys
 import threading
@@ -12,13 +13,17 @@ from typing import NoReturn
 
 from safecoll._faults import delivery, exiting, threads
 from safecoll._faults.alarm import Alarm, settlers, unraised
+from safecoll._faults.background import OwnThread
 from safecoll._faults.errors import logged_faults
 from safecoll._faults.report import EVERY_GROUP, Report
 from safecoll._torch import nccl
 
 GRACE_SECONDS = 5.0
 _TICK_SECONDS = 0.2
-_ABORTER = "safecoll-abort"
+
+
+class _Aborter(OwnThread):
+    """An abort can block, so each has a thread of its own."""
 
 
 class Stop:
@@ -50,17 +55,13 @@ class Stop:
             unraised.append(alarms[0])
             settlers.append(self.settle)
             exiting.at_the_end(self._fail_if_unraised)
-        # An abort can block, so each has a thread of its own.
-        self._aborters = [
-            threading.Thread(target=self._abort, args=[alarm], name=_ABORTER, daemon=True)
-            for alarm in alarms
-        ]
+        self._aborters = [_Aborter("abort", self._abort, alarm) for alarm in alarms]
 
     def start(self) -> None:
         with contextlib.suppress(RuntimeError):  # Python is shutting down, and the exit sees to it.
             for aborter in self._aborters:
                 aborter.start()
-            threading.Thread(target=self._follow_up, name="safecoll-stop", daemon=True).start()
+            OwnThread("stop", self._follow_up).start()
         if not (self._is_awaited or self._told.is_set()):
             delivery.announce(self._report)
 
@@ -80,39 +81,35 @@ class Stop:
 
     def _follow_up(self) -> None:
         """Log the report if nobody raises it, and end the process if nothing else can help."""
-        start = since = time.monotonic()
+        start = time.monotonic()
         if self._told.wait(1):
             return
         delivery.run_aside(delivery.announce, self._report)  # A log handler may be stuck.
         if not (self._is_on_device or self._has_a_wildcard or EVERY_GROUP in self._report.keys):
             return
-        places = threads.places_of_callers()
         while not self._told.wait(_TICK_SECONDS):
-            now = time.monotonic()
-            current = threads.places_of_callers()
-            places &= current
-            if not places:
-                places = current
-                since = now
-            if now - start >= GRACE_SECONDS and self._must_end(now - since >= GRACE_SECONDS):
+            if time.monotonic() - start >= self._grace_seconds():
                 end_process(self._report)
 
     def _may_end(self) -> bool:
         return self._is_on_device and nccl.may_end_the_process()
 
-    def _must_end(self, is_blocked: bool) -> bool:
+    def _grace_seconds(self) -> float:
+        """How long the rank has to get the error, before it is ended."""
         report = self._report
         if report.kind == "stall":  # The user asked for it with `fail_after`.
-            return True
+            return GRACE_SECONDS
         if EVERY_GROUP in report.keys and threads.is_making_a_group():  # Nothing frees it.
-            return True
-        if self._has_a_wildcard and self._took_part:
-            # Nothing frees it either, and Gloo would have aborted the process.
-            return is_blocked and report.kind == "mismatch" and report.is_held_back
-        if not (self._took_part and self._may_end()):
-            return False
+            return GRACE_SECONDS
+        if not self._took_part or report.kind not in ("mismatch", "deadlock"):
+            return math.inf
+        # A rank that has no wrong result may be saving its work, and so gets longer.
+        if self._has_a_wildcard:  # No abort frees it, and Gloo would have ended the process.
+            return 2 * GRACE_SECONDS if report.is_held_back else math.inf
+        if not self._may_end():
+            return math.inf
         has_wrong_data = report.kind == "mismatch" and not report.is_held_back
-        return has_wrong_data or (is_blocked and report.kind in ("mismatch", "deadlock"))
+        return GRACE_SECONDS if has_wrong_data else 2 * GRACE_SECONDS
 
     def _fail_if_unraised(self) -> None:
         """The process is ending, so it will make no call in which to get the error."""
@@ -125,7 +122,7 @@ class Stop:
 
 def is_aborting() -> bool:
     """Whether an abort on this thread is a `Stop`'s, and not the program's."""
-    return threading.current_thread().name == _ABORTER
+    return isinstance(threading.current_thread(), _Aborter)
 
 
 def end_process(report: Report) -> NoReturn:

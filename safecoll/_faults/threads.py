@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import re
 import threading
 import traceback
 
 from safecoll._faults import stacks
 from safecoll._faults.errors import LostRankError, MismatchError, StallError, contexts_of
-from safecoll._faults.site import Place, owner_of
+from safecoll._faults.site import owner_of
 from safecoll._torch import frames, groups
-
-_HOST_WORK = re.compile(r"\b(sleep|write|write_record|fsync|flush)\(")
 
 # The threads that have communicated.
 callers: set[int] = set()
@@ -24,16 +21,6 @@ def is_making_a_group() -> bool:
 def _stacks_of_callers() -> dict[int, stacks.Stack]:
     wanted = {*callers, threading.main_thread().ident}
     return {thread: each for thread, each in stacks.of_other_threads().items() if thread in wanted}
-
-
-def places_of_callers() -> set[tuple[int, int, int]]:
-    """Where the threads that may read a call's result are, unless they sleep or write a file."""
-    places = set()
-    for thread, stack in _stacks_of_callers().items():
-        top = Place(*stack[0])
-        if owner_of(top.code.co_filename) != "python" and not _HOST_WORK.search(top.source):
-            places.add((thread, *top.identity()))
-    return places
 
 
 def stacks_of_callers() -> set[tuple[int, int, int]]:

@@ -19,13 +19,15 @@ from safecoll._core.observer import observer_of
 from safecoll._core.settings import settings
 from safecoll._faults import delivery, exiting, stop
 from safecoll._faults.alarm import Alarm
+from safecoll._faults.background import OwnThread
 from safecoll._faults.logs import Warnings
 from safecoll._faults.report import Report
 from safecoll._nccl import libnccl, marks, overdue
 from safecoll._nccl.kill_timer import KillTimer
 from safecoll._nccl.overdue import Account, Explainer
 from safecoll._nccl.standby import MAX_STREAMS, Slot
-from safecoll._torch import changes, devices, groups, nccl
+from safecoll._torch import devices, groups, nccl
+from safecoll._torch.changes import Changes
 from safecoll._torch.operations import BARRIER, Operation
 
 TICK_SECONDS = 0.2
@@ -281,6 +283,7 @@ _deadlines: list[Deadline] = []
 _by_group: weakref.WeakKeyDictionary[Any, Deadline] = weakref.WeakKeyDictionary()
 _lock = threading.RLock()
 _warnings = Warnings()
+_changes = Changes()
 
 
 def deadline_of(group: Any) -> Deadline:
@@ -303,7 +306,7 @@ def _watch(deadline: Deadline) -> None:
     with _lock:
         if not _deadlines:
             try:
-                threading.Thread(target=_run, name="safecoll-deadline", daemon=True).start()
+                OwnThread("deadline", _run).start()
             except RuntimeError as error:  # Python is shutting down.
                 raise OSError(str(error)) from None
             _listen()
@@ -316,7 +319,7 @@ def _run() -> None:
         with _lock:
             _step()
             if not _deadlines:
-                changes.undo("deadlines")
+                _changes.undo()
                 return
 
 
@@ -355,10 +358,8 @@ def _listen() -> None:
         return returned
 
     new_timeout = functools.partial(timing, False)
-    changes.note(
-        "deadlines", nccl.follow_lives(ending, new_timeout, functools.partial(timing, True))
-    )
-    changes.note("deadlines", nccl.follow_aborts(aborting))
+    nccl.follow_lives(_changes, ending, new_timeout, functools.partial(timing, True))
+    nccl.follow_aborts(_changes, aborting)
     exiting.before_shutdown(_step)  # The thread cannot cancel the timers after that.
 
 

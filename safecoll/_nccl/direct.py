@@ -22,6 +22,7 @@ from safecoll._nccl.libnccl import IN_PROGRESS, SUCCESS, Bound
 from safecoll._nccl.marks import MASK
 from safecoll._torch import devices, driver, groups, hooks, nccl
 from safecoll._torch.dispatcher import is_profiling
+from safecoll._torch.frames import waits_for_peers
 from safecoll._torch.operations import BARRIER, Step
 
 _SPIN_SECONDS = 0.001
@@ -115,6 +116,7 @@ class Direct(Transport):
             return "the group has hooks, or may have"
         return None
 
+    @waits_for_peers
     def _send(
         self,
         works: list[Any],
@@ -207,6 +209,7 @@ class Direct(Transport):
         self._calls = {}
         log.info("safecoll: NCCL calls go through torch, because %s.", self.why_not_direct)
 
+    @waits_for_peers
     def _settle(self, works: list[Any], result: int, symbol: str) -> None:
         """Raise a call's error. A non-blocking communicator may need time to queue the call."""
         if result != IN_PROGRESS:

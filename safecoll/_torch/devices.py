@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -14,6 +13,8 @@ from torch import Tensor
 from typing_extensions import override
 
 from safecoll._torch import C, driver, features, untyped_torch
+from safecoll._torch.changes import Changes
+from safecoll._torch.frames import waits_for_peers
 from safecoll._torch.tensors import without_neg_bit
 
 _AS_IT_IS = nullcontext()
@@ -59,9 +60,11 @@ class Accelerator:
         """If so, waiting for the whole device would fail, and spoil that thread's graph."""
         return False
 
+    @waits_for_peers
     def synchronize(self, index: int) -> None:
         self._module.synchronize(torch.device(self.type, index))
 
+    @waits_for_peers
     def finish_stream(self, index: int) -> None:
         """Wait for the device's current stream, unless it only records."""
         if not self.is_capturing():
@@ -93,9 +96,6 @@ class _Cuda(Accelerator):
     @override
     def is_another_thread_capturing(self, index: int) -> bool:
         """CUDA tells only of a given stream, so this asks about each that torch hands out."""
-        names = [thread.name for thread in threading.enumerate()]
-        if sum(not name.startswith("safecoll-") for name in names) < 2:
-            return False
         if index not in self._pools:
             self._pools[index] = {torch.cuda.Stream(index) for _ in range(_POOLED_STREAMS)}
         with torch.cuda.stream(self.stream(index)), self.using(index):  # It restores the stream.
@@ -114,6 +114,7 @@ class _Cuda(Accelerator):
         return not C._cuda_getCurrentRawStream(self.current() if index is None else index)
 
     @override
+    @waits_for_peers
     def synchronize(self, index: int) -> None:
         if self.current() == index:
             C._cuda_synchronize()
@@ -121,17 +122,15 @@ class _Cuda(Accelerator):
             super().synchronize(index)
 
 
-def before_synchronizing(callback: Callable[[], object]) -> Callable[[], None]:
-    """Call it whenever the program is about to wait for a whole GPU. Returns what ends that."""
+def before_synchronizing(changes: Changes, callback: Callable[[], object]) -> None:
+    """Call it whenever the program is about to wait for a whole GPU."""
 
     def wrapper(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         callback()
         return original(*args, **kwargs)
 
-    names = "_cuda_synchronize", "_accelerator_synchronizeDevice"
-    originals = {name: getattr(C, name) for name in names if hasattr(C, name)}
-    vars(C).update({name: functools.partial(wrapper, each) for name, each in originals.items()})
-    return lambda: vars(C).update(originals)
+    for name in vars(C).keys() & {"_cuda_synchronize", "_accelerator_synchronizeDevice"}:
+        changes.replace(vars(C), name, functools.partial(wrapper, getattr(C, name)))
 
 
 def keep_alive(tensor: Tensor, stream: Any) -> None:

@@ -1,4 +1,4 @@
-"""What the frames of torch's own Python code say about a call."""
+"""What the frames of a stack say about a call: torch's own, and those that safecoll has marked."""
 
 from __future__ import annotations
 
@@ -8,13 +8,16 @@ import sys
 import traceback
 from collections.abc import Callable
 from types import CodeType, FrameType
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from safecoll._torch import c10d, features, untyped_torch
 
+_F = TypeVar("_F", bound=Callable[..., Any])
+
 FOLDER = os.path.dirname(torch.__file__) + os.sep
+OWN_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _DATA_LOADER = os.path.join(FOLDER, "utils", "data", "dataloader.py")
 _DDP = os.path.join(FOLDER, "nn", "parallel", "distributed.py")
 _OPERATORS = FOLDER + "_ops.py"
@@ -24,11 +27,40 @@ _COMPILERS = ("convert_frame.py", "compile_fx.py", "benchmarking.py")
 PLUMBING = ("module.py", "_contextlib.py", "c10d_logger.py", "_ops.py", "eval_frame.py")
 # How the names of the functions that run a backward pass end.
 BACKWARD = ("backward",)
-WAITS_FOR_PEERS = ("distributed_c10d.py", "_functional_collectives.py", "distributed.py")
+_WAITING_FILES = ("distributed_c10d.py", "_functional_collectives.py", "distributed.py")
 # Its number, or -1 outside one.
 current_backward_pass: Callable[[], int] = features.BACKWARD_PASSES.function(
     "torch._C:_current_graph_task_id", fallback=-1
 )
+
+
+# The ids of the code of functions that are marked so.
+_waiting: set[int] = set()
+_standing_for_torch: set[int] = set()
+
+
+def waits_for_peers(function: _F) -> _F:
+    """Mark a function that calls a backend. A thread that is found in it may be blocked there."""
+    _waiting.add(id(function.__code__))
+    return function
+
+
+def stands_for_torch(function: _F) -> _F:
+    """Mark a function that only wraps some work of torch's, which may or may not be a wait."""
+    _standing_for_torch.add(id(function.__code__))
+    return function
+
+
+def is_marked_as_waiting(code: CodeType) -> bool:
+    return id(code) in _waiting
+
+
+def is_torchs_wait_for_peers(code: CodeType) -> bool:
+    return code.co_filename.startswith(FOLDER) and code.co_filename.endswith(_WAITING_FILES)
+
+
+def is_torchs_work(code: CodeType) -> bool:
+    return code.co_filename.startswith(FOLDER) or id(code) in _standing_for_torch
 
 
 def at_the_end_of_the_backward_pass(callback: Callable[[], object]) -> None:
@@ -99,10 +131,8 @@ def is_making_a_group(code: CodeType) -> bool:
 
 def is_in_a_blocking_transfer() -> bool:
     """Torch's `send` and `recv` start a transfer as its async functions do, and wait at once."""
-    frame: FrameType | None = sys._getframe(1)
-    for _ in range(9):
-        if frame is None:
-            break
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_code.co_filename.startswith((OWN_FOLDER, FOLDER)):
         if frame.f_globals is vars(c10d) and frame.f_code.co_name in ("send", "recv"):
             return True
         frame = frame.f_back
@@ -114,8 +144,8 @@ def torch_function_above_the_kernel() -> FrameType | None:
 
     It is None for other callers, such as DDP and the functional collectives, which keep their work.
     """
-    caller = sys._getframe(2).f_back  # The kernel's, which autograd's threads do not have.
-    while caller and caller.f_code.co_name == "asking":  # The kernel's wrapper on older torch.
+    caller: FrameType | None = sys._getframe()
+    while caller and caller.f_code.co_filename.startswith(OWN_FOLDER):
         caller = caller.f_back
     if caller and caller.f_globals is vars(c10d):
         return caller

@@ -23,6 +23,7 @@ from safecoll._torch import (
     stores,
     untyped_torch,
 )
+from safecoll._torch.changes import Changes
 
 GLOO_AVERAGES = VERSION >= (2, 8)
 # Earlier, its own float16 type skipped some assignments: 2690 + 24254 stayed 2690.
@@ -308,13 +309,10 @@ def _text_from_a_backend(error: BaseException) -> str:
     return ""
 
 
-def follow_new_groups(on_new: Callable[[Sequence[int]], None]) -> Callable[[], None]:
-    """Pass on the ranks of each group that is named by its place in the order of all.
-
-    Returns the function that ends this.
-    """
+def follow_new_groups(changes: Changes, on_new: Callable[[Sequence[int]], None]) -> None:
+    """Pass on the ranks of each group that is named by its place in the order of all."""
     if not features.NEW_GROUPS.works:
-        return lambda: None
+        return
     original = c10d._process_group_name
 
     def naming(ranks: Sequence[int], use_hashed_name: bool, *args: Any, **kwargs: Any) -> Any:
@@ -322,9 +320,4 @@ def follow_new_groups(on_new: Callable[[Sequence[int]], None]) -> Callable[[], N
             on_new([int(rank) for rank in ranks])  # They may be NumPy's.
         return original(ranks, use_hashed_name, *args, **kwargs)
 
-    def undo() -> None:
-        if c10d._process_group_name is naming:
-            c10d._process_group_name = original
-
-    c10d._process_group_name = naming
-    return undo
+    changes.replace(vars(c10d), "_process_group_name", naming)

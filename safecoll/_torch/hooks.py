@@ -12,7 +12,7 @@ from types import FrameType
 from typing import Any
 
 from safecoll._torch import c10d, groups
-from safecoll._torch.listening import listen
+from safecoll._torch.changes import Changes
 
 # Stands for whatever was registered while nobody was listening.
 UNKNOWN = "unknown"
@@ -24,8 +24,8 @@ def of(group: Any) -> set[object]:
     return _hooks.setdefault(group, set())
 
 
-def follow() -> Callable[[], None]:
-    """Hear of each hook that is registered from now on. Returns the function that ends this."""
+def follow(changes: Changes) -> None:
+    """Hear of each hook that is registered from now on."""
     for group in groups.all_groups():
         if groups.GROUPS_HAVE_HOOKS:
             of(group).add(UNKNOWN)
@@ -37,7 +37,7 @@ def follow() -> Callable[[], None]:
     for kind in ("pre", "post"):
         listeners[f"register_{kind}_hook"] = functools.partial(_change, set.add, kind)
         listeners[f"unregister_{kind}_hook"] = functools.partial(_change, set.discard, kind)
-    return listen(listeners)
+    changes.listen(listeners)
 
 
 def note_that_groups_are_new() -> None:

@@ -15,14 +15,13 @@ from safecoll._torch import (
     VERSION,
     c10d,
     c10d_bindings,
-    changes,
     features,
     groups,
     hooks,
     switches,
     untyped_torch,
 )
-from safecoll._torch.listening import Listener, listen
+from safecoll._torch.changes import Changes, Listener
 from safecoll._torch.switches import is_set
 
 PREMULTIPLIES_BFLOAT16 = VERSION >= (2, 14, 1)
@@ -148,8 +147,8 @@ def unfinished_collectives(group: Any) -> set[int]:
 estimating: set[int] = set()
 
 
-def follow_estimates() -> Callable[[], None]:
-    """Keep `estimating` true. Returns the function that ends this."""
+def follow_estimates(changes: Changes) -> None:
+    """Keep `estimating` up to date."""
 
     def note(change: Callable[[int], None], call: Callable[[], Any], *_: object) -> Any:
         returned = call()
@@ -157,41 +156,41 @@ def follow_estimates() -> Callable[[], None]:
         return returned
 
     start, end = (functools.partial(note, each) for each in (estimating.add, estimating.discard))
-    return listen({"_start_time_estimate": start, "_end_time_estimate": end})
+    changes.listen({"_start_time_estimate": start, "_end_time_estimate": end})
 
 
-def follow_aborts(on_abort: Callable[[object], None]) -> Callable[[], None]:
-    """Pass on each group or backend that is about to be aborted. Returns what ends this."""
+def follow_aborts(changes: Changes, on_abort: Callable[[object], None]) -> None:
+    """Pass on each group or backend that is about to be aborted."""
 
     def aborting(call: Callable[[], Any], owner: object, *_: object) -> Any:
         on_abort(owner)
         return call()
 
-    return listen(dict.fromkeys(("abort", "_abort"), aborting))
+    changes.listen(dict.fromkeys(("abort", "_abort"), aborting))
 
 
 # By group: the seconds by which its timeout was extended before anything else listened for that.
 early_extensions: weakref.WeakKeyDictionary[Any, float] = weakref.WeakKeyDictionary()
 
 
+changes_for_the_direct_path = Changes()
+
+
 def listen_for_the_direct_path(*, are_groups_new: bool) -> None:
     """From now on, hear what a group's first direct call will have to know."""
     if not features.DIRECT_PATH.is_there:
         return
-    if not changes.are_made("direct path"):
-        changes.note("direct path", _follow_early_extensions())
-        changes.note("direct path", hooks.follow())
+    if not changes_for_the_direct_path:
+        changes_for_the_direct_path.listen({"_add_ephemeral_timeout": _note_early_extension})
+        hooks.follow(changes_for_the_direct_path)
     if are_groups_new:
         hooks.note_that_groups_are_new()
 
 
-def _follow_early_extensions() -> Callable[[], None]:
-    def extending(call: Callable[[], Any], owner: object, timeout: Any, *_: object) -> Any:
-        for group in groups.served_by(owner, "cuda"):
-            early_extensions[group] = early_extensions.get(group, 0) + seconds_in(timeout)
-        return call()
-
-    return listen({"_add_ephemeral_timeout": extending})
+def _note_early_extension(call: Callable[[], Any], owner: object, timeout: Any, *_: object) -> Any:
+    for group in groups.served_by(owner, "cuda"):
+        early_extensions[group] = early_extensions.get(group, 0) + seconds_in(timeout)
+    return call()
 
 
 def seconds_in(timeout: timedelta | float) -> float:
@@ -201,10 +200,10 @@ def seconds_in(timeout: timedelta | float) -> float:
 
 
 def follow_lives(
-    ending: Listener, new_timeout: Listener, extension: Listener
-) -> Callable[[], None]:
-    """Hear what frees a group's communicator or changes its timeout. Returns what ends this."""
-    return listen(
+    changes: Changes, ending: Listener, new_timeout: Listener, extension: Listener
+) -> None:
+    """Hear what frees a group's communicator or changes its timeout."""
+    changes.listen(
         dict.fromkeys(("abort", "_abort", "shutdown", "_shutdown", "shrink"), ending)
         | dict.fromkeys(("set_timeout", "_set_default_timeout"), new_timeout)
         | {"_add_ephemeral_timeout": extension}

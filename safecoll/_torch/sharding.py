@@ -56,7 +56,7 @@ def _unit_of(parameters: Any, state: Any) -> Unit:
 
 
 def _self_in(file: str) -> Any:
-    frame: FrameType | None = sys._getframe(2)
+    frame: FrameType | None = sys._getframe()
     for _ in range(_MAX_DEPTH):
         if frame is None:
             break

@@ -13,6 +13,7 @@ from datetime import timedelta
 from typing import Any, NamedTuple
 
 from safecoll._torch import c10d, stores
+from safecoll._torch.changes import Changes
 
 
 class Start(NamedTuple):
@@ -60,11 +61,12 @@ def following(
             hear(start._replace(rank=rank, size=size, store=store))
             yield found
 
-    c10d.rendezvous = rendezvous
+    changes = Changes()
+    changes.replace(vars(c10d), "rendezvous", rendezvous)
     try:
         yield
     finally:
-        c10d.rendezvous = original
+        changes.undo()
 
 
 def does_gloo_offer_loopback() -> bool:

@@ -9,7 +9,7 @@ import unittest
 from collections.abc import Sequence
 
 from safecoll._faults.errors import with_message
-from safecoll._faults.site import CHECKS
+from safecoll._faults.site import owner_of
 from safecoll.testing._habits import diff_of
 from safecoll.testing._team import Outcome
 
@@ -70,7 +70,8 @@ def _frames(dump: str) -> str:
     for thread in reversed(dump.split("\n\n")):
         lines = [line for line in thread.splitlines() if line.startswith("  File")]
         own = [line for line in lines if f"{os.sep}threading.py" not in line]
-        if own and not (CHECKS in own[-1] or "_end_with_the_owner" in own[-1]):
+        files = [line.split('"')[1] for line in own]
+        if set(map(owner_of, files)) - {"safecoll", "python"}:  # It runs code of the test.
             harness = next((at for at, line in enumerate(own) if _OURS in line), None)
             shown.append("\n".join(reversed(own[:harness])))
     return "\n  and on another thread:\n".join(shown)

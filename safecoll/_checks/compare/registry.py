@@ -2,16 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-
-from torch import Tensor
-
 from safecoll._checks.compare.comparison import Comparison
 from safecoll._checks.exchange.channel import Channel
-from safecoll._checks.record.backward import BackwardWaits
 from safecoll._checks.record.board import OF_TRANSFERS
 from safecoll._checks.record.call_log import CallLog
-from safecoll._checks.record.gpu_waits import GpuWaits
+from safecoll._checks.record.extensions import InputListener, Stager, WaitListener
 from safecoll._checks.record.gpus import GpusInUse
 from safecoll._checks.record.progress import Progress
 from safecoll._faults.alarm import Alarm
@@ -25,17 +20,19 @@ class Registry:
         self._groups: dict[str, Comparison] = {}
         # The GPU's marks, from the first group that has them.
         self.progress: Progress | None = None
-        self.gpu_waits: GpuWaits | None = None
+
         self.gpus = GpusInUse()
-        self.backward_waits = BackwardWaits()
+
         # Whether one waits in the gate for its peers.
         self.is_holding_a_call = False
         # The error of a wait for other ranks' turn, and of an optimizer's step.
         self.outside_groups = Alarm(bool, None)
         # Whether it may make calls that its peers count and it does not.
         self.has_an_unobserved_group = False
-        # Under `trace_nans`, it is given each reduction's call log, input and op.
-        self.tracer: Callable[[CallLog, Sequence[Tensor], str | None], None] | None = None
+        # Optional checks fill these.
+        self.input_listener: InputListener | None = None
+        self.wait_listener: WaitListener | None = None
+        self.stager: Stager | None = None
 
     @property
     def groups(self) -> list[Comparison]:

@@ -12,6 +12,7 @@ from typing import Any
 
 from safecoll._checks import times
 from safecoll._core.signals import is_interruption
+from safecoll._faults.background import OwnThread
 from safecoll._torch.stores import TcpClient
 
 # Returned by compare_set for a key that does not exist, and never a value.
@@ -29,7 +30,7 @@ def within(seconds: float, function: Callable[..., Any], *args: Any) -> Any:
         except Exception as error:  # A store written in Python can raise anything.
             failures.append(OSError(str(error) or repr(error)))
 
-    thread = threading.Thread(target=call, name="safecoll-request", daemon=True)
+    thread = OwnThread("request", call)
     if _has_started(thread):
         thread.join(seconds)
     else:
@@ -161,7 +162,7 @@ class JobStore:
         return within(seconds, getattr(client, method), *args)
 
     def _reconnect(self) -> None:
-        thread = threading.Thread(target=self._keep_trying, name="safecoll-store", daemon=True)
+        thread = OwnThread("store", self._keep_trying)
         if _has_started(thread):
             self._connecting = thread
 

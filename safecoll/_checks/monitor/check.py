@@ -47,8 +47,11 @@ class Answers(NamedTuple):
     is_complete: bool
 
 
-class Check(ABC):
-    """The program's thread may build one. After that, only the watchdog's touches it."""
+class Check:
+    """One that suspects nothing and has nothing to say, until a subclass overrides that.
+
+    The program's thread may build one. After that, only the watchdog's thread touches it.
+    """
 
     # Whether its inquiry is put off when a check higher in the table is busy.
     gives_way = False
@@ -59,12 +62,12 @@ class Check(ABC):
     def look(self, tick: Tick) -> None:
         """Gather what `suspect` needs."""
 
-    @abstractmethod
     def suspect(self, now: float) -> Inquiry | None:
         """The inquiry that it wants opened. The watchdog fills in the topic."""
+        return None
 
-    @abstractmethod
-    def statement(self, inquiry: Inquiry, now: float) -> Statement: ...
+    def statement(self, inquiry: Inquiry, now: float) -> Statement:
+        return self.monitor.status.of_answer("")
 
     def speaks_again(self, inquiry: Inquiry, said: Statement) -> bool:
         return False
@@ -75,8 +78,8 @@ class Check(ABC):
     def of_silent_rank(self, inquiry: Inquiry, rank: int, may_ask: bool) -> Silence:
         return self.monitor.departures.silence_of(rank, may_ask)
 
-    @abstractmethod
-    def judge(self, inquiry: Inquiry, evidence: Evidence) -> Verdict: ...
+    def judge(self, inquiry: Inquiry, evidence: Evidence) -> Verdict:
+        return Verdict(self.monitor.rank)
 
     def conclude(self, now: float, inquiry: Inquiry, verdict: Verdict) -> None:
         self.monitor.act_on(now, verdict)
@@ -112,7 +115,7 @@ class Check(ABC):
         """On whichever thread ends the checks."""
 
 
-class QuestionCheck(Check, Generic[_A]):
+class QuestionCheck(Check, ABC, Generic[_A]):
     """One that asks every rank a question. An answer is a `NamedTuple` of plain data."""
 
     answer_type: type[_A]
@@ -173,19 +176,3 @@ def answers_in(evidence: Evidence, kind: type[_A]) -> dict[int, _A]:
         for rank, said in sorted(evidence.statements.items())
         if said.answer
     }
-
-
-class AbsentCheck(Check):
-    """Stands for one that another rank has switched on, and this rank has not."""
-
-    @override
-    def suspect(self, now: float) -> None:
-        return None
-
-    @override
-    def statement(self, inquiry: Inquiry, now: float) -> Statement:
-        return self.monitor.status.of_answer("")
-
-    @override
-    def judge(self, inquiry: Inquiry, evidence: Evidence) -> Verdict:
-        return Verdict(self.monitor.rank)

@@ -26,7 +26,7 @@ class NanCheck(QuestionCheck[FirstNan]):
     def __init__(self, monitor: Monitor) -> None:
         super().__init__(monitor)
         self._tracer = Tracer()
-        monitor.registry.tracer = self._tracer.look
+        monitor.registry.input_listener = self._tracer.look
         self._quiet = 0.0
         self._quiet_until = 0.0
         self._next_try = 0.0
@@ -91,4 +91,4 @@ class NanCheck(QuestionCheck[FirstNan]):
 
     @override
     def close(self) -> None:
-        self.monitor.registry.tracer = None
+        self.monitor.registry.input_listener = None

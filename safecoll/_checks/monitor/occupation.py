@@ -11,6 +11,7 @@ from safecoll._checks.record.board import OF_TRANSFERS, Board
 from safecoll._checks.record.call_log import CallLog
 from safecoll._checks.record.events import Issued
 from safecoll._checks.record.gpu_waits import GpuState
+from safecoll._checks.record.wait_timer import WaitTimer, is_in_wait_tensor
 from safecoll._faults import site, stacks, threads
 from safecoll._faults.site import Site
 from safecoll._faults.stacks import Stack
@@ -39,7 +40,8 @@ class Occupation(NamedTuple):
 class Onlooker:
     """The sampler's thread uses it. It only reads."""
 
-    def __init__(self, registry: Registry, board: Board) -> None:
+    def __init__(self, registry: Registry, board: Board, timer: WaitTimer) -> None:
+        self._timer = timer
         self._registry = registry
         self._board = board
 
@@ -63,7 +65,7 @@ class Onlooker:
         found = Occupation("working", latest, is_held=host in ("call", "device"))
         if not found.is_held:
             found = found._replace(site=site.of_stack(stack), is_loading=host == "loading")
-        gpu_waits = self._registry.gpu_waits
+        gpu_waits = self._timer.gpu
         if gpu_waits is None:
             return found
         return self._with_the_gpu(found, gpu_waits.state(is_host_in_a_call=host == "call"))
@@ -76,13 +78,11 @@ class Onlooker:
             return "compiling"
         if kind == "turn":
             return "turn"
-        if kind == "device" and registry.gpu_waits:
+        if kind == "device" and registry.progress:
             return "device"
-        is_ending = registry.backward_waits.is_ending and frames.is_running_a_backward_pass(
-            codes[0]
-        )
+        is_ending = self._timer.is_backward_ending and frames.is_running_a_backward_pass(codes[0])
         is_in_a_call = kind in ("call", "wait") or registry.is_holding_a_call
-        if is_in_a_call or is_ending or blocking.is_in_wait_tensor(stack):
+        if is_in_a_call or is_ending or is_in_wait_tensor(stack):
             return "call"
         if any(map(frames.is_waiting_for_a_worker, codes)):
             return "loading"

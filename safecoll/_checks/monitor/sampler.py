@@ -16,6 +16,8 @@ from safecoll._checks.detectors.slow import SLICES, SLICES_IN_A_WINDOW, Spot
 from safecoll._checks.monitor.monitor import Monitor
 from safecoll._checks.monitor.occupation import Occupation, Onlooker
 from safecoll._checks.record.collector import CollectorClock
+from safecoll._checks.record.wait_timer import WaitTimer
+from safecoll._faults.background import OwnThread
 from safecoll._faults.site import Site
 
 # That puts a window's share within about 0.03.
@@ -60,7 +62,7 @@ class CloseSample(NamedTuple):
 class Sampler:
     """Its thread writes it. The watchdog's reads what is finished, and asks for close looks."""
 
-    def __init__(self, monitor: Monitor, window: float) -> None:
+    def __init__(self, monitor: Monitor, window: float, timer: WaitTimer) -> None:
         self.window = window
         self.slice_seconds = max(window / SLICES_IN_A_WINDOW, times.BUSY_TICK)
         self.is_always_close = window <= times.SHORT_WINDOW
@@ -72,14 +74,14 @@ class Sampler:
         # Over about the last window, whether the waits are meant or not.
         self.waiting_share: float | None = None
         self._monitor = monitor
-        self._onlooker = Onlooker(monitor.registry, monitor.channel.board)
+        self._onlooker = Onlooker(monitor.registry, monitor.channel.board, timer)
         self._tick = min(self.slice_seconds / _SAMPLES_IN_A_SLICE, times.SHORTEST_PERIOD)
         self._close_until = -math.inf
         self._sampled = 0.0
         # By key, the collectives and the transfers that each group had made a slice ago.
         self._counts: dict[str, tuple[int, int]] = {}
         self._stopped = threading.Event()
-        self._thread = threading.Thread(target=self._run, name="safecoll-sampler", daemon=True)
+        self._thread = OwnThread("sampler", self._run)
 
     def start(self) -> None:
         self._thread.start()

@@ -23,6 +23,7 @@ from safecoll._checks.monitor.check import Check, Tick, answers_in
 from safecoll._checks.monitor.monitor import Monitor
 from safecoll._checks.monitor.sampler import Sampler
 from safecoll._checks.monitor.slow_schedule import Schedule
+from safecoll._checks.record.wait_timer import WaitTimer
 from safecoll._core.settings import settings
 from safecoll._faults.report import Report
 
@@ -48,6 +49,7 @@ class SlowCheck(Check):
 
     def __init__(self, monitor: Monitor) -> None:
         super().__init__(monitor)
+        self._timer = WaitTimer(monitor.registry)
         self.sampler: Sampler | None = None
         self._schedule: Schedule | None = None
         self._warned: _Warned | None = None
@@ -57,16 +59,17 @@ class SlowCheck(Check):
 
     @override
     def close(self) -> None:
+        self._timer.close()
+        self.start_afresh()
+
+    @override
+    def start_afresh(self) -> None:
         if self.sampler:
             self.sampler.stop()
         self.sampler = None
         self._schedule = None
         self._warned = None
         self._closely_watched = None
-
-    @override
-    def start_afresh(self) -> None:
-        self.close()
 
     @override
     def look(self, tick: Tick) -> None:
@@ -82,9 +85,9 @@ class SlowCheck(Check):
         window = settings.slow_after if self.monitor.channel.size > 1 else math.inf
         if window == (self.sampler.window if self.sampler else math.inf):
             return
-        self.close()
+        self.start_afresh()
         if window < math.inf:
-            self.sampler = Sampler(self.monitor, window)
+            self.sampler = Sampler(self.monitor, window, self._timer)
             self._schedule = Schedule(self.monitor, self.sampler)
             self.sampler.start()
 

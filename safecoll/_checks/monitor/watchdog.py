@@ -14,7 +14,7 @@ from safecoll._checks import times
 from safecoll._checks.exchange.channel import Channel
 from safecoll._checks.exchange.messages import BadMessage, Inquiry, Verdict
 from safecoll._checks.monitor import table
-from safecoll._checks.monitor.check import AbsentCheck, Check, Tick
+from safecoll._checks.monitor.check import Check, Tick
 from safecoll._checks.monitor.inbox import (
     Inbox,
     Leaving,
@@ -224,7 +224,8 @@ class Watchdog:
         inquiry = inquiries.current
         if not inquiry:
             return
-        check = self.checks.get(inquiry.topic) or AbsentCheck(self.monitor)
+        # Another rank may have switched on a check that this one lacks.
+        check = self.checks.get(inquiry.topic) or Check(self.monitor)
         if not self.monitor.waits.has_read_stacks:
             self._observe_waits(tick.now, reads_stacks=True)
         self._safely(inquiry.topic, self._take_part, tick.now, inquiry, check)

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import re
 import threading
 import traceback
 from collections.abc import Collection, Iterator
 from datetime import timedelta
-from types import CodeType
 from typing import Any, Literal, NamedTuple
 
 from safecoll._core.buffers import transfer, work
@@ -25,18 +23,6 @@ from safecoll._torch import frames
 Kind = Literal["call", "turn", "wait", "device", "torch"]
 
 _MAX_STACK = 24
-# The parts of safecoll that wait for peers. The rest may be running the program's own code.
-_SENDING = tuple(
-    site.SAFECOLL + part
-    for part in (
-        *(
-            os.path.join("_core", each)
-            for each in ("communicator", "signals", "backends", "buffers")
-        ),
-        *(os.path.join("_nccl", each) for each in ("direct", "libnccl", "calls")),
-        os.path.join("_torch", "devices"),
-    )
-)
 # A wait() with no Python frame above it is C++: that of a Work or a future.
 _BARE_WAIT = re.compile(r"(?<!\bos)\.wait\(\)")
 _DEVICE_WAIT = re.compile(r"\.(item|tolist|cpu|numpy|synchronize)\(|_synchronize\(")
@@ -99,36 +85,20 @@ def kind_of(thread: int, stack: Stack) -> tuple[Kind | None, Stack]:
     return None, stack
 
 
-def is_in_wait_tensor(stack: Stack) -> bool:
-    """That is how the functional collectives wait."""
-    top, _ = stack[0]
-    if _is_the_timed_wait(top):
-        return True
-    is_in_an_operator = len(stack) > 1 and frames.is_calling_an_operator(top)
-    return is_in_an_operator and "wait_tensor" in Place(*stack[1]).source
-
-
-def _is_the_timed_wait(code: CodeType) -> bool:
-    return code.co_name == "timed_wait" and code.co_filename.startswith(site.CHECKS)
-
-
 def _kind_of(place: Place, is_top: bool) -> Kind | None:
     code = place.code
-    owner = owner_of(code.co_filename)
-    if code.co_filename.startswith(_SENDING) or (owner, code.co_name) == ("safecoll", "kernel"):
+    if frames.is_marked_as_waiting(code):
         return "call"
-    if _is_the_timed_wait(code):  # It may be for any earlier call.
-        return "torch"
-    if not is_top or code.co_filename.startswith(site.CHECKS):
+    if not is_top:
         return None
-    if owner == "torch" and code.co_filename.endswith(frames.WAITS_FOR_PEERS):
+    if frames.is_torchs_wait_for_peers(code):
         return "call"
     line = place.source
     if _BARE_WAIT.search(line):
         return "wait"
     if _DEVICE_WAIT.search(line):
         return "device"
-    if owner == "torch":
+    if frames.is_torchs_work(code):
         return "torch"
     return None
 

@@ -24,6 +24,7 @@ from safecoll._checks.start_up.showing import Showing
 from safecoll._core.settings import settings
 from safecoll._faults import delivery, site
 from safecoll._faults.alarm import Alarm
+from safecoll._faults.background import OwnThread
 from safecoll._faults.report import Report
 from safecoll._faults.stop import Stop
 from safecoll._torch import groups, stores
@@ -72,7 +73,7 @@ class RollCall:
         self._is_ending = False
         self._wake = threading.Event()
         self._has_signed_in = threading.Event()
-        self._thread = threading.Thread(target=self._run, name="safecoll-roll-call", daemon=True)
+        self._thread = OwnThread("roll-call", self._run)
         self._thread.start()
 
     @property

@@ -21,6 +21,7 @@ from safecoll._faults.alarm import Alarm
 from safecoll._torch import c10d, dispatcher, frames, groups
 from safecoll._torch import operations as ops
 from safecoll._torch.dispatcher import is_profiling
+from safecoll._torch.frames import waits_for_peers
 from safecoll._torch.operations import Operation, Step
 
 _SECOND = operator.itemgetter(1)
@@ -134,6 +135,7 @@ class BelowObserver(Methods):
         super().__init__(group, observer, groups.backend_of(group, device_type))
 
     @override
+    @waits_for_peers
     def launch(self, works: list[Any], step: Step, async_op: bool) -> None:
         route = self._routes.get((step.operation, step.op, step.root, async_op))
         if route is None or is_profiling():
@@ -219,6 +221,7 @@ class TorchFunctions(Transport):
         else:  # A __torch_function__ handler has answered in torch's place.
             works.append(None)
 
+    @waits_for_peers
     def _call(self, step: Step, async_op: bool) -> Any:
         operation = step.operation
         if operation is ops.BATCH:

@@ -17,7 +17,8 @@ from safecoll._core.buffers import pending
 from safecoll._core.buffers.overlap import Region, overlap, region_of
 from safecoll._core.buffers.staging import Stage
 from safecoll._core.buffers.work import CheckedWork, DeviceHandle, Future, Handle, when_done
-from safecoll._torch import changes, devices, groups
+from safecoll._torch import devices, groups
+from safecoll._torch.changes import Changes
 from safecoll._torch.devices import Accelerator
 from safecoll._torch.groups import NO_TIMEOUT
 
@@ -36,6 +37,7 @@ class PendingCopy(NamedTuple):
 # A group's, by tickets that are in the order of its calls.
 PendingCopies: TypeAlias = dict[int, PendingCopy]
 
+_changes = Changes()
 _tickets = itertools.count()
 # The handles whose copy-back has not been queued yet, the oldest first.
 _deferred: dict[QueuedHandle, None] = {}
@@ -152,8 +154,8 @@ class QueuedHandle(DeviceHandle):
         for earlier in list(_deferred)[:2]:
             if not earlier.source.is_live or earlier.is_completed():
                 earlier.finish_unasked()
-        if not changes.are_made("deferred copies"):
-            changes.note("deferred copies", devices.before_synchronizing(finish_deferred_copies))
+        if not _changes:
+            devices.before_synchronizing(_changes, finish_deferred_copies)
         _deferred[self] = None
 
     def finish_unasked(self) -> None:
@@ -168,7 +170,7 @@ class QueuedHandle(DeviceHandle):
         if self in _deferred:
             _deferred.pop(self, None)
             if not _deferred:
-                changes.undo("deferred copies")
+                _changes.undo()
 
     def __del__(self) -> None:
         if self._stage.must_copy_back and self.source.is_live and not sys.is_finalizing():

@@ -30,6 +30,7 @@ from safecoll._core.buffers.work import Future, Handle, waits
 from safecoll._core.signals import is_interruption
 from safecoll._faults import exiting
 from safecoll._faults.errors import DistBackendError
+from safecoll._torch.frames import waits_for_peers
 from safecoll._torch.groups import NO_TIMEOUT
 
 # A Gloo wait that times out closes the group's connections, so background waits must not.
@@ -67,6 +68,7 @@ class _Message:
         self._tell()
         return found
 
+    @waits_for_peers
     def complete(self, timeout: timedelta = NO_TIMEOUT, has_claimed: bool = False) -> None:
         if not (self.is_unclaimed or has_claimed):
             return
@@ -89,6 +91,7 @@ class _Message:
             if self._outcome:
                 self._tell()
 
+    @waits_for_peers
     def wait_for_its_thread(self, limit: timedelta) -> None:
         if not concurrent.futures.wait([self.outcome], limit.total_seconds()).done:
             operation = "send" if self.is_send else "recv"

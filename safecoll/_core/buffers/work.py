@@ -21,6 +21,7 @@ from safecoll._core.observer import Observer
 from safecoll._core.signals import is_interruption
 from safecoll._torch import Work, groups
 from safecoll._torch.devices import Accelerator, keep_alive
+from safecoll._torch.frames import waits_for_peers
 from safecoll._torch.groups import NO_TIMEOUT
 
 Future: TypeAlias = "torch.futures.Future[list[Tensor]]"
@@ -45,6 +46,7 @@ class Handle(Work):
         self._stage = stage
 
     @override
+    @waits_for_peers
     def wait(self, timeout: timedelta = NO_TIMEOUT) -> bool:
         try:
             waits[get_ident()] = self.ticket, timeout, time.monotonic()
@@ -155,6 +157,7 @@ class RegisteredWork(CheckedWork):
             groups.register_work(tensor, self)
 
     @override
+    @waits_for_peers
     def wait(self, timeout: timedelta = NO_TIMEOUT) -> bool:
         is_done = super().wait(timeout)
         while is_done and self._registered:

@@ -12,6 +12,7 @@ import torch
 
 from safecoll._core.buffers import pending
 from safecoll._core.communicator import finish_all_copies
+from safecoll._faults.background import has_the_program_several_threads
 from safecoll._torch import c10d, groups
 from safecoll._torch.devices import Accelerator
 
@@ -75,7 +76,8 @@ def finish_device_work(
     indices = list(filter(accelerator.has_context, indices))
     if not indices or accelerator.is_capturing():
         return True
-    if any(map(accelerator.is_another_thread_capturing, indices)):
+    may_capture = has_the_program_several_threads()
+    if may_capture and any(map(accelerator.is_another_thread_capturing, indices)):
         return True
     if pending.may_wait_for_a_peer(meeting):
         if awaits_stream:

@@ -104,12 +104,14 @@ def timed(call, repeats, *, until_done=False):
     def measure():
         if _has_gpu():
             torch.cuda.synchronize()
-        start = time.perf_counter()
+        # On the doubles other threads play the GPU, and their time is not the host's.
+        clock = time.thread_time if IS_DOUBLE and not until_done else time.perf_counter
+        start = clock()
         for _ in range(repeats):
             call()
         if until_done and _has_gpu():
             torch.cuda.synchronize()
-        return (time.perf_counter() - start) / repeats
+        return (clock() - start) / repeats
 
     return measure
 

@@ -16,13 +16,13 @@ import time
 from benchmarks.harness import heading, say, serve_store
 from safecoll._checks.exchange.channel import Channel
 from safecoll._checks.exchange.store import JobStore
-from safecoll._checks.monitor.watchdog import Watchdog
 from safecoll._checks.observer import GroupObserver
 from safecoll._checks.precheck import Precheck
 from safecoll._checks.record.board import Board
 from safecoll._checks.record.call_log import CallLog
 from safecoll._checks.record.events import Receipt
 from safecoll._checks.record.fingerprint import Fingerprint
+from safecoll._checks.watchdog.loop import Watchdog
 from safecoll._faults.logs import Warnings
 from safecoll._faults.ranges import to_ranges
 from safecoll._torch import stores

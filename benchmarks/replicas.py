@@ -9,8 +9,8 @@ from torch.profiler import ProfilerActivity, profile
 import safecoll
 from benchmarks import harness
 from benchmarks.harness import heading, report, timed
-from safecoll._checks.record.replicas import Sampler
 from safecoll._core.buffers import checksum
+from safecoll._diagnostics.replicas.checksums import Checksummer
 
 
 def peak_mebibytes(call):
@@ -86,7 +86,7 @@ def under_auto(join, width, tokens):
 
         return timed_method
 
-    Sampler.after_step = timing(Sampler.after_step)
+    Checksummer.after_step = timing(Checksummer.after_step)
     seconds = timed(new_step(join(safecoll), width, tokens), 1000, until_done=True)() * 1000
     share = f"{sum(spent) / seconds:.2%} of {seconds:.1f} s (target 0.5%)"
     harness.say(

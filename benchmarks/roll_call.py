@@ -1,7 +1,7 @@
 """What the roll call adds to a start: python -m benchmarks.roll_call [RANKS...]
 
 Simulated ranks come within 10 s of each other, and make their first calls 20 s later. Each has a
-real `Caller`, on a simulated clock and store. Then two real ranks start with and without it.
+real `StartUpCheck`, on a simulated clock and store. Then two real ranks start with and without it.
 """
 
 import functools
@@ -18,9 +18,9 @@ import torch.multiprocessing
 import safecoll
 from benchmarks.harness import heading, report, say, serve_store
 from benchmarks.many_ranks import SimulatedStore, seconds_per_request
-from safecoll._checks.detectors.start_up import Process
-from safecoll._checks.exchange.roll import Roll
-from safecoll._checks.start_up.caller import Caller
+from safecoll._checks.start_up.caller import StartUpCheck
+from safecoll._checks.start_up.detector import Process
+from safecoll._checks.start_up.roll import Roll
 
 
 class Client:
@@ -37,7 +37,7 @@ def simulate(places, seconds=30):
         own = Process(
             rank, size, f"node{rank // 8}", index + 1, "", "2", str(index), "0", "train.py"
         )
-        callers.append(Caller(own, None, 1800, functools.partial(Roll, client, "", own)))
+        callers.append(StartUpCheck(own, None, 1800, functools.partial(Roll, client, "", own)))
         arrival = chance.uniform(0, 10)
         heapq.heappush(due, (arrival, arrival, index))
     while due and due[0][0] < seconds:

@@ -20,9 +20,10 @@ import safecoll
 from benchmarks import harness, steps
 from benchmarks.harness import heading, say
 from benchmarks.many_ranks import Simulation, seconds_per_request
-from safecoll._checks.detectors.slow import Spot
-from safecoll._checks.monitor import sampler, table
-from safecoll._checks.monitor.sampler import CloseSample, Slice
+from safecoll._checks.watchdog import table
+from safecoll._diagnostics.slow_ranks import sampler
+from safecoll._diagnostics.slow_ranks.detector import Spot
+from safecoll._diagnostics.slow_ranks.sampler import CloseSample, Slice
 from safecoll.testing import run
 
 JOBS = 100

@@ -1,6 +1,7 @@
 """Host time of calls on four floats, beside plain torch: python -m benchmarks.small_calls"""
 
 import functools
+import os
 import time
 
 import torch
@@ -13,6 +14,10 @@ from safecoll._nccl import libnccl
 from safecoll._torch import groups, nccl
 
 OFF, ON = "safecoll, checks off", "safecoll, checks on"
+ROUNDS = int(os.environ.get("ROUNDS", 40))
+FLAT_GATHER = (
+    "all_gather_single" if hasattr(torch_dist, "all_gather_single") else "all_gather_into_tensor"
+)
 _PACKAGE = """
 def reduce(module, tensor):
     module.all_reduce(tensor)
@@ -32,7 +37,7 @@ def compare(case, plain, safe, baseline="torch", targets=()):
         OFF: at_level("off", safe, 200, "auto"),
         ON: at_level("on", safe, 200, "auto"),
     }
-    report(case, measures, 100, dict(targets))
+    report(case, measures, ROUNDS, dict(targets))
 
 
 def both(name, *arguments):
@@ -63,9 +68,8 @@ def by_hand(tensor):
 def on_gloo(join):
     tensor = torch.zeros(4, device=join(torch_dist))
     whole, column = tensor.repeat(torch_dist.get_world_size()), torch.zeros(4, 2)[:, 0]
-    compare("`all_reduce`", *both("all_reduce", tensor), targets={OFF: 1.0, ON: 1.15})
-    name = "all_gather_single" if hasattr(torch_dist, "all_gather_single") else None
-    compare("`all_gather_into_tensor`", *both(name or "all_gather_into_tensor", whole, tensor))
+    compare("`all_reduce`", *both("all_reduce", tensor), targets={OFF: 1.0, ON: 1.05})
+    compare("`all_gather_into_tensor`", *both(FLAT_GATHER, whole, tensor))
     compare("`barrier`", *both("barrier"))
     strided = functools.partial(safecoll.all_reduce, column)
     compare("strided `all_reduce`", lambda: by_hand(column), strided, "torch, copied by hand")
@@ -81,24 +85,51 @@ def bare_call(tensor):
     return lambda: function(address, address, tensor.numel(), dtype, op, communicator, stream)
 
 
+def plain_wrapper():
+    """What a user could write in safecoll's place, as inference servers do. It checks nothing."""
+    library = libnccl.load()
+    communicator = nccl.internals(groups.default_group()).communicator()
+
+    def all_reduce(tensor):
+        address, dtype = tensor.data_ptr(), libnccl.DTYPES[tensor.dtype]
+        stream = torch.cuda.current_stream().cuda_stream
+        arguments = address, address, tensor.numel(), dtype, libnccl.OPS["SUM"]
+        library.check("ncclAllReduce", library.ncclAllReduce(*arguments, communicator, stream))
+
+    return all_reduce
+
+
 def on_nccl(join):
     tensor = torch.zeros(4, device=join(safecoll))
-    if IS_DOUBLE:  # A stream of the doubles is a thread, which would compete for a core.
-        from tests.nccl.doubles import libnccl
-
-        libnccl.load().mute()
+    size, rank = torch_dist.get_world_size(), torch_dist.get_rank()
     plain, safe = both("all_reduce", tensor)
     at_level("off", safe, 8, "auto")()
     if harness.why_not_direct():
         raise RuntimeError(f"the calls did not go direct, because {harness.why_not_direct()}")
+    if IS_DOUBLE:  # Moving the data would cost the host as much as the call that is measured.
+        from tests.nccl.doubles import libnccl
+
+        libnccl.load().mute()
     measures = {
         "torch": at_level("off", plain, 200),
         "bare ctypes": at_level("off", bare_call(tensor), 200),
-        "direct, checks off": at_level("off", safe, 200, "auto"),
-        "direct, checks on": at_level("on", safe, 200, "auto"),
+        "a plain wrapper": at_level("off", functools.partial(plain_wrapper(), tensor), 200),
+        OFF: at_level("off", safe, 200, "auto"),
+        ON: at_level("on", safe, 200, "auto"),
         "torch, checks on": at_level("on", plain, 200),
     }
-    report("`all_reduce`", measures, 100, {})
+    report("`all_reduce`", measures, ROUNDS, {OFF: 0.45, ON: 0.75})
+    parts = None if rank else [tensor.clone() for _ in range(size)]
+    cases = {
+        "all_gather_into_tensor": both(FLAT_GATHER, tensor.repeat(size), tensor),
+        "broadcast": both("broadcast", tensor, 0),
+        "gather": both("gather", tensor, parts, 0),
+    }
+    for name, (plain, safe) in cases.items():
+        compare(f"`{name}`", plain, safe, targets={ON: 0.85})
+    cloning = functools.partial(harness.clone_then_reduce, tensor)
+    out_of_place = functools.partial(safecoll.functional.all_reduce, tensor)
+    compare("`functional.all_reduce`", cloning, out_of_place, "torch, on a clone", {ON: 0.75})
 
 
 def transfers(join):
@@ -127,7 +158,7 @@ def transfers(join):
 
 
 if __name__ == "__main__":
-    chosen = harness.arguments(__doc__, ranks={"gloo": 1, "nccl": 1})
+    chosen = harness.arguments(__doc__, ranks={"gloo": 2, "nccl": 2})
     heading("Call", "Variant", "Time", "Ratio")
     if chosen.backend == "nccl":
         harness.launch(on_nccl, chosen.ranks, backend="nccl")

@@ -22,7 +22,7 @@ from safecoll._faults.logs import Warnings
 from safecoll._torch import c10d, features, groups, nccl
 
 if TYPE_CHECKING:
-    from safecoll._checks.monitor.inbox import How
+    from safecoll._checks.watchdog.inbox import How
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")

@@ -63,7 +63,7 @@ def test_nothing_that_sends_or_records_is_compiled(join, double):
             x = torch.full((size,) * dims, 3, dtype=dtype)
             assert torch.equal(compiled(x), x * 2)
     files = {call.args[0].co_filename for call in spy.call_args_list}
-    inner = ("safecoll/_checks", "safecoll/_buffers", "safecoll/_backends", "safecoll/_comm")
+    inner = "safecoll/_checks", "safecoll/_core/buffers", "safecoll/_core/backends", "_core/comm"
     assert files and not [file for file in files if any(part in file for part in inner)]
     assert not lines
 

@@ -1,4 +1,4 @@
-"""The core stands alone: these run on a copy of the package with no `_checks` in it."""
+"""The checks work without `_diagnostics`, and the core without both. These run on copies."""
 
 import shutil
 import sys
@@ -8,13 +8,25 @@ import pytest
 from tests.programs import ROOT, python, run
 
 
-@pytest.fixture
-def copy(tmp_path):
-    skipped = shutil.ignore_patterns("_checks", "__pycache__")
-    for folder in ("safecoll", "tests"):
+def copy_without(folders, tmp_path, checks):
+    skipped = shutil.ignore_patterns(*folders, "__pycache__")
+    for folder in ("safecoll", "tests", "benchmarks"):
         shutil.copytree(ROOT / folder, tmp_path / folder, ignore=skipped)
     shutil.copy(ROOT / "pyproject.toml", tmp_path)
-    return {"cwd": tmp_path, "env": {"PYTHONPATH": str(tmp_path), "SAFECOLL_CHECKS": "off"}}
+    return {"cwd": tmp_path, "env": {"PYTHONPATH": str(tmp_path), "SAFECOLL_CHECKS": checks}}
+
+
+@pytest.fixture
+def copy(tmp_path):
+    return copy_without(["_checks", "_diagnostics"], tmp_path, "off")
+
+
+@pytest.mark.slow
+def test_the_default_checks(tmp_path):
+    copy = copy_without(["_diagnostics"], tmp_path, "on")
+    files = [f"tests/checks/test_{name}.py" for name in ("mismatch", "deadlocks", "sites")]
+    command = [sys.executable, "-m", "pytest", "-q", "-m", "not slow", "-k", "not debug", *files]
+    assert " passed" in run(command, timeout=280, **copy)
 
 
 @pytest.mark.slow

@@ -12,7 +12,7 @@ from safecoll._checks.record.fingerprint import Fingerprint
 
 @dataclass(slots=True)
 class Announcement:
-    """One thread's, for one call."""
+    """A call that safecoll is about to send through the dispatcher on this thread."""
 
     group: Any
     # What the kernel is to record, if the call gets that far. None if it has been recorded.
@@ -22,7 +22,7 @@ class Announcement:
 
 
 class _Thread(threading.local):
-    """Each thread's own."""
+    """The calling thread's pending announcement."""
 
     announcement: Announcement | None = None
 

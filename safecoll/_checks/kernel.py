@@ -75,7 +75,7 @@ def uninstall() -> None:
 
 
 class _Kernel:
-    """That of one operator. Any thread may be in it."""
+    """Records the calls of one c10d operator. Any thread may be in it."""
 
     def __init__(self, name: str, operator: dispatcher.Operator, observer_of: ObserverOf) -> None:
         self._name = name

@@ -11,16 +11,24 @@ from typing import Any
 from torch import Tensor
 
 from safecoll._checks import announcement, times
-from safecoll._checks.compare.pairing import conflict_of_pair
-from safecoll._checks.detectors.wording import as_users_see_it
-from safecoll._checks.monitor.inbox import Request
-from safecoll._checks.monitor.waits import broken_call
+from safecoll._checks.mismatch.pairing import conflict_of_pair
 from safecoll._checks.precheck import Precheck
 from safecoll._checks.record import fingerprint
 from safecoll._checks.record.call_log import CallLog
-from safecoll._checks.record.events import ANY_RANK, Call, Conflict, Event, Issued, Receipt, Route
+from safecoll._checks.record.events import (
+    ANY_RANK,
+    Conflict,
+    Event,
+    Issued,
+    PeerCall,
+    Receipt,
+    Route,
+)
 from safecoll._checks.record.extensions import Stager, WaitListener
 from safecoll._checks.record.fingerprint import Fingerprint
+from safecoll._checks.record.wording import as_users_see_it
+from safecoll._checks.watchdog.inbox import Request
+from safecoll._checks.watchdog.waits import broken_call
 from safecoll._core.buffers.layout import tensors_in
 from safecoll._core.buffers.specs import TensorSpec
 from safecoll._core.buffers.staging import Stage, StagePlan
@@ -41,7 +49,10 @@ _MAX_FAMILIAR = 4096
 
 
 class GroupObserver:
-    """It runs on the program's threads, apart from the two methods for the deadline."""
+    """Records one group's calls, and compares each before it is sent.
+
+    It runs on the program's threads, apart from the two methods for the deadline.
+    """
 
     def __init__(self, call_log: CallLog, precheck: Precheck) -> None:
         self.call_log = call_log
@@ -178,7 +189,7 @@ class GroupObserver:
             self._precheck.check_new_call(self.call_log, None, may_wait=not async_op)
 
     def _compare(
-        self, number: int, event: Event, is_certain: bool, index: int, theirs: Call
+        self, number: int, event: Event, is_certain: bool, index: int, theirs: PeerCall
     ) -> None:
         """Raise if the call of the group rank `index` proves to differ."""
         call_log = self.call_log
@@ -245,7 +256,7 @@ class GroupObserver:
         if not call_log.is_on_one_host:
             self._pair_off_the_board(receipt.ticket, async_op)
 
-    def _pair(self, ours: Issued, theirs: Call, is_certain: bool) -> None:
+    def _pair(self, ours: Issued, theirs: PeerCall, is_certain: bool) -> None:
         """Raise if the other half of a transfer proves to differ."""
         call_log = self.call_log
         assert call_log.transfers

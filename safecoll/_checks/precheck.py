@@ -11,18 +11,18 @@ import time
 from collections.abc import Callable, Sequence
 
 from safecoll._checks import times
-from safecoll._checks.compare import leads
-from safecoll._checks.compare.answers import Finding, shortest_pause
-from safecoll._checks.compare.budget import Budget, Hold, longest_hold
-from safecoll._checks.compare.comparison import dispute_of
-from safecoll._checks.compare.gate import Gate
-from safecoll._checks.compare.pairing import conflicts_of_wildcards
-from safecoll._checks.detectors import mismatch
-from safecoll._checks.detectors.evidence import Evidence
-from safecoll._checks.monitor.inbox import Request, Restart
-from safecoll._checks.monitor.watchdog import Watchdog
+from safecoll._checks.exchange.evidence import Evidence
+from safecoll._checks.mismatch import detector
+from safecoll._checks.mismatch.answers import Finding, shortest_pause
+from safecoll._checks.mismatch.budget import Budget, Hold, longest_hold
+from safecoll._checks.mismatch.comparison import dispute_of
+from safecoll._checks.mismatch.gate import Gate
+from safecoll._checks.mismatch.pairing import conflicts_of_wildcards
+from safecoll._checks.record import leads
 from safecoll._checks.record.call_log import CallLog
 from safecoll._checks.record.events import Conflict, Issued
+from safecoll._checks.watchdog.inbox import Request, Restart
+from safecoll._checks.watchdog.loop import Watchdog
 from safecoll._core.settings import settings
 from safecoll._core.signals import Postponed, is_interruption
 from safecoll._faults import delivery
@@ -31,7 +31,7 @@ from safecoll._faults.stop import Stop
 
 
 class Precheck:
-    """One rank's. Only the program's threads use it."""
+    """Makes the program's thread wait for a comparison, or for the watchdog's verdict."""
 
     def __init__(self, watchdog: Watchdog, find_restart: Callable[[], object] = object) -> None:
         self.inbox = watchdog.inbox
@@ -217,7 +217,7 @@ def _stop_without_the_watchdog(call_log: CallLog, conflict: Conflict) -> None:
     """It is stuck, in a log handler perhaps, and the board is proof enough."""
     dispute = dispute_of(call_log, conflict)
     evidence = Evidence({}, {})
-    report = dispute and mismatch.detect(dispute, evidence)
+    report = dispute and detector.detect(dispute, evidence)
     if report and report.is_fatal:
         report = evidence.completed(report)
         delivery.hand_over(report)

@@ -19,10 +19,6 @@ from safecoll._checks import kernel, times
 from safecoll._checks.exchange import rounds
 from safecoll._checks.exchange.channel import Channel
 from safecoll._checks.exchange.store import JobStore, within
-from safecoll._checks.monitor import shutdown
-from safecoll._checks.monitor.inbox import How, Leaving, Refusal
-from safecoll._checks.monitor.waits import progress_of
-from safecoll._checks.monitor.watchdog import Watchdog
 from safecoll._checks.observer import GroupObserver
 from safecoll._checks.precheck import Precheck
 from safecoll._checks.record import blocking, fingerprint
@@ -31,6 +27,10 @@ from safecoll._checks.record.call_log import CallLog
 from safecoll._checks.record.events import Receipt
 from safecoll._checks.record.progress import Progress
 from safecoll._checks.start_up import restart
+from safecoll._checks.watchdog import shutdown
+from safecoll._checks.watchdog.inbox import How, Leaving, Refusal
+from safecoll._checks.watchdog.loop import Watchdog
+from safecoll._checks.watchdog.waits import progress_of
 from safecoll._core.buffers import pending
 from safecoll._core.observer import Turn
 from safecoll._core.settings import settings

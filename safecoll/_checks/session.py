@@ -9,11 +9,11 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from safecoll._checks.monitor.inbox import How
 from safecoll._checks.observer import GroupObserver
 from safecoll._checks.running import Session, can_be_observed
 from safecoll._checks.start_up import restart
 from safecoll._checks.start_up.roll_call import RollCall
+from safecoll._checks.watchdog.inbox import How
 from safecoll._core import observer
 from safecoll._core.signals import is_interruption
 from safecoll._faults import exiting

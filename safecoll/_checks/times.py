@@ -109,24 +109,3 @@ ASKING_DDP = 0.3
 FROZEN = 2.0
 # `safecoll status` waits so long for other hosts' ranks, and longer in a large job.
 ASKING_FOR_THE_STATUS = 8.0
-
-# Slow ranks
-
-# The sampler never looks more often than this, which takes about a hundredth of a core.
-CLOSE_LOOK_TICK = 0.004
-# It does that for at most so long, to compare single calls.
-CLOSE_LOOK = 30.0
-# With a `slow_after` up to this it always does, since rarer looks would hardly be cheaper.
-SHORT_WINDOW = 8.0
-# If a look is later than this although the process used no CPU, the process was suspended.
-LATE_LOOK = 0.05
-# The warning is repeated after at most so long.
-LONGEST_SLOW_QUIET = 86400.0
-
-# NaNs
-
-# After a report the next one waits, at first so long and at most so long.
-FIRST_NAN_QUIET = 30.0
-LONGEST_NAN_QUIET = 600.0
-# An inquiry that some rank could not answer yet is opened again.
-NAN_RETRY = 5.0

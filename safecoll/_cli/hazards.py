@@ -29,7 +29,7 @@ class Rank:
 
 @dataclass(frozen=True)
 class Hazard:
-    """One case."""
+    """One case of the self-test, with its right answer."""
 
     title: str
     run: Callable[[Rank], Any]

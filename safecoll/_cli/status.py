@@ -11,10 +11,11 @@ import statistics
 from typing import Any
 
 from safecoll._checks import times
-from safecoll._checks.exchange import roll, status_request
 from safecoll._checks.record import folder, snapshot
 from safecoll._checks.record.board import File
-from safecoll._checks.record.snapshot import Count, Sighting
+from safecoll._checks.record.snapshot import Count, RankStatus
+from safecoll._checks.start_up import roll
+from safecoll._checks.status import status_request
 from safecoll._faults.ranges import includes
 from safecoll._faults.text import aligned, name_ranks
 
@@ -71,13 +72,13 @@ def _files_in(path: str) -> dict[int, File]:
     return files
 
 
-def _sightings(path: str, files: dict[int, File], size: int) -> dict[int, Sighting]:
+def _sightings(path: str, files: dict[int, File], size: int) -> dict[int, RankStatus]:
     """Only a rank can tell where it is. Those of this host that are frozen are read directly."""
     seconds = times.ASKING_FOR_THE_STATUS + 3 * roll.seconds_between_looks(size)
     told = status_request.ask(path, seconds)
     local = {rank: snapshot.sighting_of(file, file.state) for rank, file in files.items()}
     is_starting = any(each.state == "starting" for each in told.values())
-    unseen = Sighting("absent" if is_starting else "unknown")
+    unseen = RankStatus("absent" if is_starting else "unknown")
     # The answers are of one moment, so their counts can be compared.
     return (
         dict.fromkeys(range(size), unseen)
@@ -90,7 +91,7 @@ def _sightings(path: str, files: dict[int, File], size: int) -> dict[int, Sighti
     )
 
 
-def ranks_of(seen: dict[int, Sighting]) -> list[dict[str, Any]]:
+def ranks_of(seen: dict[int, RankStatus]) -> list[dict[str, Any]]:
     """The laggards come first."""
     furthest: dict[int, Count] = {}
     for each in seen.values():
@@ -104,7 +105,7 @@ def ranks_of(seen: dict[int, Sighting]) -> list[dict[str, Any]]:
     return sorted(ranks, key=lambda r: (-r["behind"], _STATES.index(r["state"]), r["rank"]))
 
 
-def _behind(rank: int, own: Sighting, furthest: dict[int, Count]) -> int:
+def _behind(rank: int, own: RankStatus, furthest: dict[int, Count]) -> int:
     if own.seconds is None:  # Nothing is known of its calls.
         return 0
     behind = 0

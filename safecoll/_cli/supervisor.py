@@ -47,7 +47,10 @@ class Job:
 
 
 class Supervisor:
-    """That of one process's ranks. Under torchrun, supervisors share results through a store."""
+    """Starts the self-test's ranks for one process, and collects their results.
+
+    That of one process's ranks. Under torchrun, supervisors share results through a store.
+    """
 
     def __init__(self, job: Job, store: Any) -> None:
         self.job = job

@@ -42,7 +42,7 @@ _MAX_TRACEBACK = 20_000
 
 
 class _Thread(threading.local):
-    """Each thread's own."""
+    """What the calling thread is doing in a coordination helper."""
 
     is_in_a_turn = False
 

@@ -25,7 +25,7 @@ class Batch(NamedTuple):
 
 
 class NcclCalls:
-    """One rank's. Each takes a step's op, its root and its buffers."""
+    """Turns a step's op, root and buffers into this rank's calls of libnccl."""
 
     def __init__(self, rank: int, list_form: str | None) -> None:
         """Without a `list_form`, it is not known how this torch builds its composite calls."""

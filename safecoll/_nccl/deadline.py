@@ -38,7 +38,7 @@ _LONGEST_GAP_SECONDS = 2.0
 _LEAVING_SECONDS = 1.0
 
 
-class Unfinished(NamedTuple):
+class UnfinishedCall(NamedTuple):
     """A direct call whose mark has not landed."""
 
     # Its place among those of its stream.
@@ -76,13 +76,13 @@ class Track:
         self.spared = 0
         self.spared_until = 0.0
 
-    def oldest(self) -> Unfinished | None:
+    def oldest(self) -> UnfinishedCall | None:
         count = self.count
         landed = marks.landed(self.word, count)
         if landed >= count:
             return None
         operation, ticket = self.calls[(landed + 1) % RING]
-        return Unfinished(landed + 1, operation.kind, ticket)
+        return UnfinishedCall(landed + 1, operation.kind, ticket)
 
 
 class _Failure(NamedTuple):
@@ -93,7 +93,7 @@ class _Failure(NamedTuple):
 
 
 class Deadline:
-    """That of one group. It also keeps calls and polls out of a communicator that is ending.
+    """The timeout of one group's direct calls. It also keeps them out of a dying communicator.
 
     Its lock guards it, but for the three flags that a caller reads.
     """
@@ -233,7 +233,7 @@ class Deadline:
         if now >= failure.ends_at and not is_told and nccl.may_end_the_process():
             stop.end_process(failure.report)
 
-    def _judge(self, track: Track, call: Unfinished, now: float) -> None:
+    def _judge(self, track: Track, call: UnfinishedCall, now: float) -> None:
         timeout = max([self.timeout, *(promise.seconds for promise in track.promises)])
         due_at = track.waiting_since + timeout
         error = self._error(track.communicator)

@@ -43,7 +43,10 @@ class _BoundStream:
 
 
 class Direct(Transport):
-    """It leaves to `through_torch` what it cannot send; with `is_auto`, what torch would miss."""
+    """The transport that calls libnccl itself.
+
+    It leaves to `through_torch` what it cannot send; with `is_auto`, what torch would miss.
+    """
 
     def __init__(
         self, group: Any, internals: nccl.Internals, is_auto: bool, through_torch: Transport

@@ -17,7 +17,7 @@ from ctypes import byref, c_int, c_long, c_void_p
 from typing import Any
 
 from safecoll._nccl import marks, standby
-from safecoll._nccl.standby import Page
+from safecoll._nccl.standby import PageLayout
 
 _SIGEV_THREAD = 2
 STANDBY_AFTER_SECONDS = 2
@@ -54,14 +54,14 @@ def _new_page() -> marks.Page:
 
 
 class KillTimer:
-    """One group's. Its `Deadline` guards it."""
+    """Ends the process when a call is overdue and Python cannot run. A `Deadline` guards it."""
 
     def __init__(self, message: str, may_kill: bool) -> None:
         """Raises OSError, saying why, if there can be none. Not while a graph is being captured."""
         if not sys.executable:
             raise OSError("Python does not know its own executable")
         self.marks = _spare.pop() if _spare else _new_page()
-        self.page = Page.from_buffer(self.marks.memory)
+        self.page = PageLayout.from_buffer(self.marks.memory)
         ctypes.memset(ctypes.addressof(self.page), 0, ctypes.sizeof(self.page))
         self._pid = os.getpid()
         self._timer = c_void_p()

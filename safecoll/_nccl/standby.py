@@ -34,8 +34,8 @@ class Slot(ctypes.Structure):
     )
 
 
-class Page(ctypes.Structure):
-    """Times are by the monotonic clock, which a host's processes share."""
+class PageLayout(ctypes.Structure):
+    """The layout of the memory with a group's marks. Times are by the host's monotonic clock."""
 
     _fields_ = (
         ("started_at", ctypes.c_double),
@@ -50,7 +50,7 @@ def _state_of(pid: int) -> bytes:
     return b"Z"
 
 
-def _is_stuck(pid: int, page: Page) -> bool:
+def _is_stuck(pid: int, page: PageLayout) -> bool:
     started_at = page.started_at
     not_before = time.monotonic() + _RESUMING_SECONDS
     # By slot: what had landed, and when that was first seen.
@@ -77,7 +77,7 @@ def _is_stuck(pid: int, page: Page) -> bool:
 def _main(pid: int, descriptor: int, message: str) -> None:
     os.closerange(3, 2**16)  # The rank's sockets must close when it ends.
     with open(f"/proc/{pid}/fd/{descriptor}", "r+b") as file:
-        page = Page.from_buffer(mmap.mmap(file.fileno(), mmap.PAGESIZE))
+        page = PageLayout.from_buffer(mmap.mmap(file.fileno(), mmap.PAGESIZE))
     if _is_stuck(pid, page):
         with contextlib.suppress(OSError):
             print(message, file=sys.stderr, flush=True)

@@ -18,7 +18,10 @@ _ABSENT = object()
 
 
 class Feature:
-    """Its names are looked up when it is first needed. Any thread may ask."""
+    """Something that safecoll does by way of torch's private names.
+
+    Its names are looked up when it is first needed. Any thread may ask.
+    """
 
     def __init__(self, loss: str, names: Iterable[str], *, applies: bool = True) -> None:
         """`applies` is false where this build or version of torch has no use for the feature."""

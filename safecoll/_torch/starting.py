@@ -17,7 +17,7 @@ from safecoll._torch.changes import Changes
 
 
 class Start(NamedTuple):
-    """One rank's. It has the address of a `TCPStore`, a store, or both."""
+    """How one rank is about to join: by the address of a `TCPStore`, a store, or both."""
 
     rank: int
     size: int

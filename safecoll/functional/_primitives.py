@@ -30,7 +30,7 @@ def primitive(kind: str, tensor: Tensor, info: GroupInfo, op: str = "SUM", root:
 
 
 class _Differentiable(torch.autograd.Function):
-    """Its backward pass is the adjoint collective."""
+    """A collective whose backward pass is the adjoint collective."""
 
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, kind: str, info: GroupInfo, op: str, root: int) -> Tensor:

@@ -44,7 +44,7 @@ def primitive(kind: str, tensor: Tensor, info: GroupInfo, op: str, root: int) ->
 
 
 class _Functional(torch.autograd.Function):
-    """As one of torch's functional collectives."""
+    """A collective that is compiled as one of torch's functional collectives."""
 
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, call: Any, plans: Any) -> Tensor:

@@ -112,7 +112,7 @@ def portrait_of(error: BaseException) -> tuple[type, str, str, dict[str, Any]]:
 
 
 class _Pickler(pickle.Pickler):
-    """It sends by value what a rank could not import."""
+    """A pickler that sends by value what a rank could not import."""
 
     def __init__(self, file: io.BytesIO, tries_globals: bool) -> None:
         """With `tries_globals`, a global that does not pickle is imported by the ranks."""

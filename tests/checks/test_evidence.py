@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from benchmarks.many_ranks import Simulation
-from safecoll._checks.detectors.evidence import Evidence
+from safecoll._checks.exchange.evidence import Evidence
 from safecoll._checks.exchange.messages import Inquiry
 from safecoll._core.settings import settings
 

@@ -17,7 +17,7 @@ from torch import nn, ones
 
 import safecoll as dist
 from safecoll._checks import session
-from safecoll._checks.record.snapshot import Count, Sighting
+from safecoll._checks.record.snapshot import Count, RankStatus
 from safecoll._cli import status as command
 from tests import job, ranks
 from tests.checks.test_acting import status
@@ -317,7 +317,7 @@ def test_status_folds_a_thousand_ranks_and_puts_the_laggard_first():
     def seen(rank):
         counts = {1: Count(7 - (rank == 500), [(0, 999)])}
         state = "running" if rank == 500 else "waiting"
-        return Sighting(state, f"node{rank // 8}", rank + 1, 3.0, 7, counts, line="train.py:9")
+        return RankStatus(state, f"node{rank // 8}", rank + 1, 3.0, 7, counts, line="train.py:9")
 
     ranks = command.ranks_of({rank: seen(rank) for rank in range(1000)})
     _, _, *rows = command.text_of({"job": "j", "world_size": 1000, "ranks": ranks}).splitlines()

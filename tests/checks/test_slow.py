@@ -21,12 +21,11 @@ from torch.nn.parallel import DistributedDataParallel
 
 import safecoll
 from benchmarks.slow_ranks import SlowSimulation
-from safecoll._checks import times
-from safecoll._checks.monitor import sampler
-from safecoll._checks.record.collector import CollectorClock
-from safecoll._checks.record.snapshot import Sighting
+from safecoll._checks.record.snapshot import RankStatus
 from safecoll._cli import status
 from safecoll._core.settings import settings
+from safecoll._diagnostics.slow_ranks import sampler
+from safecoll._diagnostics.slow_ranks.collector import CollectorClock
 from tests.ranks import eventually, on_ranks, record_log
 from tests.slow_jobs import WINDOW, assert_blames, decode, percent_in, start, steps_for, steps_until
 
@@ -101,7 +100,7 @@ def test_a_slow_rank_is_named_with_its_line(rank, join, kind, hosts):
 
 @on_ranks(2)
 def test_single_calls_are_timed_on_demand_if_samples_are_rare(rank, join):
-    times.SHORT_WINDOW = 0
+    sampler.SHORT_WINDOW = 0
     sampler._SAMPLES_IN_A_SLICE = 30
     reports = start(join, hosts=2)
     step = ddp_step()
@@ -301,7 +300,7 @@ def test_status_shows_who_waits_long_before_a_warning(rank, join, tmp_path):
 
 def test_status_gives_a_rank_that_waits_less_a_row_of_its_own():
     shares = [0.28, 0.3, 0.02, 0.31]
-    seen = {rank: Sighting("running", waiting_share=share) for rank, share in enumerate(shares)}
+    seen = {rank: RankStatus("running", waiting_share=share) for rank, share in enumerate(shares)}
     job = {"job": "a", "world_size": 4, "ranks": status.ranks_of(seen)}
     heading, *rows = status.text_of(job).splitlines()[1:]
     column = heading.index("waiting")

@@ -19,8 +19,8 @@ import torch.distributed as torch_dist
 
 import safecoll as dist
 from benchmarks import hosts, roll_call
-from safecoll._checks.detectors import start_up
-from safecoll._checks.record.gpus import Gpus
+from safecoll._checks.devices.gpus import RankGpus
+from safecoll._checks.start_up import detector
 from tests import job, programs, ranks
 from tests.checks.test_acting import status
 from tests.ranks import eventually, on_ranks, record_log
@@ -129,7 +129,7 @@ def test_a_store_that_refuses(join, port, tmp_path):
         start("env", 1, 2, port, tmp_path)
 
 
-OWN = start_up.Process(1, 4, "node1", 7, "", "2", "token", "0", "train.py:3", seconds=60)
+OWN = detector.Process(1, 4, "node1", 7, "", "2", "token", "0", "train.py:3", seconds=60)
 
 
 @pytest.mark.parametrize(
@@ -143,7 +143,7 @@ OWN = start_up.Process(1, 4, "node1", 7, "", "2", "token", "0", "train.py:3", se
     ],
 )
 def test_why_a_store_cannot_be_reached(host, failure, variables, words):
-    assert words in start_up.unreachable_store(OWN, (host, 1), failure, 99, variables).text
+    assert words in detector.unreachable_store(OWN, (host, 1), failure, 99, variables).text
 
 
 @pytest.mark.parametrize(
@@ -151,7 +151,7 @@ def test_why_a_store_cannot_be_reached(host, failure, variables, words):
 )
 def test_a_lone_task_of_a_slurm_job_is_told_of_srun(step, is_told):
     variables = {"SLURM_JOB_ID": "5", "SLURM_STEP_ID": step}
-    assert ("srun" in start_up.absence_among(OWN, [OWN], 99, variables).text) == is_told
+    assert ("srun" in detector.absence_among(OWN, [OWN], 99, variables).text) == is_told
 
 
 @pytest.mark.parametrize("way", WAYS)
@@ -289,10 +289,10 @@ def test_a_device_mesh_that_starts_the_group(rank, join, is_patched, port, tmp_p
 
 
 def test_ranks_whose_eager_start_failed_on_one_gpu():
-    gpus = [Gpus("node1", {uuid: 0}, ("default",)) for uuid in "aab"]
+    gpus = [RankGpus("node1", {uuid: 0}, ("default",)) for uuid in "aab"]
     present = [OWN._replace(rank=rank, gpus=each) for rank, each in enumerate(gpus)]
-    assert start_up.shared_gpus_among(present).suspects == (0, 1)
-    assert start_up.shared_gpus_among(present[1:]) is None
+    assert detector.shared_gpus_among(present).suspects == (0, 1)
+    assert detector.shared_gpus_among(present[1:]) is None
 
 
 @on_ranks(3)
@@ -332,7 +332,7 @@ def test_a_second_start_that_meets_the_first_ones_addresses(tmp_path):
 
 def test_the_advice_follows_what_the_ranks_records_show():
     def advice(*present, gone=()):
-        return start_up.absence_among(OWN._replace(size=2), present, 99, {}, gone).text
+        return detector.absence_among(OWN._replace(size=2), present, 99, {}, gone).text
 
     first, second = (OWN._replace(rank=rank, network=f"node{rank}") for rank in range(2))
     looping = second._replace(offers_loopback=True)

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import safecoll as dist
-from safecoll._checks.record.reading import Reading
 from safecoll._core.buffers import checksum
+from safecoll._diagnostics.reading import Reading
 from tests.gpu.gpus import IS_DOUBLE, keep_busy, needs_a_gpu, on_gpus, ones
 from tests.ranks import eventually
 from tests.replicas import models

@@ -9,7 +9,7 @@ import torch.distributed as torch_dist
 from torch import ones
 
 import safecoll as dist
-from safecoll._checks import times
+from safecoll._diagnostics.nans import check
 from tests.ranks import eventually, on_ranks, record_log
 from tests.replicas import models
 
@@ -78,7 +78,7 @@ def test_ddp_names_the_parameters(rank, join, as_view):
 
 @on_ranks(2)
 def test_a_nan_that_lasts_is_reported_after_one_that_passed(rank, join):
-    times.FIRST_NAN_QUIET, reports = 1.5, start(join)
+    check.FIRST_NAN_QUIET, reports = 1.5, start(join)
     for bad in (0, None, 0, None, 1, 1):
         dist.all_reduce(ones(1) * (NAN if rank == bad else 1))
         eventually(lambda: reports)

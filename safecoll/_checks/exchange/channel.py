@@ -81,7 +81,7 @@ def _link_unless_taken(source: str, target: str) -> None:
 
 
 class Channel:
-    """One rank's. Any thread may use it."""
+    """Sends and reads messages between this rank and the others. Any thread may use it."""
 
     def __init__(self, size: int, board: Board, store: JobStore, warnings: Warnings) -> None:
         self.size = size

@@ -8,9 +8,9 @@ import types
 import typing
 from typing import Any, Literal, NamedTuple, TypeVar
 
-from safecoll._checks.detectors.evidence import Departure, Dispute, Question
-from safecoll._checks.detectors.lost import BrokenCall
-from safecoll._checks.record.events import Call, Route
+from safecoll._checks.exchange.evidence import Departure, Dispute, Question
+from safecoll._checks.lost_rank.detector import BrokenCall
+from safecoll._checks.record.events import PeerCall, Route
 from safecoll._checks.record.fingerprint import Fingerprint
 from safecoll._faults.ranges import Ranges
 from safecoll._faults.report import Report
@@ -55,8 +55,10 @@ class Window(NamedTuple):
         """The number before its first collective."""
         return self.last - len(self.order)
 
-    def call(self, index: int) -> Call:
-        return Call(decode_fingerprint(self.calls[index].encode()), self.sites[self.site_of[index]])
+    def call(self, index: int) -> PeerCall:
+        return PeerCall(
+            decode_fingerprint(self.calls[index].encode()), self.sites[self.site_of[index]]
+        )
 
 
 class Arrival(NamedTuple):
@@ -73,7 +75,7 @@ class Half(NamedTuple):
     tag_of_route: int
     number: int
     tag: int
-    call: Call
+    call: PeerCall
 
 
 class Inquiry(NamedTuple):

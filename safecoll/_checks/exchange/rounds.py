@@ -23,7 +23,7 @@ from safecoll._torch import stores
 ROOT = f"safecoll/{folder.FORMAT}/"
 
 
-class Seat(NamedTuple):
+class Registration(NamedTuple):
     """A process's place in a store: its round, and how often it has started the checks there."""
 
     store_id: str
@@ -45,15 +45,15 @@ class Seat(NamedTuple):
 
 
 # By process and store.
-_seats: dict[tuple[int, str], Seat] = {}
+_seats: dict[tuple[int, str], Registration] = {}
 
 
-def join(store: Any, rank: int) -> tuple[Seat, int]:
+def join(store: Any, rank: int) -> tuple[Registration, int]:
     """Also returns the number of inquiries so far, which may be from before a restart."""
     store_id = id_of(store)
     bare = stores.bare_store(store)
     before = _seats.get((os.getpid(), store_id))
-    seat = later_seat(before or Seat(store_id, -1, 0), rank, bare.add)
+    seat = later_seat(before or Registration(store_id, -1, 0), rank, bare.add)
     if seat is None:
         assert before
         seat = _seats[os.getpid(), store_id] = before._replace(start=before.start + 1)
@@ -66,7 +66,9 @@ def whereabouts() -> bytes:
     return messages.encode(RankInfo(snapshot.host(), os.getpid()))
 
 
-def later_seat(seat: Seat, rank: int, add: Callable[[str, int], int | None]) -> Seat | None:
+def later_seat(
+    seat: Registration, rank: int, add: Callable[[str, int], int | None]
+) -> Registration | None:
     """Move on if there is a later round.
 
     A rank whose predecessor died before taking a seat finds that seat free, in a stale round.
@@ -79,7 +81,7 @@ def later_seat(seat: Seat, rank: int, add: Callable[[str, int], int | None]) -> 
         number += 1
         if add(f"{base}/opened/{number}", 1) == 1:
             add(f"{base}/round", 1)
-    seat = _seats[os.getpid(), seat.store_id] = Seat(seat.store_id, number, 0)
+    seat = _seats[os.getpid(), seat.store_id] = Registration(seat.store_id, number, 0)
     return seat
 
 

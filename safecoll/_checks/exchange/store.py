@@ -60,13 +60,16 @@ class Limit:
 
 
 class _Thread(threading.local):
-    """Each thread's own."""
+    """The calling thread's limit on its requests."""
 
     limit: Limit | None = None
 
 
 class JobStore:
-    """It connects on first use. After a failure, requests give None until it answers again."""
+    """The job's store, behind a time limit on every request.
+
+    It connects on first use. After a failure, requests give None until it answers again.
+    """
 
     def __init__(
         self, connect: Callable[[float], Any], prefix: str, is_served_by_rank_0: bool = False

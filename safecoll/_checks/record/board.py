@@ -18,7 +18,7 @@ import zlib
 from typing import Literal
 
 from safecoll._checks.record import fingerprint, folder
-from safecoll._checks.record.events import Call, Event
+from safecoll._checks.record.events import Event, PeerCall
 from safecoll._faults.site import Where
 
 # A word holds, from the top: a tag for the group and count, a digest of the fingerprint, and the
@@ -69,20 +69,20 @@ class Lane:
             entry = entry[: _ENTRY_BYTES - 3] + b"..."
         _write(self._entries[event.slot * _ENTRY_BYTES :][:_ENTRY_BYTES], entry)
 
-    def call_at(self, tag: int) -> Call | None:
+    def call_at(self, tag: int) -> PeerCall | None:
         """None if it is overwritten, or is still being written and so its owner has yet to read."""
         word = self.words[tag % WORDS]
         if word >> TAG_SHIFT == tag:
             return self.call_of(word)
         return None
 
-    def call_of(self, word: int) -> Call | None:
+    def call_of(self, word: int) -> PeerCall | None:
         start = word % ENTRIES * _ENTRY_BYTES
         text, _, site = bytes(self._entries[start : start + _ENTRY_BYTES]).partition(b"\n")
         if not word or word % 2**TAG_SHIFT >> SLOT_BITS != digest_of(text):
             return None
         line, _, inside = site.decode(errors="replace").rstrip().partition("\n")
-        return Call(fingerprint.decode(text), Where(line, inside))
+        return PeerCall(fingerprint.decode(text), Where(line, inside))
 
 
 class File:

@@ -24,7 +24,7 @@ from safecoll._checks.record.board import (
     Board,
     Lane,
 )
-from safecoll._checks.record.events import Call, Event, Issued, Receipt
+from safecoll._checks.record.events import Event, Issued, PeerCall, Receipt
 from safecoll._checks.record.fingerprint import Fingerprint
 from safecoll._checks.record.history import RING, History
 from safecoll._checks.record.progress import Progress
@@ -41,7 +41,10 @@ _TAG_UNIT = 1 << TAG_SHIFT
 
 
 class CallLog(Alarm):
-    """The program's threads write it. The watchdog's reads it, and sets the two flags for that."""
+    """This rank's count and recent history of the calls on one backend of one group.
+
+    The program's threads write it. The watchdog's reads it, and sets the two flags for that.
+    """
 
     def __init__(
         self,
@@ -177,7 +180,7 @@ class CallLog(Alarm):
 
     def add_transfer(
         self, event: Event, tag: int, receipt: Receipt | Step, is_awaited: bool, gpu: int | None
-    ) -> Call | None:
+    ) -> PeerCall | None:
         """Its `Issued` is its ticket. Returns the peer's half, unless that is just like it."""
         transfers = self.transfers or self._open_transfers()
         theirs = transfers.post(event, tag, self.count, receipt)
@@ -250,7 +253,7 @@ class CallLog(Alarm):
             return None
         return Issued(self.key, event, number)
 
-    def calls_of_neighbours(self, number: int, event: Event) -> Iterator[tuple[int, Call]]:
+    def calls_of_neighbours(self, number: int, event: Event) -> Iterator[tuple[int, PeerCall]]:
         """By group rank. It sets `unread` if one may differ from `event`, and is overwritten."""
         tag = self._first_tag + number & TAG_MASK
         word = tag << TAG_SHIFT | event.code
@@ -262,7 +265,7 @@ class CallLog(Alarm):
             elif is_in_question:
                 self.unread = number
 
-    def call_on_the_board(self, rank: int, number: int) -> Call | None:
+    def call_on_the_board(self, rank: int, number: int) -> PeerCall | None:
         lane = self._board.lane_of(rank, self.lane_key)
         if not lane:
             return None

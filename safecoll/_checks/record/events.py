@@ -14,7 +14,7 @@ _T = TypeVar("_T")
 
 
 class Route(NamedTuple):
-    """Transfers pair up in order along one."""
+    """A direction, a peer and a tag. Sends and receives on one route pair up in order."""
 
     is_send: bool
     # A group rank.
@@ -22,7 +22,7 @@ class Route(NamedTuple):
     tag: int
 
 
-class Call(NamedTuple):
+class PeerCall(NamedTuple):
     """One rank's call, as another sees it."""
 
     fingerprint: Fingerprint
@@ -133,7 +133,7 @@ class Conflict(NamedTuple):
 
     number: int
     peer: int
-    theirs: Call
+    theirs: PeerCall
     # What is read from the store could be left from an attempt before a restart.
     is_certain: bool
     # This rank's half, if it is a send or a receive.

@@ -28,7 +28,10 @@ _MAX_KEYS = 2048
 
 
 class History:
-    """The program's threads write it, and any thread reads it."""
+    """The distinct calls of one call log, and the order of the latest ones.
+
+    The program's threads write it, and any thread reads it.
+    """
 
     def __init__(self, group_rank: int) -> None:
         self.ring: list[Any] = [None] * 64  # It wraps round once it has grown.

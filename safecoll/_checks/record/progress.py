@@ -22,7 +22,7 @@ _REMEMBERED = 4096
 
 
 class Position(NamedTuple):
-    """That of one stream. `mark` changes whenever the stream gets to another call."""
+    """How far one stream has got. `mark` changes whenever it gets to another call."""
 
     mark: tuple[int, int]
     # The calls that it does not pass until they end, which they may have.
@@ -33,7 +33,7 @@ class Position(NamedTuple):
 
 
 class Mark(NamedTuple):
-    """One that has been queued."""
+    """A write to host memory that has been queued on a stream."""
 
     number: int
     call: Issued | None
@@ -102,7 +102,7 @@ class Stream:
 
 
 class Progress:
-    """That of all streams. Callers add marks, and the watchdog reads their positions."""
+    """The marks of all streams. Callers add them, and the watchdog reads their positions."""
 
     def __init__(self, device: Accelerator) -> None:
         self._device = device

@@ -53,7 +53,7 @@ class Latest(NamedTuple):
 
 
 class Snapshot(NamedTuple):
-    """All that one file says."""
+    """All that one rank's shared-memory file says of it."""
 
     note: Note
     # By the key of the lane.
@@ -66,13 +66,13 @@ class Snapshot(NamedTuple):
 
 
 class Count(NamedTuple):
-    """That of a group's collectives. The members are empty if they are too scattered to list."""
+    """How many collectives a group has made. The members are empty if too scattered to list."""
 
     number: int
     members: Ranges
 
 
-class Sighting(NamedTuple):
+class RankStatus(NamedTuple):
     """What `safecoll status` knows of a rank."""
 
     state: str
@@ -143,7 +143,7 @@ def of(file: File) -> Snapshot:
     return Snapshot(note, lanes, lanes.get(file.header[LATEST]))
 
 
-def sighting_of(file: File, life: str) -> Sighting:
+def sighting_of(file: File, life: str) -> RankStatus:
     """`life` is the file's state, for which a rank must never ask its own file."""
     seen = of(file)
     note = seen.note
@@ -152,7 +152,7 @@ def sighting_of(file: File, life: str) -> Sighting:
     if life != "alive" or time.time() - note.time > times.FROZEN:
         state = "frozen" if life == "alive" else life
         since = note.time
-    found = Sighting(
+    found = RankStatus(
         state=state,
         host=host(),
         pid=note.pid,

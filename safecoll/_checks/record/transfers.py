@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from safecoll._checks.record.board import ENTRIES, FENCE, NEWS, WORDS, Board, Lane
-from safecoll._checks.record.events import ANY_RANK, Call, Event, Issued, Receipt, Route
+from safecoll._checks.record.events import ANY_RANK, Event, Issued, PeerCall, Receipt, Route
 from safecoll._checks.record.fingerprint import difference
 from safecoll._checks.record.wildcards import Ended, Wildcard, Wildcards
 from safecoll._torch import features
@@ -106,7 +106,7 @@ class Transfers:
         after: int,
         receipt: Receipt | Step,
         known: tuple[_Track, int] | None = None,
-    ) -> Call | None:
+    ) -> PeerCall | None:
         """Returns the peer's half if that is on the board, and is not just like this one."""
         track, terms = known or self._known.get((event, tag)) or self._learn(event, tag)
         if self.wildcards and not track.route.is_send:
@@ -150,7 +150,7 @@ class Transfers:
             return self._wildcard_too_small(track, lane, event)
         return None
 
-    def post_as_named(self, ended: Ended, after: int, receipt: Receipt | Step) -> Call | None:
+    def post_as_named(self, ended: Ended, after: int, receipt: Receipt | Step) -> PeerCall | None:
         """Count a wildcard as a receive from the rank that sent to it."""
         event = ended.wildcard.event
         tag = ended.wildcard.tag
@@ -272,17 +272,17 @@ class Transfers:
         track.lane = board.lane_of(self._members[track.route.peer], self.lane_key)
         track.news = news
 
-    def _read(self, lane: Lane, at: int, check: int) -> Call | None:
+    def _read(self, lane: Lane, at: int, check: int) -> PeerCall | None:
         word = lane.words[at]
         tag = _tag_in(lane.words[at + 1])
         found = lane.call_of(word)
         if not found or word >> 32 != check or lane.words[at] != word:
             return None
-        return Call(found.fingerprint._replace(tag=tag), found.site)
+        return PeerCall(found.fingerprint._replace(tag=tag), found.site)
 
     # Wildcards. Gloo aborts a rank that is sent too much, so they are looked at beforehand too.
 
-    def _post_wildcard(self, event: Event, terms: int, receipt: Receipt | Step) -> Call | None:
+    def _post_wildcard(self, event: Event, terms: int, receipt: Receipt | Step) -> PeerCall | None:
         tag = receipt.ticket.tag
         self.has_had_wildcards = True
         if self._is_closed or len(self.wildcards) >= _MAX_WILDCARDS or not features.WILDCARDS.works:
@@ -323,7 +323,7 @@ class Transfers:
                 return {}
         return numbers
 
-    def _wildcard_too_small(self, track: _Track, lane: Lane, event: Event) -> Call | None:
+    def _wildcard_too_small(self, track: _Track, lane: Lane, event: Event) -> PeerCall | None:
         """The peer's, if this send is next in line for it. Only the peer knows of other senders.
 
         A send that fits is let through, because nothing else frees a rank from a wildcard.

@@ -7,10 +7,11 @@ import os
 from collections.abc import Callable
 
 from safecoll._checks import times
-from safecoll._checks.detectors import start_up
-from safecoll._checks.detectors.start_up import Process
-from safecoll._checks.exchange.roll import Notice, Purpose, Roll, seconds_between_looks
-from safecoll._checks.record import gpus, snapshot
+from safecoll._checks.devices import gpus
+from safecoll._checks.record import snapshot
+from safecoll._checks.start_up import detector
+from safecoll._checks.start_up.detector import Process
+from safecoll._checks.start_up.roll import Notice, Purpose, Roll, seconds_between_looks
 from safecoll._core.settings import settings
 from safecoll._faults import delivery
 from safecoll._faults.report import Report
@@ -19,8 +20,11 @@ from safecoll._torch import devices, starting
 _MAX_LOOKUPS = 64
 
 
-class Caller:
-    """One thread calls `step`, with the seconds since the start. Others only set the two flags."""
+class StartUpCheck:
+    """Decides when a starting rank looks for its peers, and what it then reports.
+
+    One thread calls `step`, with the seconds since the start. Others only set the two flags.
+    """
 
     def __init__(
         self,
@@ -156,13 +160,13 @@ class Caller:
         # One that is through with an earlier start has yet to come to this one.
         present = [e for e in answers.values() if e.attempt == own.attempt or not e.is_through]
         self.present = present
-        report = start_up.mismatch_among(own, present)
+        report = detector.mismatch_among(own, present)
         if not report and self.has_failed:
             self._has_explained_its_failure = True
-            report = start_up.shared_gpus_among(present) or start_up.failure_among(own, present)
+            report = detector.shared_gpus_among(present) or detector.failure_among(own, present)
         if not report and notice.purpose in ("warn", "keep") and not self.is_through:
             gone = _gone(roll, own, present)
-            report = start_up.absence_among(own, present, settings.fail_after, os.environ, gone)
+            report = detector.absence_among(own, present, settings.fail_after, os.environ, gone)
         if report:
             roll.publish(notice._replace(report=report))
             self._hear(notice.purpose, report, is_author=True)
@@ -176,10 +180,10 @@ class Caller:
         if self._address and purpose in ("warn", "keep") and not self.has_failed:
             self._postpone(purpose, own.seconds)
             if self._has_reached_the_store:
-                report = start_up.lost_store(own, self._address, settings.fail_after)
+                report = detector.lost_store(own, self._address, settings.fail_after)
             else:
                 arguments = self._address, failure, settings.fail_after, os.environ
-                report = start_up.unreachable_store(own, *arguments)
+                report = detector.unreachable_store(own, *arguments)
             self._hear(purpose, report, is_author=True)
 
     def _hear(self, purpose: Purpose, report: Report, is_author: bool) -> None:

@@ -14,13 +14,13 @@ from collections.abc import Callable
 import torch
 
 from safecoll._checks import times
-from safecoll._checks.detectors.start_up import Process
 from safecoll._checks.exchange import rounds
-from safecoll._checks.exchange.roll import Roll
 from safecoll._checks.exchange.store import within
 from safecoll._checks.record import snapshot
-from safecoll._checks.start_up.caller import Caller
-from safecoll._checks.start_up.showing import Showing
+from safecoll._checks.start_up.caller import StartUpCheck
+from safecoll._checks.start_up.detector import Process
+from safecoll._checks.start_up.roll import Roll
+from safecoll._checks.start_up.status import StatusFile
 from safecoll._core.settings import settings
 from safecoll._faults import delivery, site
 from safecoll._faults.alarm import Alarm
@@ -35,7 +35,7 @@ _LOADED_AT = time.time()
 
 
 class RollCall:
-    """The starting thread calls its methods. Its own thread has the `Caller`.
+    """The starting thread calls its methods. Its own thread has the `StartUpCheck`.
 
     NCCL can start without meeting anybody, so on a `TCPStore` it goes on until `has_met`. Another
     store is let go at once: a `FileStore` deletes its file only then.
@@ -59,10 +59,10 @@ class RollCall:
         self._will_bind = self._serves_the_store and start.store is None
         self._has_a_store = False
         self._has_met = has_met
-        self._caller = Caller(
+        self._caller = StartUpCheck(
             own, address, start.timeout, lambda: Roll(connect(times.REQUEST), prefix, own)
         )
-        self._showing = Showing(own, f"{address}{prefix}")
+        self._showing = StatusFile(own, f"{address}{prefix}")
         self._alarm = Alarm(self._interrupt_torch, None)
         self._alarm.is_attended = True
         self._began = time.monotonic()

@@ -31,7 +31,7 @@ _spare_streams: list[Any] = []
 
 
 class Nccl(Backend):
-    """Its calls are queued on a stream, and the host goes on."""
+    """The NCCL backend, whose calls are queued on a stream while the host goes on."""
 
     is_well_known = keeps_reduce_inputs = True
     # Given the group, the backend and the way through torch, it may return a faster transport.

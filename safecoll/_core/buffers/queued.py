@@ -68,7 +68,7 @@ def finish_deferred_copies(group_id: int | None = None) -> None:
 
 
 class _Observed(Handle):
-    """Its observer is told when a stream is made to wait for it."""
+    """A handle that tells its observer when a stream is made to wait for it."""
 
     _is_a_transfer = False
 
@@ -126,7 +126,7 @@ class QueuedWork(CheckedWork, _Tracked):
 
 
 class QueuedHandle(DeviceHandle):
-    """It copies back on a side stream if it is given one, and otherwise at the first wait."""
+    """A handle that copies back on a side stream if it is given one, or else at the first wait."""
 
     def __init__(
         self,

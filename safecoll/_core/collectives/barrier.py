@@ -260,7 +260,7 @@ def _communicator_for(group: Any, device_ids: Indices) -> Communicator:
 
 
 class _DeviceBarrier(Handle):
-    """Its `wait()` blocks the host."""
+    """The handle of an async barrier on a device, whose `wait()` blocks the host."""
 
     def __init__(
         self, work: Any, communicator: Communicator, accelerator: Accelerator, index: int

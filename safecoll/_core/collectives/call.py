@@ -58,7 +58,10 @@ def as_future(returned: Any) -> Any:
 
 
 class Call(Arguments):
-    """Use as `with Call(...) as call`. Nothing is sent or changed before `send`."""
+    """Checks, stages and sends a call that cannot take the fast route.
+
+    Use as `with Call(...) as call`. Nothing is sent or changed before `send`.
+    """
 
     stage: Stage
 

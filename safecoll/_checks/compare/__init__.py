@@ -1,1 +1,0 @@
-"""Compares calls with those of ranks that the board cannot see."""

@@ -1,1 +1,0 @@
-"""A file for each kind of fault: a pure function from evidence to a `Report`, or None."""

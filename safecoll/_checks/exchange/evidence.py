@@ -1,0 +1,275 @@
+"""What ranks say of themselves. All of it is plain data, which travels as JSON."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Literal, NamedTuple
+
+from safecoll._checks.exchange import parting
+from safecoll._checks.exchange.parting import Frame
+from safecoll._checks.record.blocks import Block, Line
+from safecoll._checks.record.events import PeerCall, Route
+from safecoll._checks.record.fingerprint import Fingerprint
+from safecoll._checks.record.wording import about_unused
+from safecoll._faults.ranges import Ranges
+from safecoll._faults.report import EVERY_GROUP, RankEntry, RankInfo, Report, new_id
+from safecoll._faults.site import Where
+
+# The key of a wait for other ranks' turn, as in `run_on_main`.
+TURN = "turn"
+
+
+class Dispute(NamedTuple):
+    """One rank's claim that another's call differs from its own."""
+
+    key: str
+    title: str
+    members: Ranges
+    number: int
+    accuser: int
+    accused: int
+    calls: dict[int, PeerCall]
+    is_certain: bool
+    last_agreed: str | None
+    # The accuser's, if the two are a send and its receive.
+    route: Route | None = None
+    # Whether the two are alike, and their tags show that their data is swapped with another pair's.
+    is_a_swap: bool = False
+    # Whether the accuser has not sent its call, so that no rank has a wrong result of it.
+    is_held_back: bool = False
+
+    @property
+    def is_of_a_sum(self) -> bool:
+        """Splits do not add up, and it is not yet known whose."""
+        return self.accuser == self.accused
+
+
+class PastCall(NamedTuple):
+    """A call, and the lines that led to it, the innermost first."""
+
+    call: str
+    site: Where
+    path: tuple[Line, ...]
+    blocks: tuple[Block, ...]
+    # 0 for the main one, and None in a backward pass.
+    thread: int | None = 0
+    # Whether a library makes it for a module, and may do so ahead of the module's turn.
+    is_for_a_module: bool = False
+
+
+class PastCalls(NamedTuple):
+    """A rank's calls up to a disputed one, as indices into the distinct ones."""
+
+    steps: list[PastCall]
+    order: list[int]
+
+
+class AwaitedCall(NamedTuple):
+    """A call, which is met by each of `ranks` whose `counter` has reached `number`.
+
+    Number 0 is of a transfer that is not paired, so that no count shows it to be met.
+    """
+
+    key: str
+    title: str
+    ranks: Ranges
+    counter: str
+    number: int
+    call: str
+    site: Where
+    # Whether it cannot end while any of them is missing. A broadcast can.
+    takes_all: bool = False
+    is_on_device: bool = False
+    # Of a transfer on a device: by this rank's counters, the first that is queued behind it.
+    holds_back: tuple[tuple[str, int], ...] = ()
+    is_of_a_new_group: bool = False
+
+    @property
+    def is_collective(self) -> bool:
+        return self.counter == self.key != TURN
+
+
+class Wait(NamedTuple):
+    """What one thread or stream may be waiting for.
+
+    A thread waits in a `call`, for its `device`, or in something that is `unseen`. A `stream` is
+    one of the GPU's. A rank is `ahead` if it has made a call and is not known to wait for it.
+    """
+
+    kind: Literal["call", "device", "unseen", "stream", "ahead"]
+    needs: tuple[AwaitedCall, ...]
+    where: Where
+    seconds: float
+    # Whether it is known that it does not go on until its needs are met.
+    is_certain: bool = False
+    # The first call that a stream has yet to reach.
+    unreached: AwaitedCall | None = None
+    # Whether a stream is known not to have got past this place.
+    is_behind: bool = False
+
+
+class Counts(NamedTuple):
+    """How many calls a rank has made, by counter."""
+
+    made: dict[str, int]
+    # Where its GPU has reached fewer.
+    reached: dict[str, int]
+    # The keys of groups, with "/" added for their transfers, where it may have made more.
+    doubtful: tuple[str, ...] = ()
+    # Whether a counter that is left out is at 0.
+    is_complete: bool = False
+
+    def has_met(self, need: AwaitedCall) -> bool:
+        return 0 < need.number <= self.reached.get(need.counter, self.made.get(need.counter, 0))
+
+    def has_made(self, need: AwaitedCall) -> bool:
+        return 0 < need.number <= self.made.get(need.counter, 0)
+
+    def doubts(self, need: AwaitedCall) -> bool:
+        key = need.key if need.is_collective else f"{need.key}/"
+        return not need.number or key in self.doubtful or EVERY_GROUP in self.doubtful
+
+    def knows(self, need: AwaitedCall) -> bool:
+        return (self.is_complete or need.counter in self.made) and not self.doubts(need)
+
+
+NO_COUNTS = Counts({}, {})
+
+
+class Question(NamedTuple):
+    """What a `QuestionCheck` asks every rank. It knows what the key and the number mean."""
+
+    key: str = ""
+    number: int = 0
+
+
+class Statement(NamedTuple):
+    """A rank's answer to an inquiry."""
+
+    rank: int
+    where: Where
+    info: RankInfo
+    counts: Counts
+    refusal: str | None = None
+    # One that it is handling, as in a `finally`.
+    exception: str | None = None
+    # In a dispute:
+    call: Fingerprint | None = None
+    whole_name: str | None = None
+    may_have_replayed: bool = False
+    history: PastCalls | None = None
+    # In a stall:
+    waits: tuple[Wait, ...] = ()
+    has_other_threads: bool = False
+    # To a question:
+    # Its check's own message, encoded. It is empty if the rank has nothing to say, and None if it
+    # has to be asked again.
+    answer: str | None = None
+    # The program's lines that it is in, the outermost first.
+    frames: tuple[Frame, ...] = ()
+    # Whether it waits for a DataLoader.
+    is_loading: bool = False
+    # DDP's parameters that its last backward pass left without a gradient.
+    unused: tuple[str, ...] = ()
+    # A call that torch's timeout has ended.
+    timed_out: AwaitedCall | None = None
+
+    def state(self) -> str:
+        if self.refusal:
+            return f"is at {self.where}, having refused its arguments: {self.refusal}"
+        if self.exception:
+            return f"is at {self.where}, handling {self.exception}"
+        if self.is_loading:
+            return f"waits for a DataLoader at {self.where.line}"
+        if self.unused:
+            return f"is at {self.where}, and {about_unused(self.unused)}"
+        return f"is at {self.where}"
+
+
+class EarlierFault(NamedTuple):
+    """The report that ended a rank."""
+
+    id: str
+    suspects: tuple[int, ...]
+    summary: str
+
+
+class Departure(NamedTuple):
+    """How a rank's checks ended. One that is `unchecked` goes on without them."""
+
+    rank: int
+    how: Literal["exited", "destroyed", "died", "vanished", "ended", "unchecked"]
+    info: RankInfo = RankInfo()
+    counts: Counts = NO_COUNTS
+    refusal: str | None = None
+    exception: str | None = None
+    # Whether another rank's fault ended it, and which if that was reported.
+    is_consequence: bool = False
+    after: EarlierFault | None = None
+    # Whether it is known to make no more calls. Whoever reads a departure decides that.
+    is_final: bool = False
+    # Of one that died: for how long it had been waiting in a call.
+    waited: float = 0.0
+    unused: tuple[str, ...] = ()
+
+    def state(self) -> str:
+        if self.how == "unchecked":
+            return "has switched its checks off"
+        if self.is_consequence:
+            return "has ended after " + ("that fault" if self.after else "losing a connection")
+        if self.exception:
+            return f"raised {self.exception}"
+        if self.refusal:
+            return f"refused its arguments and ended: {self.refusal}"
+        return {
+            "exited": "has exited",
+            "destroyed": "has left, destroying its process group",
+            "died": "has died (it was killed, or crashed)",
+            "vanished": "has ended or died, or its host cannot be reached",
+            "ended": "has ended",
+        }[self.how]
+
+
+class Silence(NamedTuple):
+    """Why a rank gave no statement, and what the board or its farewell shows of it."""
+
+    reason: str
+    info: RankInfo = RankInfo()
+    counts: Counts = NO_COUNTS
+    departure: Departure | None = None
+    call: PeerCall | None = None
+    is_on_this_host: bool = False
+    has_joined: bool = True
+
+    @property
+    def is_unchecked(self) -> bool:
+        how = self.departure and self.departure.how
+        return not self.has_joined or how in ("unchecked", "ended")
+
+
+class Evidence(NamedTuple):
+    """All that an inquiry has found out, by rank."""
+
+    statements: Mapping[int, Statement]
+    silent: Mapping[int, Silence]
+
+    def of(self, rank: int) -> Statement | Silence:
+        return self.statements.get(rank) or self.silent.get(rank) or Silence("does not answer")
+
+    def state_of(self, rank: int) -> str:
+        said = self.of(rank)
+        if isinstance(said, Silence):
+            return said.reason
+        return said.state()
+
+    def completed(self, report: Report) -> Report:
+        """With an id, and with what is known of the ranks."""
+
+        def entry_of(rank: int) -> RankEntry:
+            return RankEntry(rank, self.state_of(rank), self.of(rank).info)
+
+        if report.kind in ("mismatch", "deadlock", "stall", "timeout"):
+            stacks = {rank: said.frames for rank, said in self.statements.items() if said.frames}
+            lines = [report.text, *parting.of(stacks, report.suspects)]
+            report = report._replace(text="\n".join(lines))
+        return report._replace(id=new_id()).with_ranks([*self.statements, *self.silent], entry_of)

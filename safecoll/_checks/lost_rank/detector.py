@@ -1,0 +1,114 @@
+"""A rank that has returned, raised or died, and that others still need."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from safecoll._checks import times
+from safecoll._checks.exchange.evidence import AwaitedCall, Departure, Evidence, Wait
+from safecoll._checks.record.wording import REMEDY_FOR_UNUSED, about_unused
+from safecoll._checks.watchdog.graph import Edge, Graph, MissingRanks, Node, rows_of
+from safecoll._faults.ranges import from_ranges, includes, to_ranges
+from safecoll._faults.report import Report
+from safecoll._faults.text import name_ranks, section
+
+MAX_GONE = 8
+
+
+def lost_to(wait: Wait, need: AwaitedCall, gone: Mapping[int, Departure]) -> list[int]:
+    """The ranks that will never meet the need."""
+    is_blocked = wait.kind == "call" and wait.is_certain and wait.seconds >= times.SETTLING
+    # A receive may be posted for a message that never comes, so long as nobody waits for it.
+    is_fault = wait.is_certain or need.is_collective
+    ranks = [
+        rank
+        for rank, departure in gone.items()
+        if departure.is_final
+        and includes(need.ranks, rank)
+        and not departure.counts.has_made(need)
+        and (is_blocked or (is_fault and departure.counts.knows(need)))
+    ]
+    is_from_any = not need.number and ranks and len(ranks) < len(from_ranges(need.ranks))
+    if is_from_any:
+        return []
+    return ranks
+
+
+class BrokenCall(NamedTuple):
+    """A rank's call that has lost a connection."""
+
+    rank: int
+    need: AwaitedCall
+
+
+class Loss(NamedTuple):
+    """The report of a lost rank, and the departures that are now beyond doubt."""
+
+    report: Report
+    gone: tuple[Departure, ...]
+
+
+def detect(graph: Graph, broken: BrokenCall | None, store_has_ended: bool) -> Loss | None:
+    evidence = graph.evidence
+    gone = {rank: each.departure for rank, each in evidence.silent.items() if each.departure}
+    edges = [e for e in (*graph.edges, *graph.leads) if e.need and lost_to(e.wait, e.need, gone)]
+    needed = {r: gone[r] for e in edges if e.need for r in lost_to(e.wait, e.need, gone)}
+    if broken:
+        rank, need = broken
+        closed = _closed(evidence, need, gone, store_has_ended)
+        if closed:
+            lack = MissingRanks([Node(peer, False) for peer in closed], True)
+            edges.append(Edge(Node(rank, False), Wait("call", (need,), need.site, 0.0), need, lack))
+            needed |= closed
+    if not needed:
+        return None
+
+    causes = {rank: each for rank, each in sorted(needed.items()) if not each.is_consequence}
+    if causes:
+        after = None
+    else:
+        after = next(filter(None, (each.after for each in needed.values())), None)
+    causes = causes or needed
+    first = next(iter(causes.values()))
+    state = f"rank {first.rank} {first.state()}"
+    if after:
+        state = f"an earlier fault has ended {name_ranks(causes)}: {after.summary}"
+    others = {rank: (each.state(),) for rank, each in needed.items() if each is not first}
+    lines = [
+        state,
+        *(f"Its last call: {call}" for call in first.info.last_calls[-1:]),
+        *section("Still needed by:", rows_of(edges)),
+        *section("Also gone:", others),
+    ]
+    if first.unused:
+        lines += [f"Before that, {about_unused(first.unused)}.", f"Try: {REMEDY_FOR_UNUSED}"]
+    keys = tuple(sorted({e.need.key for e in edges if e.need and e.need.is_collective}))
+    waiting = to_ranges(sorted({edge.node.rank for edge in edges}))
+    listed = [each._replace(is_final=True) for each in (causes | needed).values()][:MAX_GONE]
+    report = Report("lost_rank", "\n".join(lines), waiting, tuple(causes), is_fatal=True, keys=keys)
+    if after:
+        report = report._replace(suspects=after.suspects, earlier_fault=after.summary)
+    return Loss(report, tuple(listed))
+
+
+def _closed(
+    evidence: Evidence, need: AwaitedCall, gone: Mapping[int, Departure], store_has_ended: bool
+) -> dict[int, Departure]:
+    """The ranks whose end may have closed one of the call's connections."""
+    left = {r: d for r, d in gone.items() if includes(need.ranks, r) and d.how != "unchecked"}
+    if left:
+        faulty = {
+            rank: each
+            for rank, each in left.items()
+            if each.exception or each.how == "died" or not each.counts.has_made(need)
+        }
+        return faulty or left
+    unheard = {
+        rank: silence
+        for rank, silence in evidence.silent.items()
+        if includes(need.ranks, rank) and not (silence.is_unchecked or silence.is_on_this_host)
+    }
+    if store_has_ended and len(unheard) > 1:  # Then nobody can answer, and rank 0 served it.
+        unheard = {0: unheard[0]} if 0 in unheard else {}
+    return {rank: Departure(rank, "vanished", each.info) for rank, each in unheard.items()}

@@ -1,0 +1,1 @@
+"""Ranks whose calls differ: how calls are compared across hosts, and what the report says."""

@@ -1,0 +1,176 @@
+"""Holds a call back while it, or what came before it, is compared with ranks that the board misses.
+
+A comparison through the store is too slow for every call. But a training loop repeats itself, so it
+is made only for a call that is new, and at a *check point*: a barrier, or the end of a group. The
+rank posts its latest calls and reads those of a few partners. A partner whose own call is familiar
+posts nothing, and its watchdog answers for it. Every wait is bounded, and draws on a budget.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+from safecoll._checks.exchange.channel import Channel
+from safecoll._checks.mismatch.answers import Finding, PeerWait, Presence, Query
+from safecoll._checks.mismatch.budget import Budget, Hold, Use
+from safecoll._checks.mismatch.comparison import Comparison
+from safecoll._checks.record.board import ENTRIES, WORDS
+from safecoll._checks.record.events import Issued
+
+
+@dataclass(eq=False)
+class _Group:
+    """What the gate keeps of one group."""
+
+    # How many collectives and transfers it had made at its last check point.
+    checked: int = 0
+    checked_transfers: int = 0
+    # The budget's rests, as its latest post has them.
+    rests: dict[str, float] = field(default_factory=dict)
+
+
+class Gate:
+    """Holds a call back while it is compared with those of ranks on other hosts.
+
+    One rank's. Only the program's threads use it, and each has a wait of its own.
+    """
+
+    def __init__(self, channel: Channel, budget: Budget, has_left: Callable[[int], bool]) -> None:
+        self._channel = channel
+        self._budget = budget
+        self._presence = Presence(channel, has_left)
+        self._groups: weakref.WeakKeyDictionary[Comparison, _Group] = weakref.WeakKeyDictionary()
+
+    def check_new_call(
+        self, hold: Hold, group: Comparison, transfer: Issued | None
+    ) -> Finding | None:
+        call_log = group.call_log
+        if not call_log.is_compared or self._is_resting(group, "new calls"):
+            return None
+        if transfer:
+            queries = [Query(group, transfer.peer or 0, transfers=[transfer])]
+        else:
+            partners = self._partners(group, call_log.latest_with_splits == call_log.count)
+            queries = [Query(group, partner, call_log.count) for partner in partners]
+        self.post(group)
+        return PeerWait(self._channel, self._presence, "new calls", hold).ask(queries)
+
+    def check_barrier(
+        self, hold: Hold, own: Comparison, groups: Iterable[Comparison], is_new: bool
+    ) -> Finding | None:
+        """`groups` are all of this rank's. It checks those whose ranks all come to the barrier."""
+        due = [
+            each
+            for each in groups
+            if self._has_news(each, each is own, WORDS) and self._is_within(each, own)
+        ]
+        if not due or self._is_resting(own, "barriers"):
+            if not is_new:
+                return None
+            return self.check_new_call(hold, own, None)
+        # The barrier's own group comes last, so that its post shows the others to be there too.
+        due = [*(each for each in due if each is not own), own]
+        queries = self._check_point(due, is_final=False)
+        return PeerWait(self._channel, self._presence, "barriers", hold, own).ask(queries)
+
+    def check_last_calls(self, hold: Hold, groups: Iterable[Comparison]) -> Finding | None:
+        due = [each for each in groups if self._has_news(each, False, ENTRIES)]
+        queries = self._check_point(due, is_final=True)
+        return PeerWait(self._channel, self._presence, "last calls", hold).ask(queries)
+
+    # What to ask, and whom
+
+    def _state_of(self, group: Comparison) -> _Group:
+        if group not in self._groups:
+            self._groups[group] = _Group()
+        return self._groups[group]
+
+    def _has_news(self, group: Comparison, but_the_latest: bool, safe_lead: int) -> bool:
+        """Whether it has calls since its last check point that the board may not have compared.
+
+        The board can miss a call of a rank that is more than `safe_lead` ahead of a peer.
+        """
+        call_log = group.call_log
+        state = self._state_of(group)
+        if call_log.has_optional_calls or not call_log.is_compared or len(call_log.members) == 1:
+            return False
+        count = call_log.count - but_the_latest
+        if call_log.is_on_one_host:
+            is_unread = max(call_log.unread, call_log.latest_with_splits) > state.checked
+            return is_unread or count - state.checked > safe_lead
+        if count == state.checked:  # Barriers in a row need no check point.
+            state.checked = call_log.count
+        board = self._channel.board
+        is_remote = any(rank != board.rank and rank not in board.peers for rank in call_log.members)
+        has_transfers = call_log.transfers and call_log.transfers.total > state.checked_transfers
+        return is_remote and (count > state.checked or bool(has_transfers))
+
+    def _is_within(self, group: Comparison, barrier: Comparison) -> bool:
+        members = barrier.call_log.members
+        is_everyone = len(members) == self._channel.size
+        return is_everyone or group is barrier or set(group.call_log.members) <= set(members)
+
+    def _check_point(self, groups: Iterable[Comparison], is_final: bool) -> list[Query]:
+        queries = []
+        for group in groups:
+            call_log = group.call_log
+            state = self._state_of(group)
+            if call_log.count > state.checked and call_log.is_compared:
+                partners = self._partners(group, call_log.latest_with_splits > state.checked)
+                queries += [Query(group, partner, call_log.count) for partner in partners]
+            remote = group.pairing.remote()
+            for peer in group.pairing.unpaired_peers():
+                halves = [each for each in remote if each.peer == peer]
+                queries.append(Query(group, peer, transfers=halves))
+            state.checked = call_log.count
+            if call_log.transfers:
+                state.checked_transfers = call_log.transfers.total
+            else:
+                state.checked_transfers = 0
+            self.post(group, is_final)
+        return queries
+
+    def _partners(self, group: Comparison, sums_splits: bool) -> list[int]:
+        """The nearest rank before this one on another host, and the group's first such rank.
+
+        The first kind make a ring, in which any disagreement shows. With the second, no two ranks
+        that disagree on a new call both send it.
+        """
+        call_log = group.call_log
+        local = self._channel.board.peers
+        size = len(call_log.members)
+        if sums_splits and self._budget.can_afford(size):
+            return [index for index in range(size) if index != call_log.index]
+
+        def first_remote(indices: Iterable[int]) -> set[int]:
+            for index in indices:
+                if index != call_log.index and call_log.members[index] not in local:
+                    return {index}
+            return set()
+
+        before = first_remote((call_log.index - step) % size for step in range(1, size))
+        partners = before | first_remote(range(size))
+        if call_log.is_on_one_host or call_log.unread > self._state_of(group).checked:
+            partners |= {(call_log.index - 1) % size, (call_log.index + 1) % size}
+        return sorted(partners)
+
+    # Posting
+
+    def _is_resting(self, group: Comparison, use: Use) -> bool:
+        """The group's partners are told once, so that they do not wait for this rank."""
+        if not self._budget.is_resting(use):
+            return False
+        if self._state_of(group).rests.get(use) != self._budget.rests.get(use):
+            self.post(group)
+        return True
+
+    def post(self, group: Comparison, is_final: bool = False) -> None:
+        call_log = group.call_log
+        state = self._state_of(group)
+        state.rests = self._budget.rests
+        window = group.unpublished()._replace(rests=state.rests, is_final=is_final)
+        group.has_posted = True
+        key = group.key_of("posted", call_log.index)
+        self._channel.post(key, window, is_remote=not call_log.is_on_one_host)

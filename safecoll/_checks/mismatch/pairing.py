@@ -1,0 +1,116 @@
+"""Compares a send with its receive, and pairs them where the board cannot: between hosts."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+
+from safecoll._checks.exchange.channel import Channel
+from safecoll._checks.exchange.messages import Window
+from safecoll._checks.record import fingerprint
+from safecoll._checks.record.call_log import CallLog
+from safecoll._checks.record.events import Conflict, Issued, PeerCall, Receipt, Route
+from safecoll._checks.record.transfers import LONGEST_SWAP, closes_a_swap
+from safecoll._checks.record.wording import as_users_see_it
+from safecoll._faults.logs import Warnings
+
+WINDOW = 256
+
+
+class Pairing:
+    """Which of one group's transfers have been paired. Its `Comparison` guards it."""
+
+    def __init__(self, call_log: CallLog, channel: Channel) -> None:
+        self._call_log = call_log
+        self._board = channel.board
+        self._warnings = channel.warnings
+        # By route: the number of the latest that has been paired.
+        self._paired: dict[Route, int] = {}
+
+    def remote(self, count: int = WINDOW) -> list[Issued]:
+        """Among this rank's latest transfers, those with other hosts."""
+        transfers = self._call_log.transfers
+        members = self._call_log.members
+        return [
+            each
+            for each in (transfers.last(min(count, WINDOW)) if transfers else ())
+            if each.number and members[each.peer or 0] not in self._board.peers
+        ]
+
+    def unpaired_peers(self) -> set[int]:
+        return {each.peer or 0 for each in self.remote() if not self.is_paired(each)}
+
+    def is_paired(self, own: Issued) -> bool:
+        return own.route is not None and own.number <= self._paired.get(own.route, 0)
+
+    def conflict_in(self, peer: int, window: Window, is_posted: bool) -> Conflict | None:
+        """A window that a call has posted may leave out what the peer's watchdog has published."""
+        theirs = {
+            (Route(not half.route.is_send, peer, half.route.tag), half.number): half
+            for half in window.halves
+            if half.route.peer == self._call_log.index
+        }
+        if not theirs:
+            return None
+        ours = {(each.route, each.number): each for each in self.remote() if each.route}
+        self._paired = {route: n for route, _ in ours if (n := self._paired.get(route))}
+
+        def earlier_tags(route: Route, number: int) -> Iterator[tuple[int, int]]:
+            for earlier in range(number - 1, number - LONGEST_SWAP, -1):
+                if (route, earlier) not in ours or (route, earlier) not in theirs:
+                    return
+                yield ours[route, earlier].tag, theirs[route, earlier].tag
+
+        for (route, number), own in ours.items():
+            if (route, number) not in theirs or self.is_paired(own):
+                continue
+            tag = theirs[route, number].tag
+            call, site = window.call(theirs[route, number].call)
+            half = PeerCall(call._replace(tag=tag), site)
+            earlier = earlier_tags(route, number)
+            conflict = conflict_of_pair(self._call_log, own, half, earlier, self._warnings)
+            if conflict:
+                return conflict
+            follows_on = number == self._paired.get(route, 0) + 1
+            if (follows_on and tag == own.tag) or not is_posted:
+                self._paired[route] = number
+        return None
+
+
+def conflict_of_pair(
+    call_log: CallLog,
+    ours: Issued,
+    theirs: PeerCall,
+    earlier_tags: Iterable[tuple[int, int]],
+    warnings: Warnings,
+) -> Conflict | None:
+    """It is not certain. `earlier_tags` are those of the pairs before, the newest first."""
+    peer = call_log.members[ours.peer or 0]
+    found = Conflict(ours.number, peer, theirs, is_certain=False, transfer=ours)
+    if fingerprint.difference(ours.event.fingerprint, 0, theirs.fingerprint, 0):
+        return found
+    if ours.tag == theirs.fingerprint.tag:
+        return None
+    if closes_a_swap([(ours.tag, theirs.fingerprint.tag), *earlier_tags]):
+        return found._replace(is_a_swap=True)
+    halves = PeerCall(ours.call, ours.event.origin.text), theirs
+    pair = " meets ".join(
+        f"{as_users_see_it(call, call_log.members)} ({at})" for call, at in halves
+    )
+    rank = call_log.members[call_log.index]
+    message = f"on rank {rank}, {pair}. NCCL ignores tags, and pairs transfers by order."
+    warnings.once(f"tags {call_log.key} {ours.event.site}", message)
+    return None
+
+
+def conflicts_of_wildcards(call_log: CallLog, warnings: Warnings) -> Iterator[Conflict]:
+    """Of the receives from any rank that have ended, and differ from the sends that they took."""
+    transfers = call_log.transfers
+    while transfers and transfers.wildcards:
+        ended = transfers.wildcards.take_ended()
+        if not ended:
+            return
+        receipt = Receipt()
+        theirs = transfers.post_as_named(ended, call_log.count, receipt)
+        conflict = theirs and conflict_of_pair(call_log, receipt.ticket, theirs, (), warnings)
+        if conflict:
+            yield conflict._replace(is_certain=True)

@@ -1,1 +1,0 @@
-"""The watchdog: one thread that owns all state here, and runs a table of checks."""

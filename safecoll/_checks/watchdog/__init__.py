@@ -1,0 +1,1 @@
+"""The thread that runs the checks, and what it knows of this rank."""

@@ -1,0 +1,134 @@
+"""What this rank does about the reports that reach it."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import threading
+import time
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from safecoll._checks.exchange.evidence import TURN, Departure
+from safecoll._checks.record import snapshot
+from safecoll._checks.record.board import Board
+from safecoll._checks.record.call_log import CallLog
+from safecoll._checks.watchdog.registry import Registry
+from safecoll._core.settings import settings
+from safecoll._faults import delivery
+from safecoll._faults.alarm import Alarm
+from safecoll._faults.errors import raise_report
+from safecoll._faults.ranges import includes
+from safecoll._faults.report import EVERY_GROUP, Report
+from safecoll._faults.stop import Stop
+
+
+class Fault(NamedTuple):
+    """A fatal report that has reached this rank."""
+
+    report: Report
+    told: threading.Event
+    since: float
+    # The ranks that it has found to be lost.
+    gone: tuple[int, ...] = ()
+
+    def raise_error(self) -> None:
+        self.told.set()
+        raise_report(self.report.error())
+
+
+class Verdicts:
+    """The fatal reports so far. The watchdog's thread changes it, and any may read it."""
+
+    def __init__(self, rank: int, registry: Registry) -> None:
+        self._rank = rank
+        self._registry = registry
+        self.stops: list[Stop] = []
+        self.concluded_at: float | None = None
+        self.latest: Fault | None = None
+        self.losses: list[Fault] = []
+        # By kind, the latest report that was not fatal.
+        self.warnings: dict[str, Report] = {}
+        # By key: what ended the comparing of a group, which this rank may not have used yet.
+        self._final: dict[str, Fault] = {}
+
+    def hold(self, report: Report, gone: Iterable[Departure], now: float) -> bool:
+        """Stop the groups that it names, and say if there were any. A loss stops only on need."""
+        held = Fault(report, threading.Event(), now, tuple(each.rank for each in gone))
+        self.latest = held
+        self.concluded_at = time.monotonic()
+        if report.kind == "lost_rank":
+            self.losses.append(held)
+            return False
+        # First, so that a thread which adds a group sees this, or has its group seen below.
+        self._final = dict.fromkeys(report.keys, held) | self._final
+        keys = set(report.keys)
+        alarms: list[Alarm] = [e for e in self._registry.call_logs if keys & {e.key, EVERY_GROUP}]
+        if keys & {TURN, EVERY_GROUP}:
+            alarms.append(self._registry.outside_groups)
+        return self.stop(held, alarms)
+
+    def has_heard_of(self, report: Report) -> bool:
+        """Ranks that find one fault at the same moment may each get a report of it."""
+        is_final = bool(report.keys) and report.kind != "lost_rank"
+        return is_final and all(key in self._final for key in report.keys)
+
+    def final_for(self, key: str) -> Fault | None:
+        return self._final.get(key) or self._final.get(EVERY_GROUP)
+
+    def stop_if_final(self, call_log: CallLog) -> None:
+        """For a group that this rank uses only after its report."""
+        held = self.final_for(call_log.key)
+        if held:
+            self.stop(held, [call_log])
+
+    def stop(self, held: Fault, alarms: Sequence[Alarm]) -> bool:
+        """Give them the error; under "warn", only log it. False if all of them have one."""
+        alarms = [alarm for alarm in alarms if not alarm.error]
+        if not alarms:
+            return False
+        if settings.only_warns:
+            self._only_warn(held.report, alarms)
+            return True
+        _end_comparing(alarms)
+        stop = Stop(alarms, held.report, held.told, self._took_part(held.report, alarms))
+        self.stops.append(stop)
+        stop.start()
+        return True
+
+    def _only_warn(self, report: Report, alarms: Sequence[Alarm]) -> None:
+        if report.kind == "mismatch":  # The ranks' counts may no longer be of the same calls.
+            _end_comparing([e for e in alarms if isinstance(e, CallLog) and e.key in report.keys])
+        delivery.announce(report)
+
+    def _took_part(self, report: Report, alarms: Sequence[Alarm]) -> bool:
+        if report.kind == "lost_rank":  # Gloo raises by itself wherever a lost rank is needed.
+            return any(alarm.device for alarm in alarms)
+        if report.kind != "mismatch":
+            return EVERY_GROUP in report.keys or includes(report.ranks, self._rank)
+        if any(includes(entry.ranks, self._rank) for entry in report.calls):
+            return True
+        counts = [alarm.count for alarm in alarms if isinstance(alarm, CallLog)]
+        return report.number is not None and len(counts) == 1 and counts[0] >= report.number
+
+    def tell(self, held: Fault) -> None:
+        if not held.told.is_set():
+            delivery.announce(held.report)
+
+
+def _end_comparing(alarms: Sequence[Alarm]) -> None:
+    for alarm in alarms:
+        if isinstance(alarm, CallLog):
+            alarm.is_compared = False
+
+
+def end_frozen_ranks(report: Report, board: Board) -> None:
+    """Under `fail_after`, a rank that is stopped or holds the GIL cannot end itself."""
+    for rank in report.frozen:
+        file = board.peers.get(rank)
+        if file and file.state == "alive":
+            note = snapshot.note_of(file)
+            with contextlib.suppress(OSError):
+                if snapshot.is_running(note):
+                    os.kill(note.pid, signal.SIGKILL)

@@ -1,0 +1,1 @@
+"""The setting `replicas_every`: replicated parameters that differ between ranks."""

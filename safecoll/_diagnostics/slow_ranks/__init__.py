@@ -1,0 +1,1 @@
+"""The setting `slow_after`: the ranks that a job keeps waiting for."""

@@ -1,0 +1,195 @@
+"""Warns of a rank that slows the job down, and of uneven work.
+
+Ranks answer from what their samplers have seen. If single calls must be compared too, the verdict
+is to look closely for a while, and then they are asked again.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from typing_extensions import override
+
+from safecoll._checks.exchange import messages
+from safecoll._checks.exchange.evidence import Evidence, Question, Statement
+from safecoll._checks.exchange.messages import Inquiry, Verdict
+from safecoll._checks.watchdog.check import Check, Tick, answers_in
+from safecoll._checks.watchdog.monitor import Monitor
+from safecoll._core.settings import settings
+from safecoll._diagnostics.slow_ranks import detector, reports, timing
+from safecoll._diagnostics.slow_ranks.detector import Slowness, Timing
+from safecoll._diagnostics.slow_ranks.sampler import Sampler
+from safecoll._diagnostics.slow_ranks.schedule import Schedule
+from safecoll._diagnostics.slow_ranks.times import LONGEST_SLOW_QUIET
+from safecoll._diagnostics.slow_ranks.wait_timer import WaitTimer
+from safecoll._faults.report import Report
+
+_PLAIN = Question()
+_AFTER_A_CLOSE_LOOK = Question(number=1)
+
+
+class _Warned(NamedTuple):
+    """The latest warning, which every rank has heard."""
+
+    suspects: tuple[int, ...]
+    # The rank that asks whether it still holds, and None once it has ended.
+    follower: int | None
+    at: float
+    # The seconds until it may be repeated.
+    interval: float
+
+
+class SlowCheck(Check):
+    """Warns of ranks that the job keeps waiting for.
+
+    It owns the sampler, which runs for as long as `slow_after` is set.
+    """
+
+    gives_way = True
+
+    def __init__(self, monitor: Monitor) -> None:
+        super().__init__(monitor)
+        self._timer = WaitTimer(monitor.registry)
+        self.sampler: Sampler | None = None
+        self._schedule: Schedule | None = None
+        self._warned: _Warned | None = None
+        # The panel, if this rank is to ask it again after its close look.
+        self._closely_watched: tuple[int, ...] | None = None
+        self._now = 0.0
+
+    @override
+    def close(self) -> None:
+        self._timer.close()
+        self.start_afresh()
+
+    @override
+    def start_afresh(self) -> None:
+        if self.sampler:
+            self.sampler.stop()
+        self.sampler = None
+        self._schedule = None
+        self._warned = None
+        self._closely_watched = None
+
+    @override
+    def look(self, tick: Tick) -> None:
+        self._now = tick.now
+        if self.monitor.is_leaving:
+            return
+        self._follow_the_setting()
+        self.monitor.activity.waiting_share = self.sampler.waiting_share if self.sampler else None
+        if self._schedule:
+            self._schedule.look(tick.now)
+
+    def _follow_the_setting(self) -> None:
+        window = settings.slow_after if self.monitor.channel.size > 1 else math.inf
+        if window == (self.sampler.window if self.sampler else math.inf):
+            return
+        self.start_afresh()
+        if window < math.inf:
+            self.sampler = Sampler(self.monitor, window, self._timer)
+            self._schedule = Schedule(self.monitor, self.sampler)
+            self.sampler.start()
+
+    @override
+    def suspect(self, now: float) -> Inquiry | None:
+        schedule = self._schedule
+        if not (self.sampler and schedule and schedule.is_due(now)) or self.monitor.is_leaving:
+            return None
+        panel = self._closely_watched
+        is_close = self.sampler.is_always_close or panel is not None
+        if panel is None:
+            panel = schedule.panel(self._warned.suspects if self._warned else ())
+        question = _AFTER_A_CLOSE_LOOK if is_close else _PLAIN
+        return Inquiry(self.monitor.rank, self.monitor.everyone, question=question, panel=panel)
+
+    @override
+    def statement(self, inquiry: Inquiry, now: float) -> Statement:
+        sampler = self.sampler
+        answer = None
+        if sampler and inquiry.is_asked(self.monitor.rank):
+            is_close = inquiry.question == _AFTER_A_CLOSE_LOOK
+            samples = sampler.close_samples.copy() if is_close else ()
+            answer = timing.timing_of(self.monitor, sampler.slices.copy(), samples)
+        return self.monitor.status.of_answer(messages.encode(answer).decode() if answer else "")
+
+    @override
+    def judge(self, inquiry: Inquiry, evidence: Evidence) -> Verdict:
+        rank = self.monitor.rank
+        if self.sampler is None:
+            return Verdict(rank)
+        answers = answers_in(evidence, Timing)
+        teams = detector.teams_of(answers)
+        is_close = inquiry.question == _AFTER_A_CLOSE_LOOK
+        found = _worst(map(detector.find_slow_ranks, teams))
+        ending = self._ending(teams) if found is None else None
+        if ending:
+            return Verdict(rank, ending)
+        if not is_close:
+            is_wanted = self._is_news(found) if found else any(map(detector.may_be_uneven, teams))
+            return Verdict(rank, wants_a_close_look=is_wanted)
+        found = found or _worst(map(detector.find_unevenness, teams))
+        if not (found and self._is_news(found)):
+            return Verdict(rank)
+        window = self.sampler.window
+        report = reports.of_slowness(found, answers, evidence, window, self.monitor.everyone)
+        return Verdict(rank, report)
+
+    def _ending(self, teams: Sequence[dict[int, Timing]]) -> Report | None:
+        warned = self._warned
+        if warned is None or warned.follower is None:
+            return None
+        if warned.suspects:
+            has_ended = any(detector.has_caught_up(team, warned.suspects) for team in teams)
+        else:
+            has_ended = bool(teams) and all(map(detector.has_evened_out, teams))
+        if not has_ended:
+            return None
+        return reports.of_its_end(warned.suspects, self.monitor.everyone)
+
+    def _is_news(self, found: Slowness) -> bool:
+        warned = self._warned
+        if warned is None:
+            return True
+        is_the_same = _is_about(warned, found.suspects)
+        return self._now - warned.at >= (warned.interval if is_the_same else settings.slow_after)
+
+    @override
+    def conclude(self, now: float, inquiry: Inquiry, verdict: Verdict) -> None:
+        super().conclude(now, inquiry, verdict)
+        sampler = self.sampler
+        schedule = self._schedule
+        self._closely_watched = None
+        if not (sampler and schedule):
+            return
+        was_asked = inquiry.is_asked(self.monitor.rank)
+        if verdict.wants_a_close_look:
+            if was_asked:
+                sampler.look_closely()
+            if inquiry.opener == self.monitor.rank:
+                self._closely_watched = inquiry.panel
+            schedule.ask_again(now + sampler.close_look_seconds, inquiry.opener, sampler.window)
+            return
+        if verdict.report:
+            self._remember(now, verdict.report, verdict.author, sampler.window)
+        schedule.rest(now, was_asked, self._warned.follower if self._warned else None)
+
+    def _remember(self, now: float, report: Report, author: int, window: float) -> None:
+        before = self._warned
+        if report.kind == "slow_rank":
+            last = before.interval if before and _is_about(before, report.suspects) else window
+            interval = min(2 * last, LONGEST_SLOW_QUIET)
+            follower = min(report.suspects, default=author)
+            self._warned = _Warned(report.suspects, follower, now, interval)
+        elif before:
+            self._warned = before._replace(follower=None)
+
+
+def _is_about(warned: _Warned, suspects: Sequence[int]) -> bool:
+    return warned.suspects == suspects or not set(warned.suspects).isdisjoint(suspects)
+
+
+def _worst(findings: Iterable[Slowness | None]) -> Slowness | None:
+    return max(filter(None, findings), key=lambda each: each.share, default=None)

@@ -11,7 +11,7 @@ from tests import programs
 def assert_agree(folder, count, backend, env=None):
     command = [sys.executable, "-m", "tests.differential", folder, "--backend", backend]
     output = programs.run([*command, "--programs", count], timeout=280, env=env)
-    assert json.loads(output.splitlines()[-1]) == {"programs": count, "faults": []}, output
+    assert json.dumps({"programs": count, "faults": []}) in output.splitlines(), output
 
 
 @pytest.mark.slow

@@ -19,7 +19,7 @@ import torch
 from safecoll._checks import announcement
 from safecoll._checks.announcement import Announcement
 from safecoll._checks.observer import GroupObserver
-from safecoll._checks.record import operators
+from safecoll._checks.record import leads, operators
 from safecoll._checks.record.call_log import CallLog
 from safecoll._checks.record.events import Receipt
 from safecoll._checks.record.fingerprint import Fingerprint
@@ -206,10 +206,13 @@ class _Kernel:
         caller = frames.torch_function_above_the_kernel() if is_async else None
         async_op = bool(caller.f_locals.get("async_op")) if caller else None
         if self._is_transfer and call_log.transfers and receipt.ticket:
-            call_log.transfers.of_plain_torch[receipt.ticket.route] = (
-                receipt.ticket,
-                time.monotonic(),
-            )
+            unmet = call_log.transfers.of_plain_torch
+            is_first = not unmet
+            unmet[receipt.ticket.route] = receipt.ticket, time.monotonic()
+            comparison = observer.registry.get(call_log.key)
+            if is_first and comparison:
+                are_met = functools.partial(leads.are_transfers_met, comparison)
+                pending.note_transfer(call_log.device, pending.Source(group), are_met)
         elif caller and async_op:
             work = self._work_in(result)
             if work:

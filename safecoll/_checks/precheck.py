@@ -120,10 +120,7 @@ class Precheck:
             self._hold(call_log, lambda hold: self.gate.check_barrier(hold, own, groups, is_new))
 
     def is_ahead_of_a_peer(self, barrier: CallLog, may_wait: bool) -> bool:
-        groups = self.registry.live_groups
-        if any(map(leads.has_an_unmet_transfer, groups)):
-            return True
-        call_logs = [group.call_log for group in groups]
+        call_logs = [group.call_log for group in self.registry.live_groups]
         may_wait = may_wait and not settings.only_warns
         return leads.is_ahead_of_a_peer(barrier, call_logs, self.channel.board, may_wait)
 

@@ -53,7 +53,9 @@ def find_out(known: set[object], call: Callable[[], object], is_own: Callable[[s
     files = set()
 
     def note(frame: FrameType, *_: object) -> None:
-        if frame.f_code.co_name not in ("__new__", "__init__"):  # A record's are in no file.
+        # The constructor of a dataclass or a named tuple is in no file.
+        is_a_tuples = str(frame.f_globals.get("__name__")).startswith("namedtuple_")
+        if not is_a_tuples and frame.f_code.co_name not in ("__new__", "__init__"):
             files.add(frame.f_code.co_filename)
 
     try:

@@ -15,17 +15,16 @@ from safecoll._checks.record.board import Board
 from safecoll._checks.record.call_log import CallLog
 
 
-def has_an_unmet_transfer(group: Comparison) -> bool:
-    """Whether a send or receive of plain torch's is not known to have its other half."""
+def are_transfers_met(group: Comparison) -> bool:
+    """Whether each send and receive of plain torch's is known to have its other half."""
     transfers = group.call_log.transfers
-    if not transfers:
-        return False
+    assert transfers
     for route, (issued, made_at) in list(transfers.of_plain_torch.items()):
         is_met = transfers.has_its_other_half(issued) or group.pairing.is_paired(issued)
         # Torch ends a process whose call outlasts the timeout, so an older one is over.
         if (issued.number and is_met) or time.monotonic() - made_at > group.call_log.timeout:
             transfers.of_plain_torch.pop(route, None)
-    return bool(transfers.of_plain_torch)
+    return not transfers.of_plain_torch
 
 
 def is_ahead_of_a_peer(

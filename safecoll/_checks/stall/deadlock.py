@@ -49,7 +49,7 @@ def detect(graph: Graph) -> Deadlock | None:
 
 
 def _with_a_callback_to_come(graph: Graph, stuck: set[Node]) -> set[Node]:
-    """Ranks that are not stuck can end these ranks' async calls, whose callbacks may communicate."""
+    """Other ranks can end these ranks' async calls, whose callbacks may communicate."""
     awaited = {(e.node, e.need.counter, e.need.number) for e in graph.edges_of(stuck) if e.need}
     return {
         edge.node

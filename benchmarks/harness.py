@@ -168,8 +168,7 @@ def at_level(checks, call, repeats, path="torch", until_done=False):
     """Plain torch is measured with no trace of the checks, so they restart for each sample."""
 
     def measure():
-        for _ in range(min(repeats // 4, 20)):
-            call()
+        timed(call, min(repeats // 4, 20) or 1)()  # The checks learn a call by its line.
         return timed(call, repeats, until_done=until_done)()
 
     def restart_and_measure():

@@ -106,10 +106,13 @@ def on_nccl(join):
     at_level("off", safe, 8, "auto")()
     if harness.why_not_direct():
         raise RuntimeError(f"the calls did not go direct, because {harness.why_not_direct()}")
-    if IS_DOUBLE:  # Moving the data would cost the host as much as the call that is measured.
-        from tests.nccl.doubles import libnccl
+    parts = None if rank else [tensor.clone() for _ in range(size)]
+    whole = tensor.repeat(size)
+    if IS_DOUBLE:  # Moving the data would cost the host more than the call that is measured.
+        from tests.nccl.doubles import kernels, libnccl
 
         libnccl.load().mute()
+        kernels.uninstall()
     measures = {
         "torch": at_level("off", plain, 200),
         "bare ctypes": at_level("off", bare_call(tensor), 200),
@@ -119,9 +122,8 @@ def on_nccl(join):
         "torch, checks on": at_level("on", plain, 200),
     }
     report("`all_reduce`", measures, ROUNDS, {OFF: 0.45, ON: 0.75})
-    parts = None if rank else [tensor.clone() for _ in range(size)]
     cases = {
-        "all_gather_into_tensor": both(FLAT_GATHER, tensor.repeat(size), tensor),
+        "all_gather_into_tensor": both(FLAT_GATHER, whole, tensor),
         "broadcast": both("broadcast", tensor, 0),
         "gather": both("gather", tensor, parts, 0),
     }

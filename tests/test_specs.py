@@ -62,7 +62,6 @@ def test_each_tensor_gets_its_own_spec_whatever_was_seen_before(monkeypatch, has
             assert spec.is_safe == (tensor.stride() == (2, 1) and not tensor.is_neg())
             assert spec.is_tracked == (tensor.requires_grad or tensor.is_inference())
             assert (spec.dtype, spec.shape) == (tensor.dtype, tensor.shape)
-            assert specs.spec_of_copy(tensor, spec).is_safe == (tensor.stride() == (1, 2))
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")

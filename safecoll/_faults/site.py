@@ -170,16 +170,19 @@ def of_caller() -> Site:
 def key_of_caller(skipped: int) -> tuple[object, ...]:
     """Cheaper than `of_caller`, and equal only for calls with one site.
 
-    It leaves out the `skipped` frames above this one, which must be safecoll's.
+    To save time it leaves out the `skipped` frames above this one, which must be safecoll's.
     """
     key: tuple[object, ...] = ()
     has_a_package = False
-    frame = sys._getframe(skipped).f_back
+    try:
+        frame: FrameType | None = sys._getframe(skipped + 1)
+    except ValueError:  # C++ has made the call, on a thread of its own.
+        frame = None
     while frame is not None:
         code = frame.f_code
         owner = owner_of(code.co_filename)
         if owner == "user":
-            return (*key, id(code), frame.f_lasti)
+            return key + (id(code), frame.f_lasti)  # noqa: RUF005 - it is quicker than unpacking
         if not has_a_package or owner == "torch":  # A site names only the innermost package.
             key += id(code), frame.f_lasti
             has_a_package = has_a_package or (owner == "package" and not _is_a_decorators(code))

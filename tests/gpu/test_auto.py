@@ -3,6 +3,7 @@
 import ctypes
 import logging
 import os
+import threading
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ import torch.distributed as torch_dist
 import safecoll
 import safecoll as dist
 from safecoll._nccl import libnccl as binding
+from safecoll._nccl.marks import WRITE_FUNCTION
 from safecoll._torch import groups
 from tests.gpu.gpus import (
     needs_a_gpu,
@@ -23,7 +25,7 @@ from tests.gpu.gpus import (
     went_through_torch,
     why_not_direct,
 )
-from tests.nccl.doubles import libnccl
+from tests.nccl.doubles import cuda, libnccl
 from tests.ranks import record_log
 
 pytestmark = [needs_a_gpu, needs_the_direct_path]
@@ -75,6 +77,33 @@ def test_it_does_not_depend_on_the_checks(join):
         dist.watch()
         warm_up()
         assert goes_direct(), (level, why_not_direct())
+
+
+@on_gpus(2)
+def test_a_group_that_torch_made_goes_direct_and_does_so_again(join):
+    join(init=torch_dist.init_process_group)
+    dist.watch()
+    for path in ("auto", "torch", "auto"):
+        dist.configure(nccl=path)
+        warm_up()
+        assert goes_direct() == (path == "auto"), why_not_direct()
+
+
+@needs_the_doubles
+@pytest.mark.parametrize(("checks", "marks"), [("on", 2), ("off", 1)])
+@on_gpus(2)
+def test_all_that_one_direct_call_asks_of_cuda_and_nccl(join, checks, marks):
+    dist.configure(checks=checks)
+    join()
+    warm_up()
+    value = ones(4)
+    libnccl.load().records()
+    with cuda.traced() as calls:
+        dist.all_reduce(value)
+    own = [function for thread, function in calls if thread == threading.get_native_id()]
+    assert [call.function for call in libnccl.load().calls()] == ["AllReduce"]
+    assert [function for function in own if function != "cudaGetDevice"] == [WRITE_FUNCTION] * marks
+    assert own.count("cudaGetDevice") <= marks
 
 
 @on_gpus(1)

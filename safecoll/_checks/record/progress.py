@@ -53,7 +53,8 @@ class Stream:
         self._current_device, _, _ = devices.raw_cuda_getters()
         self._device = self._current_device()
         self._count = 0
-        self._marks: collections.deque[Mark] = collections.deque(maxlen=_REMEMBERED)
+        # The fields of each `Mark`. Every call adds one, and few are ever read.
+        self._marks = collections.deque[tuple[int, Issued | None, bool, bool]](maxlen=_REMEMBERED)
         self._lock = threading.RLock()
 
     @property
@@ -66,7 +67,7 @@ class Stream:
     def mark_at(self, number: int) -> Mark | None:
         """None if it is not queued or is forgotten, and now and then while another is added."""
         with contextlib.suppress(IndexError):
-            found = self._marks[number - self._count - 1]
+            found = Mark(*self._marks[number - self._count - 1])
             if found.number == number:
                 return found
         return None
@@ -77,7 +78,7 @@ class Stream:
         landed = marks.landed(self._word, count)
         awaited: list[Issued] = []
         unreached: list[Issued] = []
-        current = [*itertools.takewhile(lambda mark: mark.number >= landed, reversed(queued))]
+        current = [*itertools.takewhile(lambda mark: mark[0] >= landed, reversed(queued))]
         is_in_a_wait = False  # Then the waits that follow it count too.
         for number, call, is_own, is_awaited in reversed(current):
             if call is None:
@@ -98,7 +99,7 @@ class Stream:
             count = self._count + 1
             if not self._write(count & MASK, 0):  # A thread without a context cannot.
                 self._count = count
-                self._marks.append(Mark(count, call, is_own, is_awaited))
+                self._marks.append((count, call, is_own, is_awaited))
 
 
 class Progress:

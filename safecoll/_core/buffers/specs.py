@@ -9,10 +9,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, is_inference_mode_enabled
+from torch import Tensor
 
 from safecoll._core.buffers.layout import PLAIN_TYPES, is_row_major
-from safecoll._core.buffers.overlap import repeats_elements
 from safecoll._torch.compiler import run_uncompiled_after_graph_break
 from safecoll._torch.dispatcher import has_torch_function, is_jit_tracing, is_transforming
 from safecoll._torch.tensors import likeness_to, owns_plain_memory
@@ -97,15 +96,6 @@ def _learn(tensor: Tensor, known: list[_Known] | None) -> TensorSpec:
         if is_like:
             _known[shape] = [_Known(is_like, spec), *known][:_MAX_SPECS_OF_A_SHAPE]
     return spec
-
-
-def spec_of_copy(tensor: Any, spec: TensorSpec) -> TensorSpec:
-    """That of its `contiguous()`, if it is not safe and needs no more than that and `copy_()`."""
-    if spec is UNUSUAL or spec.is_safe or tensor.is_inference() or tensor.is_neg():
-        return UNUSUAL
-    if is_inference_mode_enabled() or repeats_elements(spec.shape, tensor.stride()):
-        return UNUSUAL
-    return _spec(spec.dtype, spec.shape, spec.device, True, False, False)
 
 
 def is_safe_list(tensors: Any, length: int, like: Tensor, spec: TensorSpec, own: int) -> bool:

@@ -69,14 +69,6 @@ class Stage:
         self.results: list[Tensor] = []
         self.tensors: list[Tensor] = []
 
-    def updated_view(self, tensor: Tensor) -> Tensor:
-        """As `updated`, in a call that is waited for, for a tensor with a `spec_of_copy`."""
-        self._log_copy(tensor, "tensor")
-        target = tensor.data
-        buffer = target.contiguous()
-        self._write_backs.append(partial(target.copy_, buffer))
-        return buffer
-
     @property
     def must_copy_back(self) -> bool:
         return operator.length_hint(self._undone) > 0

@@ -9,18 +9,15 @@ from torch import Tensor, is_grad_enabled
 
 from safecoll._core.buffers.overlap import overlap, overlapping_pair, region_of
 from safecoll._core.buffers.reductions import SUM, Op, known_op_name
-from safecoll._core.buffers.specs import is_safe_list, spec_of, spec_of_copy
-from safecoll._core.buffers.staging import Stage, StagePlan
+from safecoll._core.buffers.specs import is_safe_list, spec_of
 from safecoll._core.collectives.arguments import entries
 from safecoll._core.collectives.call import Call, Group, MaybeWork, as_future, traced
 from safecoll._core.collectives.overrides import overridden
-from safecoll._core.communicator import Staged, for_safe
+from safecoll._core.communicator import for_safe
 from safecoll._core.observer import Description
 from safecoll._torch import ReduceOp
 from safecoll._torch.compiler import is_compiling
 from safecoll._torch.operations import ALL_REDUCE, ALL_REDUCE_INTO, ALL_REDUCE_MANY, REDUCE, Step
-
-_ONLY_COPYING = StagePlan("all_reduce")
 
 
 def all_reduce(
@@ -54,18 +51,13 @@ def all_reduce(
         return traced(all_reduce, written, (tensor, op, group, async_op), kwargs, out=out)
     spec = spec_of(tensor)
     name = "SUM" if op is SUM else known_op_name(op)
-    is_plain = not (kwargs or (spec.requires_grad and is_grad_enabled()))
     fast = for_safe(group, spec, name)
-    if fast and is_plain:
+    if fast and not (kwargs or (spec.requires_grad and is_grad_enabled())):
         if out is None:
             return fast.send(Step(ALL_REDUCE, ([tensor],), name), spec, async_op)
         if is_safe_list([out], 1, tensor, spec, 0):
             return fast.send(Step(ALL_REDUCE_INTO, (out, tensor), name), spec, async_op)
-    fast = for_safe(group, spec_of_copy(tensor, spec), name)
-    if fast and is_plain and out is None and not async_op:
-        stage = Stage(_ONLY_COPYING)
-        step = Step(ALL_REDUCE, ([stage.updated_view(tensor)],), name)
-        return fast.send(step, spec, False, Staged([step], stage))
+
     answer = overridden("all_reduce", locals())
     if answer:
         return answer.value

@@ -183,6 +183,11 @@ def allow_inductor():
     torch._inductor.scheduler.has_triton = lambda: True
 
 
+def uninstall():
+    """Afterwards only what needs no kernel works, such as torch's own plain copy."""
+    _library._destroy()
+
+
 def install():
     torch.backends.cudnn.enabled = False
     torch.cuda._sleep = _keep_busy

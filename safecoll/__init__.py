@@ -28,7 +28,7 @@ if _typing.TYPE_CHECKING:
 else:
     # The names of `_additions`, by their modules. A job loads only those that it uses.
     _LAZY = {
-        "watch": "_lifecycle",
+        **dict.fromkeys(["is_watching", "watch"], "_lifecycle"),
         "functional": "functional",
         **dict.fromkeys(["all_ranks", "any_rank", "in_lockstep"], "_coordination.lockstep"),
         **dict.fromkeys(["main_first", "run_on_main"], "_coordination.main_rank"),

@@ -25,6 +25,7 @@ def configure(
     report_dir: str | os.PathLike[str] | Literal[False] | None = None,
     replicas_every: int | Literal["auto", "off"] | None = None,
     trace_nans: bool | None = None,
+    audit: bool | None = None,
 ) -> None:
     """Change settings for this process. An argument left out keeps its value.
 
@@ -50,6 +51,8 @@ def configure(
             1,024 steps and at the end, and only warns. The default, 0, is never. Every rank must
             set it at the same point.
         trace_nans: warn which ranks first brought a NaN or an infinity into a reduction.
+        audit: warn once of each line at which plain torch would give wrong values, change an
+            input or raise, and list those lines when the process ends.
 
     Raises:
         ValueError: for a bad value, or `fail_after` with "warn". Then no setting changes.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import pkgutil
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
@@ -14,7 +15,7 @@ from safecoll._core.backends.backend import Backend
 from safecoll._core.backends.nccl import Nccl
 from safecoll._core.backends.transport import Transport
 from safecoll._core.collectives.arguments import check_keywords
-from safecoll._core.collectives.call import Group
+from safecoll._core.collectives.call import Call, Group
 from safecoll._core.settings import STRICT_LEVELS, settings
 from safecoll._core.signals import is_interruption
 from safecoll._faults.alarm import raise_unraised, wait_for_aborts
@@ -34,7 +35,14 @@ def _choose_nccl_path(group: Any, backend: Backend, through_torch: Transport) ->
     return choice.transport_for(group, backend, through_torch)
 
 
+def _choose_the_inspector() -> None:
+    Call.inspector = None
+    if settings.audit:
+        Call.inspector = pkgutil.resolve_name("safecoll._diagnostics.audit.findings:inspect")
+
+
 Nccl.choose_path = _choose_nccl_path
+_choose_the_inspector()
 
 
 def _starting_the_checks(original: Callable[_P, _R]) -> Callable[_P, _R]:
@@ -111,7 +119,16 @@ def _start(*, is_new: bool) -> None:
         Warnings().once("start", "the checks could not start, and are off.", error)
 
 
-def are_checks_running() -> bool:
+def is_watching() -> bool:
+    """Whether the checks are running in this process.
+
+    They start with safecoll's `init_process_group`, `setup()` or `watch()`, and end with the
+    default group. Collectives give the right values either way.
+
+    Example:
+        >>> if dist.is_initialized() and not dist.is_watching():
+        ...     dist.watch()
+    """
     return observer.job is not None
 
 
@@ -124,19 +141,20 @@ def stop_checks(how: How) -> None:
 
 
 def _were_checks_loaded() -> bool:
-    """Not `are_checks_running`: another thread may be stopping them, and must be waited for."""
+    """Not `is_watching`: another thread may be stopping them, and must be waited for."""
     return "safecoll._checks.session" in sys.modules
 
 
 def apply_settings() -> None:
     if settings.checks == "off":
         stop_checks("unchecked")
-    elif are_checks_running():
+    elif is_watching():
         from safecoll._checks import session
 
         session.follow_settings()
     if settings.nccl == "torch":
         nccl.changes_for_the_direct_path.undo()
+    _choose_the_inspector()
     settings.revision = object()
 
 

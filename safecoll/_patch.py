@@ -108,7 +108,7 @@ def patch() -> _Scope:
             _changes.replace(vars(torch_dist), "P2POp", p2p.P2POp)
         _keep_originals_compilable()
         patched.update(id(call.__code__) for call in _CALLS.values())
-        _were_checks_running = _lifecycle.are_checks_running()
+        _were_checks_running = _lifecycle.is_watching()
         if c10d.is_initialized():
             _lifecycle.watch()
         return _Scope(undoes=True)

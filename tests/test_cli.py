@@ -4,7 +4,9 @@ import sys
 
 import pytest
 
+from safecoll._cli import main
 from safecoll._cli.hazards import HAZARDS
+from safecoll._core.settings import PARSERS
 from tests.programs import ROOT, TORCHRUN, python, run, torchrun
 
 ALL_RIGHT = rf"plain torch \d of {len(HAZARDS)}, safecoll {len(HAZARDS)} of"
@@ -61,6 +63,28 @@ def test_a_program_ends_cleanly_with_transfers_still_open():
             print("got", got.tolist())
     """)
     assert "got [7, 7]" in output
+
+
+def test_the_help_of_run_explains_each_flag(capsys):
+    with pytest.raises(SystemExit):
+        main(["run", "--help"])
+    text = " ".join(capsys.readouterr().out.split())
+    for name in PARSERS:
+        assert re.search(rf"--{name.replace('_', '-')} VALUE \w+\W+\w+\W+\w+", text), name
+
+
+def test_audit_is_a_flag_that_needs_no_value():
+    printing = ["sh", "-c", "echo audit=$SAFECOLL_AUDIT"]
+    assert "audit=True" in run([sys.executable, "-m", "safecoll", "run", "--audit", *printing])
+
+
+def test_an_unknown_variable_gets_one_warning_with_the_nearest_name():
+    variables = {"SAFECOLL_STAL_AFTER": "5", "safecoll_checks": "off", "SAFECOLL_AUDIT": "0"}
+    lines = python("import safecoll; safecoll.configure(checks='warn')", env=variables)
+    assert re.findall(r"variable (\w+) is not a setting.* mean (\w+)\?", lines) == [
+        ("SAFECOLL_STAL_AFTER", "SAFECOLL_STALL_AFTER"),
+        ("safecoll_checks", "SAFECOLL_CHECKS"),
+    ]
 
 
 def test_settings_come_from_the_environment_and_name_their_valid_values():

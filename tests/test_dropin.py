@@ -29,6 +29,7 @@ OWN_NAMES = {
     "patch",
     "unpatch",
     "is_patched",
+    "is_watching",
     "functional",
     "Report",
 }

@@ -62,3 +62,28 @@ def test_without_a_group():
     assert functional.all_gather_samples(torch.tensor([5, 6, 7]), [2, 0, 2]).tolist() == [6, 5]
     with pytest.raises(ValueError, match="has 1 rows"):
         functional.all_gather_samples(torch.ones(1), [0, 1])
+
+
+@pytest.mark.parametrize("indices", [([0, 2], [1, 0]), ([2, 0, 1], [])])
+@on_ranks(2)
+def test_lists_of_objects_are_put_in_order_beside_tensors(rank, indices):
+    own = indices[rank]
+    data = {
+        "text": [f"row {index}" for index in own],
+        "more": ([[index] * index for index in own], torch.tensor(own, dtype=torch.int64), []),
+    }
+    whole = functional.all_gather_samples(data, own)
+    assert (
+        whole["text"]
+        == ["row 0", "row 1", "row 2"]
+        == functional.all_gather_samples(data["text"], own)
+    )
+    ragged, numbers, empty = whole["more"]
+    assert (ragged, numbers.tolist(), empty) == ([[], [1], [2, 2]], [0, 1, 2], [])
+
+
+@pytest.mark.parametrize(("texts", "problem"), [(["a", "b"], "has 2 rows"), ([], "only some")])
+@on_ranks(2)
+def test_a_list_that_does_not_fit_raises_on_every_rank(rank, texts, problem):
+    with pytest.raises(ValueError, match=problem):
+        functional.all_gather_samples({"text": texts if rank else ["a"]}, [rank])

@@ -6,13 +6,14 @@ import socket
 import subprocess
 import sys
 from datetime import timedelta
+from unittest import mock
 
 import pytest
 import torch
 
 import safecoll as dist
 from safecoll._checks import session
-from safecoll._coordination import launchers
+from safecoll._coordination import launchers, setup
 from tests.programs import run, torchrun
 from tests.ranks import eventually, on_ranks
 
@@ -158,3 +159,34 @@ def test_under_a_real_mpi_launcher(launcher):
     as_root = dict.fromkeys(["OMPI_ALLOW_RUN_AS_ROOT", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM"], "1")
     output = run([*launcher.split(), "-n", "2", sys.executable, "-c", program], env=as_root)
     assert "True of 2" in output and "False of 2" in output
+
+
+def test_the_local_rank_under_crays_launcher(environment):
+    environment(TORCHRUN | {"PALS_RANKID": "1", "PALS_LOCAL_RANKID": " 3"})
+    assert launchers.variables()["LOCAL_RANK"] == "3"
+    environment(TORCHRUN | {"LOCAL_RANK": "0", "PALS_LOCAL_RANKID": "3"})
+    assert launchers.variables()["LOCAL_RANK"] == "0"
+
+
+def test_another_accelerator_gets_its_own_backend_and_device(environment, monkeypatch):
+    xpu_double = mock.Mock(type="xpu", count=lambda: 4)
+    environment(TORCHRUN | {"LOCAL_RANK": "3"})
+    monkeypatch.setattr(setup.devices, "available_accelerator", lambda: xpu_double)
+    monkeypatch.setitem(setup.c10d.Backend.default_device_backend_map, "xpu", "xccl")
+    monkeypatch.setattr(setup.c10d, "is_backend_available", lambda name: True)
+    monkeypatch.setattr(setup, "init_process_group", starting := mock.Mock())
+    monkeypatch.setattr(setup, "exiting", mock.Mock())
+    assert dist.setup() == torch.device("xpu", 3)
+    assert starting.call_args.args == ("xccl",)
+    xpu_double.set_device.assert_called_once_with(3)
+
+
+@on_ranks(2)
+def test_a_library_can_ask_whether_the_checks_run(join):
+    assert not dist.is_watching()
+    join(init=torch.distributed.init_process_group)
+    assert not dist.is_watching()
+    dist.watch()
+    assert dist.is_watching()
+    dist.destroy_process_group()
+    assert not dist.is_watching()

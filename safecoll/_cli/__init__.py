@@ -14,6 +14,21 @@ import safecoll
 from safecoll._cli.run import run
 from safecoll._core.settings import PARSERS, SWITCH, require_compatible, settings
 
+_HELP = {
+    "checks": "on (the default), warn to only log faults, strict, debug, or off",
+    "stall_after": "the seconds that a rank may wait before a warning says for whom; default 60",
+    "slow_after": "name a rank that has slowed the job down for so many seconds; default off",
+    "shm_dir": "the folder in which the ranks of one host share memory; default /dev/shm",
+    "sync_device": "whether a barrier waits for all streams of the GPU; default on",
+    "nccl": "whether calls go straight to libnccl: auto (the default), direct, or torch for never",
+    "fail_after": "the seconds that a rank may wait before the job fails; default off",
+    "on_report": "a function to call with each report, as module:function",
+    "replicas_every": "compare replicated parameters every so many steps, or auto; default off",
+    "trace_nans": "name the rank that first brings a NaN into a reduction; needs no value",
+    "audit": "name each line that plain torch would get wrong; needs no value",
+    "report_dir": "a folder in which to save each report as JSON",
+}
+
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="safecoll", description=safecoll.__doc__)
@@ -32,9 +47,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
         "run",
         help="run a command, patching every Python process under it when it imports torch",
         usage="safecoll run [--SETTING VALUE]... COMMAND...",
+        description="Runs the command with torch.distributed patched in every Python process "
+        "under it. Each flag sets a variable: --stall-after sets SAFECOLL_STALL_AFTER.",
     )
     for name in PARSERS:
-        running.add_argument(_flag(name), metavar="VALUE", help=f"sets SAFECOLL_{name.upper()}")
+        running.add_argument(_flag(name), metavar="VALUE", help=_HELP[name])
     running.add_argument("words", nargs=argparse.REMAINDER, metavar="COMMAND")
     parsed = parser.parse_args(_with_switches(sys.argv[1:] if arguments is None else arguments))
     if parsed.command == "run":
@@ -65,11 +82,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _with_switches(arguments: Sequence[str]) -> list[str]:
-    """`--trace-nans` needs no value, and must not take the command for one."""
+    """A switch such as `--audit` needs no value, and must not take the command for one."""
     words = [*arguments, ""]
     at = 1
     while words[0] == "run" and words[at].startswith("--") and words[at] != "--":
-        if words[at] == "--trace-nans" and words[at + 1].strip().lower() not in SWITCH:
+        if words[at] in ("--trace-nans", "--audit") and words[at + 1].strip().lower() not in SWITCH:
             words[at] += "=on"
         at = min(at + 1 + ("=" not in words[at]), len(words) - 1)
     return words[:-1]

@@ -11,6 +11,8 @@ from typing import NamedTuple
 
 import torch
 
+from safecoll._torch.devices import Accelerator
+
 _OF_A_RANK = ("RANK", "WORLD_SIZE", "LOCAL_RANK")
 # From here on, Slurm's step ids are those of a batch script or an interactive shell. Some versions
 # print them as negative numbers.
@@ -54,6 +56,8 @@ _OF_OTHER_LAUNCHERS = ("PMIX_RANK", "PMI_ID", "MV2_COMM_WORLD_RANK", "PALS_RANKI
 def variables() -> dict[str, str]:
     """As torchrun would set them. There are none in a plain process."""
     found = _from_torchrun() or _from_mpi() or _from_slurm()
+    if found and "LOCAL_RANK" not in found and _get("PALS_LOCAL_RANKID"):  # Cray's launcher.
+        found["LOCAL_RANK"] = str(_number("PALS_LOCAL_RANKID", ""))
     if not found:
         name = next(filter(_get, _OF_OTHER_LAUNCHERS), None)
         if name:
@@ -195,9 +199,9 @@ def _from_slurm() -> dict[str, str]:
     return {name: str(number) for name, number in numbers.items()} | {"MASTER_ADDR": address}
 
 
-def gpu_of(variables: dict[str, str]) -> torch.device:
+def gpu_of(variables: dict[str, str], accelerator: Accelerator) -> torch.device:
     """A launcher may show each rank only its own GPU."""
-    count = torch.cuda.device_count()
+    count = accelerator.count()
     local_rank = variables.get("LOCAL_RANK")
     if local_rank is None:
         index = int(variables["RANK"]) % count
@@ -209,4 +213,4 @@ def gpu_of(variables: dict[str, str]) -> torch.device:
             f"setup: this host has {count} GPUs for {needed} or more ranks. Start one rank for "
             'each GPU, or pass backend="gloo".'
         )
-    return torch.device("cuda", index % count)
+    return torch.device(accelerator.type, index % count)

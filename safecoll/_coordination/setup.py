@@ -13,7 +13,7 @@ from safecoll._core.collectives.call import Group
 from safecoll._faults import exiting
 from safecoll._faults.alarm import unraised
 from safecoll._lifecycle import destroy_group, init_process_group, stop_checks, watch
-from safecoll._torch import c10d, groups
+from safecoll._torch import c10d, devices, groups
 from safecoll.functional import get_rank
 from safecoll.functional._group_info import own_device
 
@@ -25,7 +25,8 @@ def setup(*, backend: str | None = None, timeout: timedelta | None = None) -> to
     In a plain process it starts nothing. If the group exists, it only starts the checks.
 
     Args:
-        backend: by default NCCL if there is a GPU, and otherwise Gloo.
+        backend: by default that of torch's current accelerator, such as NCCL for CUDA or XCCL for
+            XPU. Without an accelerator it is Gloo.
         timeout: the group's; by default torch's.
 
     Raises:
@@ -45,16 +46,17 @@ def setup(*, backend: str | None = None, timeout: timedelta | None = None) -> to
     variables = launchers.variables()
     if not variables:
         return own_device()
-    has_gpus = torch.cuda.is_available() and c10d.is_nccl_available()
+    accelerator = devices.available_accelerator()
+    its_backend = groups.backend_for(accelerator.type) if accelerator else None
     if backend is None:
-        backend = "nccl" if has_gpus else "gloo"
+        backend = its_backend or "gloo"
     else:
         backend = str(backend).strip().lower()
     device = torch.device("cpu")
     options = dict[str, Any]()
-    if has_gpus and "nccl" in backend:
-        device = launchers.gpu_of(variables)
-        torch.cuda.set_device(device)
+    if accelerator and its_backend and its_backend in backend:
+        device = launchers.gpu_of(variables, accelerator)
+        accelerator.set_device(device.index)
         options = groups.binding_to(device)
     os.environ.update(variables)
     init_process_group(backend, timeout=timeout, **options)
@@ -83,5 +85,5 @@ def _destroy(pid: int) -> None:
         stop_checks("exited")
         # After an error, NCCL could wait for calls that will never end.
         has_failed = exiting.is_failing() or any(not each.was_raised.is_set() for each in unraised)
-        if not (has_failed and own_device().type == "cuda"):
+        if not (has_failed and own_device().type != "cpu"):
             destroy_group(None)

@@ -58,7 +58,7 @@ class Communicator:
         self.transport = backend.transport(group, self.observer)
         self.alarm = self.transport.alarm
         # By op: the dtypes of the fast path.
-        self.safe_dtypes = backend.native_dtypes
+        self.safe_dtypes = NO_DTYPES if settings.audit else backend.native_dtypes
         self._tells_of_waits = False
         if self.observer:
             self.alarm = self.observer.alarm

@@ -16,6 +16,7 @@ from typing import Any, Literal, TypeAlias, cast, get_args
 
 from safecoll._faults import delivery
 from safecoll._faults.delivery import Callback
+from safecoll._faults.logs import say
 
 Level: TypeAlias = Literal["on", "warn", "strict", "debug", "off"]
 NcclPath: TypeAlias = Literal["auto", "torch", "direct"]
@@ -42,6 +43,7 @@ class Settings:
     # 0 for never, and "auto" for steps 1, 2, 4 and so on, with only a warning.
     replicas_every: int | Literal["auto"] = 0
     trace_nans: bool = False
+    audit: bool = False
     # Replaced when a setting changes or the checks start or end. What is cached goes with it.
     revision: object = field(default_factory=object)
 
@@ -139,6 +141,7 @@ PARSERS: dict[str, Callable[[str, Any], object]] = {
     "on_report": _callback,
     "replicas_every": _steps,
     "trace_nans": _one_of(SWITCH),
+    "audit": _one_of(SWITCH),
     "report_dir": lambda name, value: None if value is False else _folder(name, value),
 }
 
@@ -163,6 +166,18 @@ def read_environment() -> None:
     _adopt(Settings(**parsed))
 
 
+def _warn_of_unknown_variables() -> None:
+    known = ["SAFECOLL_" + name.upper() for name in PARSERS]
+    for variable in os.environ:
+        if variable.upper().startswith("SAFECOLL_") and variable not in known:
+            import difflib
+
+            [nearest] = difflib.get_close_matches(variable.upper(), known, n=1, cutoff=0)
+            say(
+                f"the variable {variable} is not a setting, and is ignored. Did you mean {nearest}?"
+            )
+
+
 def require_compatible(chosen: Settings) -> None:
     if chosen.only_warns and chosen.fail_after < math.inf:
         raise ValueError(
@@ -179,3 +194,4 @@ def _adopt(chosen: Settings) -> None:
 
 
 read_environment()
+_warn_of_unknown_variables()

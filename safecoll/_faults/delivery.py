@@ -48,7 +48,8 @@ def announce(report: Report) -> None:
     if report.id not in _announced:
         _announced.append(report.id)
         level = logging.ERROR if report.is_fatal else logging.WARNING
-        if say(report.text, level, report.label) and report.is_fatal:
+        is_printed = say(report.text, level, report.label, report.kind, report.as_dict())
+        if is_printed and report.is_fatal:
             logged_faults.add(report.text)
 
 

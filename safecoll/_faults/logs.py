@@ -42,27 +42,44 @@ def _user_frame() -> tuple[FrameType, int]:
     return frame, depth
 
 
-def say(text: str, level: int = logging.WARNING, label: str = "safecoll") -> bool:
+def say(
+    text: str,
+    level: int = logging.WARNING,
+    label: str = "safecoll",
+    kind: str = "",
+    report: object = None,
+) -> bool:
     """Log it, or print it if the program's logging would drop it. Returns whether it is printed.
 
-    Only a level on safecoll's own logger is taken as a wish for silence.
+    Each `kind` of report has a logger of its own.
     """
-    handlers = [handler for handler in _handlers() if handler.level <= level]
-    if log.level > level or (log.isEnabledFor(level) and handlers):
-        log.log(level, "%s: %s", label, text)
+    logger = _logger_of(kind)
+    is_unwanted = is_silenced(kind, level)
+    handlers = [handler for handler in _handlers(logger) if handler.level <= level]
+    if is_unwanted or (logger.isEnabledFor(level) and handlers):
+        logger.log(level, "%s: %s", label, text, extra={"report": report})
         streams = [getattr(handler, "stream", None) for handler in handlers]
-        return log.level <= level and (sys.stderr in streams or sys.stdout in streams)
+        return not is_unwanted and (sys.stderr in streams or sys.stdout in streams)
     with contextlib.suppress(OSError, ValueError):
         sys.stderr.write(f"{label}: {text}\n")
     return True
 
 
-def _handlers() -> Iterator[logging.Handler]:
-    logger: logging.Logger | None = log
+def is_silenced(kind: str, level: int = logging.WARNING) -> bool:
+    """Only a level on one of safecoll's own loggers is taken as a wish for silence."""
+    return (_logger_of(kind).level or log.level) > level
+
+
+def _logger_of(kind: str) -> logging.Logger:
+    return log.getChild(kind) if kind else log
+
+
+def _handlers(first: logging.Logger) -> Iterator[logging.Handler]:
+    logger: logging.Logger | None = first
     while logger:
         yield from (each for each in logger.handlers if type(each) is not logging.NullHandler)
         logger = logger.parent if logger.propagate else None
-    if not log.hasHandlers() and logging.lastResort:
+    if not first.hasHandlers() and logging.lastResort:
         yield logging.lastResort
 
 

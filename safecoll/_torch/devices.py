@@ -35,6 +35,12 @@ class Accelerator:
         # Whether the current stream is recording a graph, which forbids waiting on the host.
         self.is_capturing: Callable[[], bool] = lambda: module.is_initialized() and is_capturing()
 
+    def is_available(self) -> bool:
+        return bool(self._module.is_available())
+
+    def set_device(self, index: int) -> None:
+        self._module.set_device(index)
+
     def has_context(self, index: int) -> bool:
         """Whether this process has used the device. Only CUDA can tell its devices apart."""
         return self.is_in_use()
@@ -96,14 +102,19 @@ class _Cuda(Accelerator):
     @override
     def is_another_thread_capturing(self, index: int) -> bool:
         """CUDA tells only of a given stream, so this asks about each that torch hands out."""
-        if index not in self._pools:
-            self._pools[index] = {torch.cuda.Stream(index) for _ in range(_POOLED_STREAMS)}
-        with torch.cuda.stream(self.stream(index)), self.using(index):  # It restores the stream.
-            for stream in self._pools[index]:
-                torch.cuda.set_stream(stream)
-                if self.is_capturing():
-                    return True
-        return False
+        # Leaving a `torch.cuda.stream` block would make a context on the current device.
+        with self.using(index):
+            if index not in self._pools:
+                self._pools[index] = {torch.cuda.Stream() for _ in range(_POOLED_STREAMS)}
+            own = self.stream(index)
+            try:
+                return any(map(self._is_capturing_on, self._pools[index]))
+            finally:
+                torch.cuda.set_stream(own)
+
+    def _is_capturing_on(self, stream: torch.cuda.Stream) -> bool:
+        torch.cuda.set_stream(stream)
+        return self.is_capturing()
 
     @override
     def has_context(self, index: int) -> bool:
@@ -173,6 +184,12 @@ def default_accelerator() -> Accelerator | None:
     if device is None:
         return None
     return accelerator(device.type)
+
+
+def available_accelerator() -> Accelerator | None:
+    """The default one, if this host has such a device."""
+    found = default_accelerator()
+    return found if found and found.is_available() else None
 
 
 def gpus_in_use() -> dict[str, int]:

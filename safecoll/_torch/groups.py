@@ -48,6 +48,12 @@ _GLOOS_SOURCE = re.compile(r"gloo[/\\][\w/\\]+\.(cc|h):\d+\]")
 _DIST_ERROR = find("torch.distributed:DistError", ())
 
 
+def backend_for(device_type: str) -> str | None:
+    """The name of the backend that is made for such devices, if this torch has one."""
+    name: str = c10d.Backend.default_device_backend_map.get(device_type, "gloo")
+    return name if name != "gloo" and c10d.is_backend_available(name) else None
+
+
 def binding_to(device: torch.device) -> dict[str, Any]:
     """For `init_process_group`. Earlier, making a subgroup of a bound group can hang."""
     if VERSION >= (2, 6):

@@ -304,8 +304,9 @@ def all_gather_samples(data: Any, indices: Tensor | Sequence[int], *, group: Gro
     index, the lowest rank's first is kept.
 
     Args:
-        data: tensors with a row for each sample, or any nesting of them. A rank without samples
-            passes empty tensors.
+        data: tensors with a row for each sample, lists with a string or another object for each,
+            or any nesting of those. A rank without samples passes empty ones. Objects are
+            pickled, so pass them only among ranks that you trust.
         indices: each row's index in the dataset.
         group: by default all ranks.
 

@@ -47,16 +47,15 @@ def info_of(call: str, group: Any) -> GroupInfo:
 
 def own_device(*, prefers_gpu: bool = False) -> torch.device:
     """This rank's GPU if it has one, unless the default group is for the CPU alone."""
-    accelerator = None
-    if torch.cuda.is_available():
-        accelerator = devices.accelerator("cuda")
+    accelerator = devices.available_accelerator()
     if not accelerator:
         return torch.device("cpu")
     if not c10d.is_initialized():
-        return torch.device("cuda", accelerator.current())
-    is_for_gpus = "nccl" in groups.backend_name(world := groups.default_group(), "cuda")
-    if is_for_gpus or prefers_gpu:
-        return torch.device("cuda", device_index(accelerator, world))
+        return torch.device(accelerator.type, accelerator.current())
+    world = groups.default_group()
+    its_backend = groups.backend_for(accelerator.type)
+    if prefers_gpu or (its_backend and its_backend in groups.backend_name(world, accelerator.type)):
+        return torch.device(accelerator.type, device_index(accelerator, world))
     return torch.device("cpu")
 
 

@@ -41,6 +41,21 @@ def flatten(call: str, data: Any, ranks: int) -> tuple[list[Leaf], Rebuild]:
     return [leaves[index] for index in order], rebuild
 
 
+def has_a_tensor(data: Any) -> bool:
+    return any(
+        isinstance(value, Tensor) or (_is_a_dataclass(value) and has_a_tensor(_fields_of(value)))
+        for value in pytree.tree_leaves(data)
+    )
+
+
+def _is_a_dataclass(value: Any) -> bool:
+    return dataclasses.is_dataclass(value) and not isinstance(value, (type, Tensor))
+
+
+def _fields_of(value: Any) -> dict[str, Any]:
+    return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+
+
 def _walk(data: Any) -> tuple[list[tuple[str, Any]], Callable[[Iterator[Any]], Any]]:
     """Each value with its path. None is part of the structure, and so are dataclasses."""
     values, structure = pytree.tree_flatten(data)
@@ -48,21 +63,17 @@ def _walk(data: Any) -> tuple[list[tuple[str, Any]], Callable[[Iterator[Any]], A
         paths = [f"[{_keys.text_of(key)}]" for key in data]  # A flat dict needs no second walk.
     else:
         steps = [path for path, _ in pytree.tree_flatten_with_path(data)[0]]
-        paths = ["".join(map(_step_text, path)) for path in steps]
+        paths = list(map(text_of_path, steps))
     found: list[tuple[str, Any]] = []
     builders: list[Callable[[Iterator[Any]], Any]] = []
     for path, value in zip(paths, values, strict=True):
         if value is None:
             builders.append(lambda _: None)
-        elif (
-            isinstance(value, Tensor)
-            or not dataclasses.is_dataclass(value)
-            or isinstance(value, type)
-        ):
+        elif not _is_a_dataclass(value):
             found.append((path, value))
             builders.append(next)
         else:
-            fields = {f.name: _walk(getattr(value, f.name)) for f in dataclasses.fields(value)}
+            fields = {name: _walk(each) for name, each in _fields_of(value).items()}
             found += [
                 (f"{path}.{k}{rest}", v) for k, (inner, _) in fields.items() for rest, v in inner
             ]
@@ -76,6 +87,10 @@ def _with_fields(original: Any, fields: dict[str, Any], new: Iterator[Any]) -> A
     for name, (_, rebuild) in fields.items():
         object.__setattr__(result, name, rebuild(new))
     return result
+
+
+def text_of_path(path: Sequence[Any]) -> str:
+    return "".join(map(_step_text, path))
 
 
 def _step_text(step: Any) -> str:

@@ -14,6 +14,7 @@ class Frame(NamedTuple):
 
     text: str
     is_in_a_package: bool
+    source: str = ""
 
 
 def of(stacks: Mapping[int, tuple[Frame, ...]], suspects: Sequence[int]) -> list[str]:
@@ -22,12 +23,12 @@ def of(stacks: Mapping[int, tuple[Frame, ...]], suspects: Sequence[int]) -> list
     for usual, _ in collections.Counter(others or stacks.values()).most_common(1):
         odd = next((stacks[rank] for rank in suspects if stacks.get(rank, usual) != usual), ())
         for depth, (ours, theirs) in enumerate(zip(odd, usual, strict=False)):
-            if ours == theirs:
+            if ours.text == theirs.text:
                 continue
             if not (ours.is_in_a_package or theirs.is_in_a_package):
                 break
             rows = {
-                rank: (stack[depth].text,)
+                rank: tuple(filter(None, (stack[depth].text, stack[depth].source)))
                 for rank, stack in stacks.items()
                 if stack[:depth] == usual[:depth] and len(stack) > depth
             }

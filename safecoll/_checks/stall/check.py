@@ -18,7 +18,7 @@ from safecoll._checks.watchdog.check import Check
 from safecoll._checks.watchdog.graph import Graph
 from safecoll._checks.watchdog.monitor import Monitor
 from safecoll._core.settings import settings
-from safecoll._faults.logs import say
+from safecoll._faults.logs import is_silenced, say
 
 
 class _Reported(NamedTuple):
@@ -53,7 +53,8 @@ class StallCheck(Check):
         reported = self._reported
         if reported and not any(wait in long_waits for wait in reported.waits):
             self._reported = None
-            say(f"the stall has ended, after {now - reported.since:.0f} s.")
+            if not is_silenced("stall"):
+                say(f"the stall has ended, after {now - reported.since:.0f} s.")
         if not long_waits:
             return None
         if not self._warned & long_waits.keys():

@@ -30,6 +30,7 @@ from safecoll._faults import site, stacks, threads
 from safecoll._faults.report import EVERY_GROUP, MAX_DESCRIBED_RANKS, RankInfo
 from safecoll._faults.site import Where
 from safecoll._faults.stacks import Stack
+from safecoll._faults.text import cut
 from safecoll._torch import frames
 
 _MAX_COUNTERS = 256
@@ -179,7 +180,10 @@ class StatusBuilder:
 
 
 def _frames_in(stack: Stack) -> tuple[Frame, ...]:
-    return tuple(Frame(str(each), each.is_in_a_package) for each in reversed(site.path_in(stack)))
+    return tuple(
+        Frame(str(place), place.is_in_a_package, cut(place.source.strip(), 60))
+        for place in reversed(site.path_in(stack))
+    )
 
 
 def _joined(before: Counts, call_logs: Sequence[CallLog]) -> Counts:

@@ -55,6 +55,7 @@ class Arguments:
         self.group = resolve_group(name, group)
         self._lead: tuple[str, Tensor] | None = None
         self._tensors: list[Tensor] = []
+        self.named: dict[str, Tensor] = {}
 
     def refuse(self, problem: str, error: type[Exception] = ArgumentValueError) -> NoReturn:
         raise error(f"{self.name}: {problem}")
@@ -67,6 +68,7 @@ class Arguments:
         if not isinstance(value, Tensor):
             self.refuse(f"{name} is {_kind(value)}. Pass a torch.Tensor.", ArgumentTypeError)
         self._tensors.append(value)
+        self.named[name] = value
         if self._lead is None:
             self._lead = name, value
             self._choose_communicator(name, value)

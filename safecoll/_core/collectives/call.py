@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar, TypeAlias
 
 from torch import Tensor
 from typing_extensions import Self
@@ -64,6 +64,8 @@ class Call(Arguments):
     """
 
     stage: Stage
+    # If it is set, it sees each call that is about to be sent. What it returns is called after.
+    inspector: ClassVar[Callable[[Call, Description], Callable[[], None] | None] | None] = None
 
     def __init__(self, name: str, group: Any, async_op: bool, keywords: Mapping[str, Any]) -> None:
         super().__init__(name, group, keywords)
@@ -120,10 +122,17 @@ class Call(Arguments):
 
     def send(self, steps: Sequence[Step], description: Description) -> Any:
         """The description is of the user's tensors, and the steps are of their buffers."""
-        communicator = self.communicator
         description.op = self.op_name
         description.plan = self._plan
         gradients.warn_at_backward(self.name, description, self.stage.results)
+        afterwards = Call.inspector(self, description) if Call.inspector else None
+        returned = self._send(steps, description)
+        if afterwards:
+            afterwards()
+        return returned
+
+    def _send(self, steps: Sequence[Step], description: Description) -> Any:
+        communicator = self.communicator
         subject = None
         if self.is_deferred:
             self._check_coalescing(steps[0])

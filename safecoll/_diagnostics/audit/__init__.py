@@ -1,0 +1,1 @@
+"""The setting `audit`: the lines at which plain torch would have behaved differently."""

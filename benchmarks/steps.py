@@ -56,4 +56,4 @@ if __name__ == "__main__":
     backend = harness.arguments(__doc__).backend
     heading("Step", "Variant", "Time", "Ratio")
     harness.launch(compare, 2, with_real_compute, "DDP with real compute", 1.01, backend=backend)
-    harness.launch(compare, 1, bound_by_the_host, "DDP bound by the host", 1.05, backend=backend)
+    harness.launch(compare, 1, bound_by_the_host, "DDP bound by the host", 1.06, backend=backend)

@@ -57,7 +57,7 @@ def configure(
     Raises:
         ValueError: for a bad value, or `fail_after` with "warn". Then no setting changes.
 
-    Example:
+    Examples:
         >>> dist.configure(stall_after=300, fail_after=1800)
     """
     update(locals())

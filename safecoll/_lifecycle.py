@@ -88,7 +88,7 @@ def watch() -> None:
         RuntimeError: if they cannot start, and `checks` is "strict" or "debug". Otherwise it warns.
         ValueError: if there is no process group.
 
-    Example:
+    Examples:
         >>> dist.watch()
     """
     _start(is_new=False)
@@ -125,7 +125,7 @@ def is_watching() -> bool:
     They start with safecoll's `init_process_group`, `setup()` or `watch()`, and end with the
     default group. Collectives give the right values either way.
 
-    Example:
+    Examples:
         >>> if dist.is_initialized() and not dist.is_watching():
         ...     dist.watch()
     """
@@ -169,7 +169,7 @@ def destroy_process_group(group: Group = None, **kwargs: Any) -> None:
         MismatchError, LostRankError: once the group is destroyed, for a fault that this rank took
             part in and has not had the error of.
 
-    Example:
+    Examples:
         >>> dist.barrier(group := dist.new_group([0, 1]))
         >>> dist.destroy_process_group(group)
     """

@@ -49,7 +49,6 @@ _BY_NAME = types.SimpleNamespace(**_CALLS)
 
 
 _lock = threading.RLock()
-# A namespace, a key in it, what was there, and what we put there.
 _changes = Changes()
 _were_checks_running = False
 _has_warned = False
@@ -72,7 +71,7 @@ class _Scope:
 def is_patched() -> bool:
     """Whether `patch()` is in effect.
 
-    Example:
+    Examples:
         >>> assert not dist.is_patched()
     """
     return bool(patched)
@@ -87,7 +86,7 @@ def patch() -> _Scope:
     Raises:
         RuntimeError: if the checks cannot start, and `checks` is "strict" or "debug".
 
-    Example:
+    Examples:
         >>> with dist.patch():
         ...     torch.distributed.all_reduce(torch.ones(2, 2)[:, 0])
     """
@@ -117,7 +116,7 @@ def patch() -> _Scope:
 def unpatch() -> None:
     """Undo `patch()`, and end the checks that it started. What others replaced since is kept.
 
-    Example:
+    Examples:
         >>> dist.unpatch()
     """
     with _lock:

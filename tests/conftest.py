@@ -18,6 +18,16 @@ if "TEST_GPUS" not in os.environ:
     os.environ.update(TEST_GPUS=str(count), TEST_VISIBLE_DEVICES=visible, CUDA_VISIBLE_DEVICES="")
 
 
+collect_ignore = ["gpu"] if os.environ["TEST_GPUS"] == "0" else []
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    if collect_ignore and config.args == ["tests"]:
+        terminalreporter.line(
+            "tests/gpu was left out for lack of a GPU; see `make test-gpu-double`."
+        )
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _pools():
     yield

@@ -17,6 +17,7 @@ import pytest
 import torch.distributed as torch_dist
 
 import safecoll
+from safecoll._core import observer
 from safecoll._faults.logs import Warnings
 from safecoll.testing._failures import raise_the_first
 from safecoll.testing._rank import LOOPBACK, yield_to_other_ranks
@@ -117,6 +118,18 @@ def _call(body, arguments, size, folder, join, rank):
     wanted = inspect.signature(body).parameters
     body(**arguments, **{name: value for name, value in own.items() if name in wanted})
     assert not internal_errors, internal_errors[0]
+    _assert_that_the_watchdog_runs()
+
+
+def _assert_that_the_watchdog_runs():
+    """A test that expects no report would also pass with a dead watchdog."""
+    recently = time.monotonic() - 0.5
+
+    def has_looked():
+        running = observer.job
+        return not running or recently < running.watchdog.monitor.waits._looked_at
+
+    eventually(has_looked, about="that the watchdog took another step")
 
 
 def close_pools():

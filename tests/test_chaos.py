@@ -4,6 +4,7 @@ from tests import chaos
 
 
 @pytest.mark.slow
+@pytest.mark.survey
 @pytest.mark.parametrize("seed", range(4))
 def test_correct_programs_survive(seed):
     counts = chaos.run(seed, seconds=12)

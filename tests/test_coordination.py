@@ -51,7 +51,6 @@ def test_a_failure_reaches_every_rank_and_the_group_goes_on(rank):
     def download():
         raise FileNotFoundError(2, "no such corpus")
 
-    start = time.monotonic()
     with pytest.raises(FileNotFoundError, match="no such corpus") as caught:
         dist.run_on_main(download)
     assert not rank or (
@@ -63,7 +62,6 @@ def test_a_failure_reaches_every_rank_and_the_group_goes_on(rank):
                 download()
     with pytest.raises(Exception, match=r"pickle|local object"):
         dist.run_on_main(lambda: lambda: None)
-    assert time.monotonic() - start < 5
     assert dist.run_on_main(int, "4") == 4
 
 

@@ -15,6 +15,7 @@ def assert_agree(folder, count, backend, env=None):
 
 
 @pytest.mark.slow
+@pytest.mark.survey
 @pytest.mark.skipif(sys.platform != "linux", reason="it forks")
 def test_correct_programs_end_as_on_plain_torch(tmp_path):
     assert_agree(tmp_path, 15, "gloo")

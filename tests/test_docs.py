@@ -13,7 +13,10 @@ from benchmarks import plot
 from tests.programs import ROOT
 from tests.ranks import on_ranks
 
-PAGES = {page.name: page for page in [*ROOT.glob("*.md"), *sorted((ROOT / "docs").glob("*.md"))]}
+PAGES = {
+    str(page.relative_to(ROOT)).removeprefix("docs/"): page
+    for page in [*ROOT.glob("*.md"), *sorted((ROOT / "docs").rglob("*.md"))]
+}
 EXAMPLES = {
     name: blocks
     for name, page in PAGES.items()
@@ -32,7 +35,7 @@ def test_examples(rank, join, page):
 
 def test_links_lead_somewhere():
     for page in PAGES.values():
-        for file, anchor in re.findall(r"\]\(([\w/-]+\.md)#?([\w-]*)\)", page.read_text("utf-8")):
+        for file, anchor in re.findall(r"\]\(([\w./-]+\.md)#?([\w-]*)\)", page.read_text("utf-8")):
             headings = re.findall(
                 r"^#+ (.*)", (page.parent / file).read_text("utf-8"), re.MULTILINE
             )
@@ -61,7 +64,14 @@ def test_a_docstring_has_the_arguments_the_errors_and_an_example(name):
     text, parameters = PUBLIC[name].__doc__, inspect.signature(PUBLIC[name]).parameters
     described = ", ".join(re.findall(r"^ {4,8}([\w, ]+): ", text, re.MULTILINE)).split(", ")
     assert set(parameters) - {"kwargs"} <= set(described)
-    assert "Example:" in text and ("Raises:" in text or not parameters)
+    assert "Examples:" in text and ("Raises:" in text or not parameters)
+
+
+def test_the_reference_has_every_function():
+    listed = re.findall(r"(?m)^::: (\S+)", PAGES["reference.md"].read_text("utf-8"))
+    functions = {f"{each.__module__}.{each.__name__}" for each in PUBLIC.values()}
+    newer = {name for name in functions if name.endswith(("_single", "gather_into_tensor"))}
+    assert functions - newer <= set(listed)
 
 
 def run_examples(names, **known):

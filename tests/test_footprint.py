@@ -6,6 +6,7 @@ A new entry here is a new way to break a job that asked for nothing. It needs a 
 import _thread
 import atexit
 import gc
+import re
 import signal
 import sys
 import threading
@@ -21,6 +22,9 @@ from torch.utils.data import DataLoader
 
 import safecoll as dist
 from safecoll._checks.record import operators
+from safecoll._safe_calls import SAFE_CALLS
+from safecoll._torch import changes
+from tests.programs import ROOT
 from tests.ranks import eventually, on_ranks
 from tests.replicas import models
 
@@ -148,6 +152,49 @@ def test_with_everything_off_torch_is_as_it_was(join, when):
     train()
     assert not changes_since(before)
     eventually(lambda: not [each for each in threading.enumerate() if "safecoll" in each.name])
+
+
+registered = changes.names_of_all
+PAGE = (ROOT / "docs" / "footprint.md").read_text("utf-8")
+
+
+def listed(when):
+    """The names in that row of the page, without the methods that this torch lacks."""
+    [row] = re.findall(rf"(?m)^\| {re.escape(when)}[^|]*\|([^|]*)\|", PAGE)
+    names = set(re.findall(r"`([^`]+)`", row))
+    methods = set(re.findall(r"`([^`]+)`", row.partition(" methods ")[2]))
+    return names - {m for m in methods if not any(m in vars(c) for c in changes._GROUP_CLASSES)}
+
+
+@on_ranks(2)
+def test_the_page_lists_just_what_the_registry_holds(join):
+    dist.configure(nccl="torch")
+    assert not registered()
+    join()
+    train()
+    by_default = listed("The checks run")
+    assert registered() == by_default
+    with dist.patch():
+        of_dynamo = {name for name in registered() if name.startswith("_safecoll_")}
+        calls = {name for name in registered() if name in SAFE_CALLS}
+        assert "all_reduce" in calls
+        assert registered() - of_dynamo - calls == by_default | listed("The patch")
+    dist.configure(audit=True, trace_nans=True)
+    train()
+    assert registered() == by_default
+    dist.configure(replicas_every=1)
+    assert registered() == by_default | listed("Replicas")
+    dist.configure(slow_after=60)
+    on_the_cpu = listed("Slow ranks") - {"wait_tensor"}
+    eventually(lambda: registered() == by_default | listed("Replicas") | on_the_cpu)
+    dist.destroy_process_group()
+    eventually(lambda: not registered())
+
+
+def test_the_page_lists_every_thread():
+    source = "".join(path.read_text("utf-8") for path in (ROOT / "safecoll").rglob("*.py"))
+    started = re.findall(r'(?:OwnThread\("|_Aborter\("|name="safecoll-)([\w-]+)"', source)
+    assert set(re.findall(r"`safecoll-([\w-]+)`", PAGE)) == set(started)
 
 
 @on_ranks(2)

@@ -1,13 +1,16 @@
 """Reading other threads' stacks can neither crash them nor keep their variables alive."""
 
 import gc
+import sys
 import threading
 import time
+import types
 import weakref
 
 import pytest
 
 import safecoll as dist
+from safecoll._checks.record import blocking
 from safecoll._faults import stacks
 from tests.programs import python
 from tests.ranks import on_ranks, record_log
@@ -79,3 +82,29 @@ def test_without_the_gil_no_stack_is_read_and_faults_are_still_found(rank, join)
     assert dist.any_rank(any("have been waiting" in line for line in lines))
     with pytest.raises(dist.MismatchError):
         dist.barrier(name=str(rank))
+
+
+@pytest.mark.parametrize(
+    ("line", "kind"),
+    [
+        ("x = loss.item()", "device"),
+        ("print(str(loss.item()), file=None)", "device"),
+        ("[] .append(\n loss\n .tolist()\n)", "device"),
+        ("loss.wait()", "wait"),
+        ("look(); idle.item()", None),
+        ("idle.item() or loss.read()", None),
+        ("look(idle.item)", None),
+        ("os.wait()", None),
+    ],
+)
+def test_a_wait_is_told_by_the_call_in_progress_and_not_by_its_line(line, kind):
+    seen = []
+
+    def look(*_):
+        frame = sys._getframe(1)
+        seen.append(blocking.kind_of(0, [(frame.f_code, frame.f_lasti)])[0])
+
+    loss = types.SimpleNamespace(item=look, tolist=look, wait=look, read=look)
+    names = {"loss": loss, "os": loss, "look": look, "idle": types.SimpleNamespace(item=int)}
+    exec(compile(line, "train.py", "exec"), names)
+    assert seen == [kind]

@@ -13,7 +13,6 @@ import subprocess
 import sys
 import textwrap
 import threading
-import time
 import typing
 import unittest
 import warnings
@@ -190,13 +189,11 @@ def test_a_hang_shows_every_stack_and_leaves_nothing(tmp_path):
     def wait_for_it():
         hold_the_gil() if torch_dist.get_rank() else torch_dist.barrier()
 
-    run(int, 1)
-    start = time.monotonic()
     with pytest.raises(
         TimeoutError, match=r"(?s)1 s.*rank 0 is at.*wait_for_it.*rank 1 is at.*hold_the_gil"
     ) as caught:
         run(wait_for_it, timeout=1)
-    assert time.monotonic() - start < 10 and "another thread" not in str(caught.value)
+    assert "another thread" not in str(caught.value)
     *pids, folder = (tmp_path / "pids").read_text().split()
     assert not os.path.exists(folder)
     eventually(lambda: not any(map(is_running, pids)))

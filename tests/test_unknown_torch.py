@@ -42,6 +42,7 @@ def test_each_loss_has_one_log_line():
 
 
 @pytest.mark.slow
+@pytest.mark.survey
 @pytest.mark.parametrize("part", range(6))
 def test_without_each_private_name_in_turn(part):
     for name, lines in logged_without(*private_names()[part::6]).items():

@@ -49,7 +49,7 @@ class Precheck:
         if self.budget.is_resting("barriers"):
             self.channel.board.refresh()
             return
-        with self.budget.hold(call_log.timeout):
+        with self.budget.hold(call_log.traits.timeout):
             self._find_restart()
 
     def adopt(self, call_log: CallLog) -> None:
@@ -181,7 +181,7 @@ class Precheck:
             return
         try:
             self.registry.is_holding_a_call = True
-            with self.budget.hold(calling.timeout) as hold:
+            with self.budget.hold(calling.traits.timeout) as hold:
                 if not may_wait:
                     hold.patience = 0
                 finding = self._finding_of(lambda: check(hold))
@@ -207,7 +207,7 @@ class Precheck:
 
 
 def _shortest_timeout(call_logs: Sequence[CallLog]) -> float:
-    return min((each.timeout for each in call_logs), default=math.inf)
+    return min((each.traits.timeout for each in call_logs), default=math.inf)
 
 
 def _stop_without_the_watchdog(call_log: CallLog, conflict: Conflict) -> None:

@@ -23,7 +23,7 @@ from safecoll._checks.observer import GroupObserver
 from safecoll._checks.precheck import Precheck
 from safecoll._checks.record import blocking, fingerprint
 from safecoll._checks.record.board import Board
-from safecoll._checks.record.call_log import CallLog
+from safecoll._checks.record.call_log import CallLog, GroupTraits
 from safecoll._checks.record.events import Receipt
 from safecoll._checks.record.progress import Progress
 from safecoll._checks.start_up import restart
@@ -154,15 +154,20 @@ class Session:
         device = None if backend == "gloo" else devices.accelerator(device_type)
         abort = functools.partial(_abort, weakref.ref(group), device_type)
         title = groups.group_title(group)
-        call_log = CallLog(f"{identity}/{use}", title, members, self.channel.board, abort, device)
-        call_log.was_used_unchecked = group in self._used
-        call_log.has_one_queue = nccl.has_one_queue(group, backend)
-        call_log.tells_lists_apart = nccl.list_form(backend) == "broadcasts"
-        call_log.timeout = groups.group_timeout(group, device_type).total_seconds()
-        _note_nccl_setting(call_log, backend)
+        traits = GroupTraits(
+            timeout=groups.group_timeout(group, device_type).total_seconds(),
+            was_used_unchecked=group in self._used,
+            has_one_queue=nccl.has_one_queue(group, backend),
+            tells_lists_apart=nccl.list_form(backend) == "broadcasts",
+        )
         if device and "nccl" in backend and device_type == "cuda" and len(members) > 1:
-            call_log.progress = self._progress_on(device)
-            call_log.unfinished_calls = functools.partial(_unfinished, weakref.ref(group))
+            unfinished = functools.partial(_unfinished, weakref.ref(group))
+            traits = traits._replace(
+                progress=self._progress_on(device), unfinished_calls=unfinished
+            )
+        board = self.channel.board
+        call_log = CallLog(f"{identity}/{use}", title, members, board, abort, device, traits)
+        _note_nccl_setting(call_log, backend)
         observer = GroupObserver(call_log, self._precheck)
         # The lock lets in a signal handler, whose call may have made one.
         found = self._by_backend.setdefault((id(group), backend), observer)
@@ -174,7 +179,6 @@ class Session:
     def _progress_on(self, device: Accelerator) -> Progress | None:
         if self.registry.progress is None and features.RAW_CUDA.works:
             self.registry.progress = Progress(device)
-
         return self.registry.progress
 
     def _adopt(self, call_log: CallLog) -> None:
@@ -192,8 +196,9 @@ class Session:
         with self._groups_lock:
             if not self._of_new_groups:
                 members = range(self.channel.size)
-                call_log = CallLog("new_group", "the job", members, self.channel.board, bool)
-                call_log.has_optional_calls = True
+                traits = GroupTraits(has_optional_calls=True)
+                board = self.channel.board
+                call_log = CallLog("new_group", "the job", members, board, bool, traits=traits)
                 self._of_new_groups = GroupObserver(call_log, self._precheck)
                 self._adopt(call_log)
         found = fingerprint.of_new_group(ranks, groups.backend_name(world, "cpu"))
@@ -248,7 +253,10 @@ class Session:
         channel.board.refresh()
         if now > self._follows_until or not channel.spans_hosts:
             return
-        if any(each.count >= 2 and not each.has_optional_calls for each in self.registry.call_logs):
+        if any(
+            each.count >= 2 and not each.traits.has_optional_calls
+            for each in self.registry.call_logs
+        ):
             self._follows_until = min(self._follows_until, now + times.FOLLOWING_A_RESTART)
         with self._seat_lock:
             add = functools.partial(channel.store.request, "add")
@@ -305,7 +313,7 @@ class Session:
             except Exception as error:
                 self.channel.warn_of(error, "watchdog")
             if self.group() is not groups.default_group_or_none() and not self._is_closing:
-                # Torch's function has destroyed it. The last check point needs this thread.
+                # Torch's function has destroyed it. The last comparison needs this thread.
                 with contextlib.suppress(RuntimeError):  # Python is shutting down.
                     _thread.start_new_thread(self._on_gone, (weakref.ref(self),))
         if watchdog.leaving:

@@ -31,7 +31,7 @@ def any_rank(flag: object, *, group: Group = None) -> bool:
     Raises:
         MismatchError, LostRankError: if a rank makes another call, or is gone.
 
-    Example:
+    Examples:
         >>> assert dist.any_rank(rank == 1)
     """
     return _vote("any_rank", flag, "MAX", group)
@@ -47,7 +47,7 @@ def all_ranks(flag: object, *, group: Group = None) -> bool:
     Raises:
         MismatchError, LostRankError: if a rank makes another call, or is gone.
 
-    Example:
+    Examples:
         >>> assert not dist.all_ranks(rank == 1)
     """
     return _vote("all_ranks", flag, "MIN", group)
@@ -75,7 +75,7 @@ def in_lockstep(iterable: Iterable[_T], *, group: Group = None) -> Iterable[_T]:
     Raises:
         RuntimeError: on the other ranks, if one's iterable raises.
 
-    Example:
+    Examples:
         >>> assert list(dist.in_lockstep(range(2 + rank))) == [0, 1]
     """
     return _Lockstep(iterable, group)

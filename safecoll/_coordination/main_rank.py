@@ -28,7 +28,7 @@ def run_on_main(fn: Callable[..., _T], /, *args: Any, per_node: bool = False, **
         Exception: on every rank, if the work raises on one. It is of the original's class.
         LostRankError: if a working rank dies.
 
-    Example:
+    Examples:
         >>> assert dist.run_on_main(dist.get_rank) == 0
     """
     if not callable(fn):
@@ -66,7 +66,7 @@ def main_first(*, per_node: bool = False, group: Group = None) -> Iterator[None]
         Exception: on every rank, if the work raises on one. It is of the original's class.
         LostRankError: if a working rank dies.
 
-    Example:
+    Examples:
         >>> with dist.main_first():
         ...     data = list(range(9))  # The main rank fills a cache, and the others read it.
     """

@@ -32,7 +32,7 @@ def setup(*, backend: str | None = None, timeout: timedelta | None = None) -> to
     Raises:
         RuntimeError: if a launcher's variable is missing or bad, or a host has too few GPUs.
 
-    Example:
+    Examples:
         >>> device = dist.setup()
         >>> model = torch.nn.Linear(2, 2).to(device)
     """
@@ -74,7 +74,7 @@ def is_main(*, group: Group = None) -> bool:
     Raises:
         TypeError: if `group` is not a process group.
 
-    Example:
+    Examples:
         >>> assert dist.is_main() == (rank == 0)
     """
     return get_rank(group=group) == 0

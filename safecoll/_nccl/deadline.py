@@ -333,7 +333,9 @@ def _step() -> None:
             if not deadline.step(time.monotonic()):
                 _deadlines.remove(deadline)
         except Exception as error:
-            _warnings.once("deadline", "a direct call could not be looked after.", repr(error))
+            _warnings.once(
+                "deadline", "the timeout of a direct NCCL call could not be checked.", repr(error)
+            )
 
 
 def _listen() -> None:

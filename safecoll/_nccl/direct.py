@@ -114,7 +114,7 @@ class Direct(Transport):
         if is_profiling():
             return "the profiler is running"
         if patched and is_through_the_patch():
-            return "under the patch, the call was not written as one of safecoll"
+            return "the call was made through the patched torch.distributed"
         if self._hooks:
             return "the group has hooks, or may have"
         return None

@@ -20,7 +20,7 @@ def assert_same(value: object, group: Group = None, *, name: str | None = None) 
         DivergenceError: on every rank, if they differ. The group stays usable.
         TypeError: on every rank, if a part of one rank's value cannot be compared.
 
-    Example:
+    Examples:
         >>> dist.assert_same({"lr": 0.1, "weights": torch.ones(3)}, name="settings")
     """
     if is_compiling():
@@ -43,7 +43,7 @@ def assert_distinct(batch: object, group: Group = None, *, name: str | None = No
         DivergenceError: on every rank, if two are the same. The group stays usable.
         TypeError: on every rank, if a part of one rank's value cannot be compared.
 
-    Example:
+    Examples:
         >>> dist.assert_distinct(torch.arange(4) + 4 * rank)
     """
     if is_compiling():

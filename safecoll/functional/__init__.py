@@ -79,7 +79,7 @@ def all_reduce(
         TypeError, ValueError: for a bad argument, before anything is sent.
         MismatchError: if keys, dtypes or shapes differ between ranks.
 
-    Example:
+    Examples:
         >>> assert functional.all_reduce({"loss": 2.0 * rank}, "mean")["loss"] == 1
     """
     if weight is None and dtype is None and not is_compiling():
@@ -130,7 +130,7 @@ def reduce_scatter(
         TypeError, ValueError: for a bad argument, before anything is sent.
         MismatchError: if keys, dtypes or shapes differ between ranks.
 
-    Example:
+    Examples:
         >>> assert functional.reduce_scatter(torch.arange(2)).tolist() == [2 * rank]
     """
     name = arithmetic.op_name("reduce_scatter", op)
@@ -177,7 +177,7 @@ def all_gather(data: Any, *, group: Group = None) -> Any:
         TypeError, ValueError: for a bad argument, before anything is sent.
         MismatchError: if keys, dtypes or shapes differ between ranks.
 
-    Example:
+    Examples:
         >>> assert functional.all_gather(rank).tolist() == [0, 1]
     """
     if is_non_member("all_gather", group):
@@ -203,7 +203,7 @@ def gather(data: Any, dst: int | None = None, *, group: Group = None) -> Any:
         TypeError, ValueError: for a bad argument, before anything is sent.
         MismatchError: if keys, dtypes or shapes differ between ranks.
 
-    Example:
+    Examples:
         >>> assert functional.gather(rank, 0).tolist() == ([] if rank else [0, 1])
     """
     return _rooted("gather", data, "dst", dst, group)
@@ -222,7 +222,7 @@ def broadcast(data: Any, src: int | None = None, *, group: Group = None) -> Any:
         TypeError, ValueError: for a bad argument, before anything is sent.
         MismatchError: if keys, dtypes or shapes differ between ranks.
 
-    Example:
+    Examples:
         >>> assert functional.broadcast(rank, 1) == 1
     """
     return _rooted("broadcast", data, "src", src, group)
@@ -289,7 +289,7 @@ def all_gather_cat(
         TypeError, ValueError: for a bad argument, before anything is sent.
         MismatchError: if keys, dtypes or shapes differ between ranks.
 
-    Example:
+    Examples:
         >>> tokens = functional.all_gather_cat(torch.ones(1, rank + 1), pad=0)
         >>> assert tokens.tolist() == [[1, 0], [1, 1]]
     """
@@ -314,7 +314,7 @@ def all_gather_samples(data: Any, indices: Tensor | Sequence[int], *, group: Gro
         ValueError: on every rank, if one rank's indices do not fit its rows.
         MismatchError: if keys, dtypes or shapes differ between ranks.
 
-    Example:
+    Examples:
         >>> indices = torch.tensor([[0, 2], [1, 0]][rank])  # The last one is padding.
         >>> assert functional.all_gather_samples(10 * indices, indices).tolist() == [0, 10, 20]
     """
@@ -394,7 +394,7 @@ def gather_cat(
         TypeError, ValueError: for a bad argument, before anything is sent.
         MismatchError: if keys, dtypes or shapes differ between ranks.
 
-    Example:
+    Examples:
         >>> assert len(functional.gather_cat(torch.ones(rank + 1), 0)) == (0 if rank else 3)
     """
     return joining.cat("gather", data, dst, dim, pad, return_lengths, group)
@@ -414,7 +414,7 @@ def all_to_all(parts: Sequence[Tensor], *, group: Group = None) -> list[Tensor]:
             bad.
         ValueError: if every rank's are bad in the same way.
 
-    Example:
+    Examples:
         >>> parts = [torch.ones(rank + 1), torch.ones(0)]
         >>> assert [len(part) for part in functional.all_to_all(parts)] == [[1, 2], [0, 0]][rank]
     """
@@ -444,7 +444,7 @@ def shift(x: Any, by: int = 1, *, group: Group = None) -> Any:
         MismatchError: if ranks pass different keys, dtypes, sizes or distances.
         TypeError: if `by` is not an int.
 
-    Example:
+    Examples:
         >>> assert functional.shift(torch.tensor(rank)) == (rank - 1) % 2
     """
     if type(by) is not int:
@@ -470,7 +470,7 @@ def get_rank(group: Group = None) -> int:
     Raises:
         TypeError: if `group` is not a process group.
 
-    Example:
+    Examples:
         >>> assert functional.get_rank() == rank
     """
     if group == NON_MEMBER:
@@ -487,7 +487,7 @@ def get_world_size(group: Group = None) -> int:
     Raises:
         TypeError: if `group` is not a process group.
 
-    Example:
+    Examples:
         >>> functional.get_world_size()
         2
     """

@@ -32,7 +32,9 @@ def check_dtype(call: str, dtype: Any, op: str) -> None:
     if not isinstance(dtype, torch.dtype):
         raise TypeError(f"{call}: dtype is {dtype!r}. Pass one such as torch.float32.")
     if op == "AVG" and not (dtype.is_floating_point or dtype.is_complex):
-        raise TypeError(f"{call}: dtype is {dtype}, which cannot hold a mean. Pass a float's.")
+        raise TypeError(
+            f"{call}: dtype is {dtype}, which cannot hold a mean. Pass a floating-point dtype."
+        )
     reductions.require_defined(call, op, dtype)
 
 

@@ -31,7 +31,7 @@ def all_gather_object(obj: _T, *, group: Group = None) -> list[_T]:
     Raises:
         TypeError: on every rank, naming the one on which an object does not pickle or unpickle.
 
-    Example:
+    Examples:
         >>> functional.all_gather_object({"rank": rank})
         [{'rank': 0}, {'rank': 1}]
     """
@@ -50,7 +50,7 @@ def gather_object(obj: _T, dst: int | None = None, *, group: Group = None) -> li
         TypeError: on every rank, naming the one on which an object does not pickle or unpickle.
         ValueError: if `dst` is not in the group.
 
-    Example:
+    Examples:
         >>> assert functional.gather_object(rank, 0) == ([0, 1] if rank == 0 else [])
     """
     return _share("gather", obj, "dst", dst, group)
@@ -73,7 +73,7 @@ def broadcast_object(obj: Any = None, src: int | None = None, *, group: Group = 
         TypeError: on every rank, naming the one on which the object does not pickle or unpickle.
         ValueError: if `src` is not in the group.
 
-    Example:
+    Examples:
         >>> functional.broadcast_object(f"run-{rank}", 0)
         'run-0'
     """

@@ -51,7 +51,7 @@ def run(
         TimeoutError: with every rank's stack.
         unittest.SkipTest: for "nccl" without a GPU.
 
-    Example:
+    Examples:
         >>> from safecoll.testing import run
         >>> run(lambda: torch.distributed.get_rank(), ranks=3)
         [0, 1, 2]
@@ -93,7 +93,7 @@ def on_ranks(
     Raises:
         ValueError: for a bad argument. The test itself raises as `run` does.
 
-    Example:
+    Examples:
         >>> from safecoll.testing import on_ranks
         >>> @on_ranks([1, 2], timeout=30)
         ... def test_mean():

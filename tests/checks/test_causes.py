@@ -111,6 +111,7 @@ def test_splits_are_in_rows_and_names_are_whole(rank, join):
 
 
 @pytest.mark.slow
+@pytest.mark.survey
 @pytest.mark.timeout(1500)
 def test_a_hundred_planted_faults():
     totals = planted.survey(range(100))
@@ -120,6 +121,7 @@ def test_a_hundred_planted_faults():
 
 
 @pytest.mark.slow
+@pytest.mark.survey
 def test_planted_faults_fail_their_jobs_across_hosts_with_no_setting():
     quick = [seed for seed in range(30) if planted.plan(seed).kind not in ("sleep", "order")]
     assert planted.endings_across_hosts(quick) == {"fails": len(quick)}

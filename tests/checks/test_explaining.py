@@ -209,7 +209,8 @@ def test_a_rank_that_dies_as_its_timeout_passes_is_not_the_suspect(rank, join, t
             return
         join()
         dist.barrier()
-        session.observer_of(dist.group.WORLD, "cpu").call_log.timeout = timeout
+        call_log = session.observer_of(dist.group.WORLD, "cpu").call_log
+        call_log.traits = call_log.traits._replace(timeout=timeout)
         if rank == 0:
             threading.Timer(5, os.kill, [os.getpid(), signal.SIGKILL]).start()
         else:

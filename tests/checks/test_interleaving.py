@@ -12,7 +12,7 @@ from safecoll._checks import session
 from tests import interruptions
 from tests.ranks import on_ranks, record_log
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.survey]
 
 
 def transfer(size, group, rank):

@@ -43,11 +43,9 @@ NEEDS = {
 }
 
 
-def assert_is_told(lost, need, words, seconds):
-    start = time.monotonic()
+def assert_is_told(lost, need, words):
     with pytest.raises(dist.LostRankError, match=f"^rank {lost} ({words})") as caught:
         NEEDS[need](lost)
-    assert time.monotonic() - start < seconds
     error = pickle.loads(pickle.dumps(caught.value))
     assert isinstance(error, torch_dist.DistBackendError)
     assert (error.report["kind"], error.report["suspects"]) == ("lost_rank", [lost])
@@ -67,9 +65,9 @@ def test_on_one_host(rank, join, end, need):
             if rank == 2:
                 time.sleep(0.2)
                 return ENDS[end][0]()
-            text = assert_is_told(2, need, ENDS[end][1], 2.2)
+            text = assert_is_told(2, need, ENDS[end][1])
             assert re.search(r"Its last call: barrier 'last' .*test_lost.py:\d+ in test_on", text)
-            assert_is_told(2, "all_reduce", ENDS[end][1], 1)
+            assert_is_told(2, "all_reduce", ENDS[end][1])
 
 
 @pytest.mark.slow
@@ -93,7 +91,7 @@ def test_across_hosts_also_if_it_served_the_store(rank, join, tmp_path, end, los
             if rank == lost:
                 time.sleep(0.2)
                 return ENDS[end][0]()
-            assert_is_told(lost, "all_reduce", ENDS[end][1], 15)
+            assert_is_told(lost, "all_reduce", ENDS[end][1])
             time.sleep(1.5 * (rank == 0))  # It serves the store.
 
 

@@ -56,7 +56,7 @@ def test_a_late_rank_is_named_once_and_the_job_goes_on(rank, join, way, port, tm
         eventually(lambda: list(tmp_path.glob("reports/*.json")))
     start(way, rank, 3, port, tmp_path)
     [text] = itertools.chain(*dist.functional.all_gather_object(lines))
-    assert "Not signed in: rank 1 of 3" in text and "only a warning" in text
+    assert "Not registered: rank 1 of 3" in text and "only a warning" in text
     assert re.search(rf"ranks 0,2 +on {socket.gethostname()} +torch \S+ +test_start_up.py", text)
     [saved] = [json.loads(path.read_text()) for path in tmp_path.glob("reports/*.json")]
     assert (saved["kind"], saved["suspects"], saved["is_fatal"]) == ("stall", [1], False)
@@ -68,7 +68,7 @@ def test_fail_after_raises_on_the_ranks_that_came(rank, join, is_patched, port, 
     dist.configure(fail_after=1.5)
     if is_patched:
         dist.patch()
-    with pytest.raises(dist.StallError, match="Not signed in: ranks 2-3 of 4"):
+    with pytest.raises(dist.StallError, match="Not registered: ranks 2-3 of 4"):
         start("env", rank, 4, port, tmp_path, module=torch_dist if is_patched else dist)
     assert not dist.is_initialized()
 
@@ -94,7 +94,7 @@ def test_a_twin_that_fills_the_job_ends_every_process_with_the_report(port):
     """Gloo may leave a twin waiting for a connection that goes to the other. It cannot raise."""
     statuses, outputs = job.run(start_with_a_twin, port, ranks=3, seconds=30)
     assert statuses == [1, 1, 1], outputs
-    assert all("MismatchError: several processes have signed in as rank 1" in x for x in outputs)
+    assert all("MismatchError: several processes have registered as rank 1" in x for x in outputs)
 
 
 @on_ranks(3)
@@ -119,7 +119,7 @@ def test_the_report_is_logged_beside_torchs_timeout(rank, join, port, tmp_path):
     with pytest.raises(RuntimeError) as caught:
         start("env", rank, 3, port, tmp_path, seconds=5 + 3 * rank)
     assert not hasattr(caught.value, "report")
-    assert rank or "Not signed in: rank 2 of 3" in lines[0]
+    assert rank or "Not registered: rank 2 of 3" in lines[0]
 
 
 @on_ranks(1)
@@ -178,7 +178,7 @@ def test_a_store_from_before_a_restart_misleads_nobody(rank, join, tmp_path):
         eventually(lambda: list(tmp_path.glob("reports/*.json")))
     dist.init_process_group("gloo", store=store, rank=rank, world_size=3)
     [text] = itertools.chain(*dist.functional.all_gather_object(lines))
-    assert "Not signed in: rank 2 of 3" in text
+    assert "Not registered: rank 2 of 3" in text
 
 
 @on_ranks(4)
@@ -247,7 +247,7 @@ def test_gloo_offers_a_loopback_address_to_another_host():
 def test_across_network_namespaces():
     places = [(0, hosts.ADDRESSES[0]), (1, hosts.ADDRESSES[0]), (1, "127.0.0.1")]
     outputs = start_in_namespaces(places, {"GLOO_SOCKET_IFNAME": "wire"})
-    assert all("Not signed in: rank 2 of 3" in outputs[rank] for rank in (0, 1))
+    assert all("Not registered: rank 2 of 3" in outputs[rank] for rank in (0, 1))
     assert "this host's own, and the job has several hosts" in outputs[2]
 
 
@@ -281,7 +281,7 @@ def test_a_device_mesh_that_starts_the_group(rank, join, is_patched, port, tmp_p
         dist.patch()
     if rank == 1:
         [path] = eventually(lambda: list(tmp_path.glob("reports/*.json")))
-        assert "Not signed in: rank 1 of 2" in path.read_text()
+        assert "Not registered: rank 1 of 2" in path.read_text()
     dist.init_device_mesh("cpu", (2,))
     [folder] = own.iterdir()
     assert "starting" not in folder.name and (folder / f"{rank}.board").exists()
@@ -327,7 +327,7 @@ def test_a_second_start_that_meets_the_first_ones_addresses(tmp_path):
     statuses, outputs = job.run(start_twice, str(tmp_path))
     text = "".join(outputs)
     assert 1 in statuses and "An earlier process group used this same store" in text, outputs
-    assert "firewall" not in text and "Not signed in" not in text
+    assert "firewall" not in text and "Not registered" not in text
 
 
 def test_the_advice_follows_what_the_ranks_records_show():
@@ -340,4 +340,4 @@ def test_the_advice_follows_what_the_ranks_records_show():
     assert "On rank 1, Gloo offers its peers a loopback address" in advice(first, looping)
     assert "loopback" not in advice(first, looping._replace(network=first.network))
     assert "failed or ended since: rank 1" in advice(first, gone=[1])
-    assert "Not signed in" not in advice(first, gone=[1])
+    assert "Not registered" not in advice(first, gone=[1])

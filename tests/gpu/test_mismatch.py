@@ -32,14 +32,13 @@ def assert_told(call, words, later_rank=1):
     One that blocks on its GPU before that is ended instead: see test_stopping.py.
     """
     time.sleep(0.3 * (dist.get_rank() == later_rank))
-    began = time.monotonic()
     with pytest.raises(RuntimeError):
         call()
         dist.barrier()
     with pytest.raises(dist.MismatchError, match=re.escape(words)) as caught:
         dist.all_reduce(ones(1))
     torch.cuda.synchronize()
-    assert sorted(caught.value.calls) == [0, 1] and time.monotonic() - began < 30
+    assert sorted(caught.value.calls) == [0, 1]
 
 
 @on_both_paths

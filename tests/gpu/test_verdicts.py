@@ -196,7 +196,7 @@ def test_async_transfers_that_hold_each_other_back_are_explained(order, size):
     statuses, outputs = outputs_of(pass_on_in_one_order, order, size, ranks=size)
     text = "".join(outputs)
     assert statuses == [1] * size
-    assert f"On {name_ranks(range(size))}, the transfer's other half is queued behind" in text
+    assert f"On {name_ranks(range(size))}, the matching send or receive is queued behind" in text
     assert "only a warning. They seem to wait for each other: rank 0 -> " in text
     for rank in range(size):
         assert re.search(rf"rank {rank} +{order[:3]}\w (from|to) rank .*test_verdicts.py", text)

@@ -46,9 +46,11 @@ def warnings_in(output):
 def test_results_are_bit_identical_and_no_warning_is_added(tmp_path, names):
     plain_output, plain = launch(tmp_path / "plain", names, patched=False)
     safe_output, safe = launch(tmp_path / "safe", names, patched=True)
-    flags = "--replicas-every", "1", "--trace-nans"
+    flags = "--replicas-every", "1", "--trace-nans", "--audit"
     watched_output, watched = launch(tmp_path / "watched", names, patched=True, flags=flags)
     assert watched == safe
+    print(*re.findall(r"safecoll: at .*\n.*", watched_output), sep="\n")
+    assert "audit: rank 0 found no line" in watched_output
     # DeepSpeed's parameters are sharded, and the setting is told so.
     watched_output, told = re.subn("safecoll: replicas_every is set, but no.*", "", watched_output)
     assert bool(told) == ("deepspeed" in names)
@@ -72,10 +74,11 @@ def test_an_elastic_restart_gives_plain_torchs_results_and_no_false_alarm(tmp_pa
     assert not re.search("ranks disagree|have been waiting|could not", output)
 
 
-def test_fabric_reduces_a_column_rightly_only_under_safecoll(tmp_path):
+def test_fabric_reduces_a_column_rightly_only_under_safecoll_and_the_audit_says_so(tmp_path):
     right = [[0, 4, 8], [[0, 1], [4, 3], [8, 5]]]
     for patched in (False, True):
-        _, results = launch(tmp_path / str(patched), "fabric_column", patched)
+        output, results = launch(tmp_path / str(patched), "fabric_column", patched, ["--audit"])
+        assert output.count("plain torch gives wrong values\n  all_reduce") == patched
         assert [job["metrics"] == right for job in results.values()] == [patched] * 2
 
 

@@ -177,7 +177,7 @@ class LossCheck(Check):
         self._next_look_at_devices = now + times.UNFINISHED_CALL
         before = self._unfinished
         self._unfinished = {
-            call_log: call_log.unfinished_calls()
+            call_log: call_log.traits.unfinished_calls()
             for call_log in self.monitor.registry.call_logs
             if not call_log.error and any(includes(call_log.ranges, rank) for rank in dead)
         }
@@ -203,7 +203,9 @@ class LossCheck(Check):
     @override
     def judge(self, inquiry: Inquiry, evidence: Evidence) -> Verdict:
         monitor = self.monitor
-        shortest = min((each.timeout for each in monitor.registry.call_logs), default=math.inf)
+        shortest = min(
+            (each.traits.timeout for each in monitor.registry.call_logs), default=math.inf
+        )
         stall = monitor.verdicts.warnings.get("stall")
         graph = Graph(timeout.with_victims(evidence, stall, shortest))
         report = timeout.detect(graph)

@@ -121,7 +121,7 @@ def has_a_majority(statements: Mapping[int, Statement]) -> bool:
 def _doubt(dispute: Dispute, evidence: Evidence, is_confirmed: bool) -> str | None:
     pair = dispute.calls if dispute.route else ()
     if any(f"{dispute.key}/" in evidence.of(rank).counts.doubtful for rank in pair):
-        return "Not every transfer on this group was counted"
+        return "Not every send and receive on this group was counted"
     if not (dispute.is_certain or is_confirmed):
         return f"Rank {dispute.accused} has ended or does not answer"
     return None

@@ -1,9 +1,9 @@
 """Holds a call back while it, or what came before it, is compared with ranks that the board misses.
 
 A comparison through the store is too slow for every call. But a training loop repeats itself, so it
-is made only for a call that is new, and at a *check point*: a barrier, or the end of a group. The
-rank posts its latest calls and reads those of a few partners. A partner whose own call is familiar
-posts nothing, and its watchdog answers for it. Every wait is bounded, and draws on a budget.
+is made only for a call that is new, at a barrier, and at the end of a group. The rank posts its
+latest calls and reads those of a few partners. A partner whose own call is familiar posts nothing,
+and its watchdog answers for it. Every wait is bounded, and draws on a budget.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ from safecoll._checks.record.events import Issued
 class _Group:
     """What the gate keeps of one group."""
 
-    # How many collectives and transfers it had made at its last check point.
+    # How many collectives and transfers it had made when all of its calls were last compared.
     checked: int = 0
     checked_transfers: int = 0
     # The budget's rests, as its latest post has them.
@@ -72,12 +72,12 @@ class Gate:
             return self.check_new_call(hold, own, None)
         # The barrier's own group comes last, so that its post shows the others to be there too.
         due = [*(each for each in due if each is not own), own]
-        queries = self._check_point(due, is_final=False)
+        queries = self._queries_of_all_calls(due, is_final=False)
         return PeerWait(self._channel, self._presence, "barriers", hold, own).ask(queries)
 
     def check_last_calls(self, hold: Hold, groups: Iterable[Comparison]) -> Finding | None:
         due = [each for each in groups if self._has_news(each, False, ENTRIES)]
-        queries = self._check_point(due, is_final=True)
+        queries = self._queries_of_all_calls(due, is_final=True)
         return PeerWait(self._channel, self._presence, "last calls", hold).ask(queries)
 
     # What to ask, and whom
@@ -88,19 +88,23 @@ class Gate:
         return self._groups[group]
 
     def _has_news(self, group: Comparison, but_the_latest: bool, safe_lead: int) -> bool:
-        """Whether it has calls since its last check point that the board may not have compared.
+        """Whether it has calls since its last barrier that the board may not have compared.
 
         The board can miss a call of a rank that is more than `safe_lead` ahead of a peer.
         """
         call_log = group.call_log
         state = self._state_of(group)
-        if call_log.has_optional_calls or not call_log.is_compared or len(call_log.members) == 1:
+        if (
+            call_log.traits.has_optional_calls
+            or not call_log.is_compared
+            or len(call_log.members) == 1
+        ):
             return False
         count = call_log.count - but_the_latest
         if call_log.is_on_one_host:
             is_unread = max(call_log.unread, call_log.latest_with_splits) > state.checked
             return is_unread or count - state.checked > safe_lead
-        if count == state.checked:  # Barriers in a row need no check point.
+        if count == state.checked:  # Barriers in a row need no comparison.
             state.checked = call_log.count
         board = self._channel.board
         is_remote = any(rank != board.rank and rank not in board.peers for rank in call_log.members)
@@ -112,7 +116,7 @@ class Gate:
         is_everyone = len(members) == self._channel.size
         return is_everyone or group is barrier or set(group.call_log.members) <= set(members)
 
-    def _check_point(self, groups: Iterable[Comparison], is_final: bool) -> list[Query]:
+    def _queries_of_all_calls(self, groups: Iterable[Comparison], is_final: bool) -> list[Query]:
         queries = []
         for group in groups:
             call_log = group.call_log

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import re
+import dis
 import threading
 import traceback
 from collections.abc import Collection, Iterator
@@ -23,9 +23,10 @@ from safecoll._torch import frames
 Kind = Literal["call", "turn", "wait", "device", "torch"]
 
 _MAX_STACK = 24
-# A wait() with no Python frame above it is C++: that of a Work or a future.
-_BARE_WAIT = re.compile(r"(?<!\bos)\.wait\(\)")
-_DEVICE_WAIT = re.compile(r"\.(item|tolist|cpu|numpy|synchronize)\(|_synchronize\(")
+# With no Python frame above them, these are torch's C++.
+_DEVICE_WAITS = {"item", "tolist", "cpu", "numpy", "synchronize", "_cuda_synchronize"}
+_LOADING_A_METHOD = {"LOAD_METHOD", "LOAD_ATTR", "LOAD_SUPER_ATTR"}
+_BEFORE_A_CALL = {"PRECALL", "PUSH_NULL", "EXTENDED_ARG", "NOP"}
 
 # By thread, while it waits for one.
 turns: dict[int, TurnWait] = {}
@@ -93,14 +94,26 @@ def _kind_of(place: Place, is_top: bool) -> Kind | None:
         return None
     if frames.is_torchs_wait_for_peers(code):
         return "call"
-    line = place.source
-    if _BARE_WAIT.search(line):
+    owner, method = _method_called_at(place)
+    if method == "wait" and owner != "os":
         return "wait"
-    if _DEVICE_WAIT.search(line):
+    if method in _DEVICE_WAITS:
         return "device"
     if frames.is_torchs_work(code):
         return "torch"
     return None
+
+
+def _method_called_at(place: Place) -> tuple[object, object]:
+    """The names `loss` and `item` while the instruction is the call in `loss.item()`.
+
+    It is read from the bytecode, because a line may make other calls too, or have no source.
+    """
+    so_far = [each for each in dis.get_instructions(place.code) if each.offset <= place.offset]
+    earlier = [each for each in so_far[:-1] if each.opname not in _BEFORE_A_CALL]
+    if earlier and "CALL" in so_far[-1].opname and earlier[-1].opname in _LOADING_A_METHOD:
+        return earlier[-2].argval, earlier[-1].argval
+    return None, None
 
 
 class HandleWait(NamedTuple):

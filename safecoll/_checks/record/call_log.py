@@ -8,7 +8,7 @@ import hashlib
 import json
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from typing_extensions import override
 
@@ -40,6 +40,23 @@ _MAX_RANGES_IN_A_LABEL = 12
 _TAG_UNIT = 1 << TAG_SHIFT
 
 
+class GroupTraits(NamedTuple):
+    """What kind of group a `CallLog` is for."""
+
+    timeout: float = math.inf
+    # Whether a rank may leave calls out, as it may those that make groups which it is not in.
+    has_optional_calls: bool = False
+    # Whether a transfer may have been posted before the checks began, and paired since.
+    was_used_unchecked: bool = False
+    # Whether the device runs its transfers in order, and not only those with one peer.
+    has_one_queue: bool = False
+    # Whether a call with a list of tensors is sent in another way than one with a flat tensor.
+    tells_lists_apart: bool = False
+    progress: Progress | None = None
+    # Gives some of the collectives that are unfinished on the device. It is slow.
+    unfinished_calls: Callable[[], set[object]] = set
+
+
 class CallLog(Alarm):
     """This rank's count and recent history of the calls on one backend of one group.
 
@@ -54,6 +71,7 @@ class CallLog(Alarm):
         board: Board,
         abort: Callable[[], object],
         device: Accelerator | None = None,
+        traits: GroupTraits = GroupTraits(),  # noqa: B008 - it never changes
     ) -> None:
         super().__init__(abort, device)
         self.title = title
@@ -79,19 +97,8 @@ class CallLog(Alarm):
         self.is_compared = True
         self.is_disputed = False
 
-        # What kind of group it is. These are set before its first call.
-        self.progress: Progress | None = None
-        self.timeout = math.inf
-        # Whether a rank may leave calls out, as it may those that make groups which it is not in.
-        self.has_optional_calls = False
-        # Whether a transfer may have been posted before the checks began, and paired since.
-        self.was_used_unchecked = False
-        # Whether the device runs its transfers in order, and not only those with one peer.
-        self.has_one_queue = False
-        # Whether a call with a list of tensors is sent in another way than one with a flat tensor.
-        self.tells_lists_apart = False
-        # Gives some of the collectives that are unfinished on the device. It is slow.
-        self.unfinished_calls: Callable[[], set[object]] = set
+        self.traits = traits
+        self.progress = traits.progress
 
         self._board = board
         self._first_tag = self.lane_key & TAG_MASK  # Python is quicker with small numbers.
@@ -140,7 +147,7 @@ class CallLog(Alarm):
     def learn(self, key: tuple[Any, ...], call: Fingerprint) -> Event:
         """The event of a call that `history.by_key` does not have."""
         is_list = None
-        if self.tells_lists_apart and call.call in fingerprint.WITH_A_LIST_FORM:
+        if self.traits.tells_lists_apart and call.call in fingerprint.WITH_A_LIST_FORM:
             is_list = bool(call.is_list)
         if call.nccl_is_direct is not self._nccl_is_direct or call.is_list is not is_list:
             call = call._replace(nccl_is_direct=self._nccl_is_direct, is_list=is_list)

@@ -22,7 +22,7 @@ def are_transfers_met(group: Comparison) -> bool:
     for route, (issued, made_at) in list(transfers.of_plain_torch.items()):
         is_met = transfers.has_its_other_half(issued) or group.pairing.is_paired(issued)
         # Torch ends a process whose call outlasts the timeout, so an older one is over.
-        if (issued.number and is_met) or time.monotonic() - made_at > group.call_log.timeout:
+        if (issued.number and is_met) or time.monotonic() - made_at > group.call_log.traits.timeout:
             transfers.of_plain_torch.pop(route, None)
     return not transfers.of_plain_torch
 

@@ -66,7 +66,7 @@ def _of_crossed_transfers(graph: Graph, rows: dict[int, tuple[str, ...]]) -> lis
     if not ranks:
         return []
     return [
-        f"On {name_ranks(sorted(ranks))}, the transfer's other half is queued behind another. "
+        f"On {name_ranks(sorted(ranks))}, the matching send or receive is queued behind another. "
         "Try: swap data with batch_isend_irecv."
     ]
 

@@ -88,7 +88,7 @@ class IdleCheck(QuestionCheck[IdleAnswer]):
         lines = [
             f"the job has made no call for {seconds:.0f} s, and no rank has moved",
             *table({rank: (evidence.state_of(rank),) for rank in [*answers, *evidence.silent]}),
-            "This is only a warning. A job that rests on purpose is correct.",
+            "This is only a warning. Ignore it if the job is idle on purpose.",
         ]
         return Report("idle", "\n".join(lines), self.monitor.everyone)
 

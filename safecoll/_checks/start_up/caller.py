@@ -72,7 +72,7 @@ class StartUpCheck:
         return self.period
 
     def step(self, seconds: float) -> None:
-        """Raises if the store fails, and the next step signs in again."""
+        """Raises if the store fails, and the next step registers again."""
         own = self._own._replace(is_through=self.is_through, seconds=seconds)
         roll = self.roll
         self.roll = None
@@ -80,7 +80,7 @@ class StartUpCheck:
             if roll is None:
                 self._opened = None
                 roll = self._open_roll()
-                self._sign_in(roll)
+                self._register(roll)
             self._look(roll, own)
         except OSError as failure:
             self._explain(own, failure)
@@ -92,7 +92,7 @@ class StartUpCheck:
         self.roll = None
         del self._open_roll
 
-    def _sign_in(self, roll: Roll) -> None:
+    def _register(self, roll: Roll) -> None:
         own = self._own
         before = roll.last_as(own.rank) if own.has_started_before else None
         if (
@@ -101,7 +101,7 @@ class StartUpCheck:
             and (before.host, before.pid) == (own.host, own.pid)
         ):
             self._own = own._replace(reuses_the_store=True)
-        roll.sign_in()
+        roll.register()
         self._has_reached_the_store = True
 
     def _look(self, roll: Roll, own: Process) -> None:
@@ -201,8 +201,10 @@ class StartUpCheck:
 
 
 def _gone(roll: Roll, own: Process, present: list[Process]) -> list[int]:
-    """The ranks that have signed in for this start, and no longer answer."""
+    """The ranks that have registered for this start, and no longer answer."""
     silent = sorted(set(range(own.size)) - {each.rank for each in present})
-    signed_in = filter(None, map(roll.last_as, silent[:_MAX_LOOKUPS]))
+    registered = filter(None, map(roll.last_as, silent[:_MAX_LOOKUPS]))
     # An older record may be from a job that used this store before.
-    return [e.rank for e in signed_in if e.attempt == own.attempt and e.started_at >= own.loaded_at]
+    return [
+        e.rank for e in registered if e.attempt == own.attempt and e.started_at >= own.loaded_at
+    ]

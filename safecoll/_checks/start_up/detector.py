@@ -65,7 +65,7 @@ def mismatch_among(own: Process, present: Sequence[Process]) -> Report | None:
     if twins:
         suspects = tuple(sorted({each.rank for each in twins}))
         lines = [
-            f"several processes have signed in as {name_ranks(suspects)}",
+            f"several processes have registered as {name_ranks(suspects)}",
             *_rows(twins),
             "Try: give each process its own RANK, and each job its own MASTER_PORT.",
         ]
@@ -134,21 +134,21 @@ def absence_among(
     variables: Mapping[str, str],
     gone: Collection[int] = (),
 ) -> Report:
-    """`gone` are the ranks that have signed in for this start, and no longer answer."""
+    """`gone` are the ranks that have registered for this start, and no longer answer."""
     silent = sorted(set(range(own.size)) - {each.rank for each in present})
     absent = [rank for rank in silent if rank not in gone]
     lines = [f"ranks have been waiting in init_process_group for over {int(own.seconds)} s."]
     if gone:
-        lines.append(f"Signed in, but failed or ended since: {name_ranks(gone)}")
+        lines.append(f"Registered, but failed or ended since: {name_ranks(gone)}")
     if absent:
-        lines.append(f"Not signed in: {name_ranks(absent)} of {own.size}")
+        lines.append(f"Not registered: {name_ranks(absent)} of {own.size}")
     if not silent:
-        lines.append("All have signed in, so the backend cannot connect them.")
-    lines += ["Signed in:", *table({each.rank: _cells(each) for each in present})]
+        lines.append("All have registered, so the backend cannot connect them.")
+    lines += ["Registered:", *table({each.rank: _cells(each) for each in present})]
     if absent and len(present) == 1 and _is_a_lone_slurm_task(variables):
         lines.append("Try: start the program with srun. By itself, sbatch runs only one task.")
     elif absent:
-        lines.append("Try: read those ranks' logs. One that does not use safecoll never signs in.")
+        lines.append("Try: read those ranks' logs. One that does not use safecoll never registers.")
     elif cause := _why_unconnected(present):
         lines += cause
     elif gone:

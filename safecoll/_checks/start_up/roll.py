@@ -1,7 +1,7 @@
 """How processes that are starting a job find each other in its store.
 
 The store may be left from before a restart, so nothing in it counts unless it is new. A process
-signs in by overwriting two keys, and whoever overwrites those in turn is starting at the same time.
+registers by overwriting two keys, and whoever overwrites those in turn is starting with it.
 Who else is there, it learns by calling the roll, which only the living answer.
 """
 
@@ -50,7 +50,7 @@ class Roll:
         self._key_of_notice = f"{prefix}notice"
         self._notice = b""
 
-    def sign_in(self) -> None:
+    def register(self) -> None:
         before = self._get(self._key_of_notice)
         if before and messages.decode(Notice, before).report:
             self._notice = before
@@ -58,14 +58,14 @@ class Roll:
             self._client.set(key, messages.encode(self._own))
 
     def last_as(self, rank: int) -> Process | None:
-        """The latest process to sign in with this rank, perhaps long ago."""
+        """The latest process to register with this rank, perhaps long ago."""
         value = self._get(f"{self._prefix}rank/{rank}")
         if not value:
             return None
         return messages.decode(Process, value)
 
     def rival(self) -> Process | None:
-        """One that has signed in since, with this rank or with another world size."""
+        """One that has registered since, with this rank or with another world size."""
         for value in filter(None, map(self._get, self._keys)):
             later = messages.decode(Process, value)
             if later.contradicts(self._own):

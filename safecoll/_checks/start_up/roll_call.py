@@ -72,7 +72,7 @@ class RollCall:
         self._deciding = threading.Lock()
         self._is_ending = False
         self._wake = threading.Event()
-        self._has_signed_in = threading.Event()
+        self._has_registered = threading.Event()
         self._thread = OwnThread("roll-call", self._run)
         self._thread.start()
 
@@ -85,7 +85,7 @@ class RollCall:
     def before_connecting(self) -> None:
         """Nothing can interrupt torch's attempts, so under `fail_after` these take their place."""
         if settings.fail_after < self._timeout and not self._serves_the_store:
-            while self._thread.is_alive() and not self._has_signed_in.wait(times.BUSY_TICK):
+            while self._thread.is_alive() and not self._has_registered.wait(times.BUSY_TICK):
                 pass
             self._alarm.raise_error()
 
@@ -93,7 +93,7 @@ class RollCall:
         self._has_a_store = True
         self._wake.set()
         if not self._address:
-            self._has_signed_in.wait(times.REQUEST)
+            self._has_registered.wait(times.REQUEST)
 
     def after_success(self) -> None:
         self._is_in_torch = False
@@ -111,7 +111,7 @@ class RollCall:
         self._is_in_torch = False
         caller = self._caller
         is_torchs = isinstance(error, RuntimeError) and "report" not in vars(error)
-        caller.has_failed = is_torchs and (self._has_a_store or self._has_signed_in.is_set())
+        caller.has_failed = is_torchs and (self._has_a_store or self._has_registered.is_set())
         self.end(4 * caller.round_seconds if is_torchs else 0)
         if not is_torchs:
             return
@@ -146,7 +146,7 @@ class RollCall:
         if caller.fatal:
             self._stop(caller.fatal)
         caller.close()
-        self._has_signed_in.set()
+        self._has_registered.set()
 
     def _step(self) -> bool:
         """Returns whether to go on."""
@@ -160,7 +160,7 @@ class RollCall:
         finally:
             if self._is_in_torch:
                 self._showing.update(self._seconds, caller)
-        self._has_signed_in.set()
+        self._has_registered.set()
         return not is_last or caller.is_busy(self._seconds)
 
     def _is_of_no_more_use(self) -> bool:

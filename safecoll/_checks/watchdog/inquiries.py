@@ -14,7 +14,6 @@ from safecoll._checks.exchange.evidence import Evidence, Statement
 from safecoll._checks.exchange.messages import Inquiry, Verdict
 from safecoll._checks.watchdog.check import Answers, Check
 from safecoll._checks.watchdog.monitor import Monitor
-from safecoll._checks.watchdog.states import InquiryState, moved
 from safecoll._faults.ranges import from_ranges, includes
 
 # The key of the number of inquiries that have been opened.
@@ -26,7 +25,6 @@ class Inquiries:
     """This rank's part in them, one at a time. It belongs to the watchdog's thread."""
 
     def __init__(self, monitor: Monitor, number: int) -> None:
-        self.state = InquiryState.NONE
         self.current: Inquiry | None = None
         self._monitor = monitor
         self._channel = monitor.channel
@@ -47,10 +45,10 @@ class Inquiries:
 
     def join_next(self, now: float, own: Inquiry | None, from_store: bool) -> None:
         """Find the next inquiry that concerns this rank. If there is none, open `own`."""
-        if self.state is not InquiryState.NONE:
+        if self.current:
             return
         opened = self._channel.count(_COUNT, from_store=from_store or own is not None)
-        while self.state is InquiryState.NONE:
+        while not self.current:
             key = f"inquiry/{self._number}"
             is_known = self._number < opened
             self._number += 1  # First, so that one which cannot be read is passed over.
@@ -70,7 +68,6 @@ class Inquiries:
             if found.opener == self._rank:
                 own = None
             if includes(found.members, self._rank):
-                self.state = moved(self.state, InquiryState.JOINED)
                 self.current = found
                 self._joined_at = self._next_look = now
 
@@ -82,7 +79,6 @@ class Inquiries:
             return
         said = check.statement(self.current, now)
         if before is None or said.call != before.call or said.answer != before.answer:
-            self.state = moved(self.state, InquiryState.STATED)
             self._said = said
             if self.current.is_asked(self._rank):
                 self._channel.append(self._key_of("statements"), said)
@@ -117,7 +113,6 @@ class Inquiries:
         """A fault's verdict stays, for a rank that is suspended now and must yet get the error."""
         if self._has_written and not (verdict.report and verdict.report.is_fatal):
             self._finished.append((self._key, now + self._seconds_kept))
-        self.state = moved(self.state, InquiryState.NONE)
         self.current = None
         self._said = None
 

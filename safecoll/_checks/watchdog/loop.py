@@ -27,7 +27,6 @@ from safecoll._checks.watchdog.inbox import (
 )
 from safecoll._checks.watchdog.inquiries import Inquiries
 from safecoll._checks.watchdog.monitor import Monitor
-from safecoll._checks.watchdog.states import RankState, moved
 from safecoll._checks.watchdog.waits import progress_of
 from safecoll._core.settings import settings
 
@@ -124,7 +123,7 @@ class Watchdog:
                 check.start_afresh()
         else:
             self.leaving = message
-            monitor.state = moved(monitor.state, RankState.LEAVING)
+            monitor.is_leaving = True
 
     def _settle_requests(self) -> None:
         checks = self.checks.values()
@@ -137,7 +136,6 @@ class Watchdog:
                 request.is_settled.set()
 
     def end(self) -> None:
-        self.monitor.state = moved(self.monitor.state, RankState.ENDED)
         self.leaving = None  # Its error keeps frames alive.
         while self._requests:
             self._requests.pop().is_settled.set()
@@ -162,12 +160,10 @@ class Watchdog:
         if self._started_at is None:
             self._started_at = now
         has_started = now - self._started_at >= times.STARTING
-        if has_started and monitor.state is RankState.STARTING:
-            monitor.state = moved(monitor.state, RankState.RUNNING)
         spanning = sum(not each.is_on_one_host for each in monitor.registry.call_logs)
         monitor.pace.advance(now, spanning)
         is_time_for_news = is_hurried or (has_started and monitor.pace.is_time_for_news())
-        may_use_the_store = monitor.state is not RankState.STARTING
+        may_use_the_store = has_started or monitor.is_leaving
         return Tick(now, may_use_the_store, is_time_for_news, is_hurried)
 
     def _look(self, tick: Tick) -> None:

@@ -13,7 +13,6 @@ from safecoll._checks.watchdog.activity import Activity
 from safecoll._checks.watchdog.departures import Departures
 from safecoll._checks.watchdog.registry import Registry
 from safecoll._checks.watchdog.statements import StatusBuilder
-from safecoll._checks.watchdog.states import RankState
 from safecoll._checks.watchdog.verdicts import Verdicts, end_frozen_ranks
 from safecoll._checks.watchdog.waits import Waits
 from safecoll._core.settings import settings
@@ -33,17 +32,14 @@ class Monitor:
         self.registry = Registry(channel)
         self.rank = channel.board.rank
         self.everyone = [(0, channel.size - 1)]
-        self.state = RankState.STARTING
+        # Whether the rank is comparing its last calls, and saying how it has ended.
+        self.is_leaving = False
         self.pace = Pace(channel.size, self.rank)
         self.departures = Departures(channel)
         self.waits = Waits()
         self.activity = Activity()
         self.verdicts = Verdicts(self.rank, self.registry)
         self.status = StatusBuilder(channel, self.waits, self.registry)
-
-    @property
-    def is_leaving(self) -> bool:
-        return self.state is RankState.LEAVING
 
     def real_waits(self, waits: Mapping[object, Wait]) -> dict[object, Wait]:
         """Without those that are known to be for nobody."""

@@ -204,7 +204,7 @@ def _joined(before: Counts, call_logs: Sequence[CallLog]) -> Counts:
             is_whole = len(counts) == len(all_counts) and not transfers.is_partial
             if not is_whole:
                 doubtful.append(f"{call_log.key}/")
-        if call_log.was_used_unchecked:
+        if call_log.traits.was_used_unchecked:
             doubtful.append(f"{call_log.key}/")
     dropped = max(len(before.made) - _MAX_COUNTERS, 0)
     made = dict(itertools.islice(made.items(), dropped, None)) | routes

@@ -85,7 +85,7 @@ def _held_back_by(issued: Issued, call_log: CallLog) -> tuple[tuple[str, int], .
     later = [
         (counter_of(call_log.key, route), number)
         for route, number in call_log.transfers.first_after(issued).items()
-        if call_log.has_one_queue or route.peer == issued.peer
+        if call_log.traits.has_one_queue or route.peer == issued.peer
     ]
     return tuple(later[-_MAX_GUESSES:])
 
@@ -229,7 +229,7 @@ class Waits:
                 )
         for call_log in call_logs:
             is_comparable = call_log.is_compared and not (
-                call_log.error or call_log.has_optional_calls
+                call_log.error or call_log.traits.has_optional_calls
             )
             if is_comparable:
                 latest = call_log.issued_at(call_log.count)

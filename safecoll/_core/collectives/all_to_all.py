@@ -39,7 +39,7 @@ def all_to_all_single(
         TypeError, ValueError: for a bad argument, before anything is sent.
         MismatchError, LostRankError: if the ranks disagree, or one is gone.
 
-    Example:
+    Examples:
         >>> dist.all_to_all_single(torch.empty(3), torch.ones(2 * rank + 2), [1, 2], [rank + 1] * 2)
     """
     if is_compiling():
@@ -143,7 +143,7 @@ def all_to_all(
         TypeError, ValueError: for a bad argument, before anything is sent.
         MismatchError, LostRankError: if the ranks disagree, or one is gone.
 
-    Example:
+    Examples:
         >>> dist.all_to_all(list(torch.empty(2, 3)), list(torch.ones(2, 3)))
     """
     if is_compiling():

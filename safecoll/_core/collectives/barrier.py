@@ -64,7 +64,7 @@ def barrier(
         TypeError, ValueError: for a bad argument, before anything is sent.
         MismatchError, LostRankError: if the ranks disagree, or one is gone.
 
-    Example:
+    Examples:
         >>> dist.barrier(name="saved")
     """
     if is_compiling():

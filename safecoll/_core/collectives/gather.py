@@ -37,7 +37,7 @@ def all_gather(
         TypeError, ValueError: for a bad argument, before anything is sent.
         MismatchError, LostRankError: if the ranks disagree, or one is gone.
 
-    Example:
+    Examples:
         >>> dist.all_gather([torch.empty(1), torch.empty(2)], torch.ones(rank + 1))
     """
     if is_compiling():
@@ -90,7 +90,7 @@ def all_gather_single(
         TypeError, ValueError: for a bad argument, before anything is sent.
         MismatchError, LostRankError: if the ranks disagree, or one is gone.
 
-    Example:
+    Examples:
         >>> dist.all_gather_single(torch.empty(2, 3), torch.ones(3))
     """
     name = "all_gather_single"
@@ -116,7 +116,7 @@ def all_gather_into_tensor(
         TypeError, ValueError: for a bad argument, before anything is sent.
         MismatchError, LostRankError: if the ranks disagree, or one is gone.
 
-    Example:
+    Examples:
         >>> dist.all_gather_into_tensor(torch.empty(2, 3), torch.ones(3))
     """
     name = "all_gather_into_tensor"
@@ -187,7 +187,7 @@ def all_gather_coalesced(
         TypeError, ValueError: for a bad argument, before anything is sent.
         MismatchError, LostRankError: if the ranks disagree, or one is gone.
 
-    Example:
+    Examples:
         >>> dist.all_gather_coalesced([[torch.empty(2)], [torch.empty(2)]], [torch.ones(2)])
     """
     if is_compiling():
@@ -246,7 +246,7 @@ def gather(
         TypeError, ValueError: for a bad argument, before anything is sent.
         MismatchError, LostRankError: if the ranks disagree, or one is gone.
 
-    Example:
+    Examples:
         >>> dist.gather(torch.ones(3), None if rank else list(torch.empty(2, 3)), dst=0)
     """
     if dst is None and group_dst is None:
@@ -299,7 +299,7 @@ def gather_single(
         TypeError, ValueError: for a bad argument, before anything is sent.
         MismatchError, LostRankError: if the ranks disagree, or one is gone.
 
-    Example:
+    Examples:
         >>> dist.gather_single(torch.ones(3), None if rank else torch.empty(2, 3), dst=0)
     """
     if dst is None and group_dst is None:
@@ -346,7 +346,7 @@ def gather_into_tensor(
         TypeError, ValueError: for a bad argument, before anything is sent.
         MismatchError, LostRankError: if the ranks disagree, or one is gone.
 
-    Example:
+    Examples:
         >>> dist.gather_into_tensor(torch.ones(3), None if rank else torch.empty(2, 3), dst=0)
     """
     return gather_single(tensor, gather_tensor, dst, group, async_op, group_dst, **kwargs)

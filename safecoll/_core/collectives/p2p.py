@@ -47,7 +47,7 @@ def send(
         TypeError, ValueError: for a bad argument, before anything is sent.
         MismatchError, LostRankError: if the ranks disagree, or one is gone.
 
-    Example:
+    Examples:
         >>> _ = dist.recv(torch.empty(2), src=0) if rank else dist.send(torch.ones(2), dst=1)
     """
     if is_compiling():
@@ -83,7 +83,7 @@ def recv(
         TypeError, ValueError: for a bad argument, before anything is sent.
         MismatchError, LostRankError: if the ranks disagree, or one is gone.
 
-    Example:
+    Examples:
         >>> sender = dist.recv(torch.empty(2)) if rank else dist.send(torch.ones(2), dst=1)
     """
     if is_compiling():
@@ -139,7 +139,7 @@ def isend(
         TypeError, ValueError: for a bad argument, before anything is sent.
         MismatchError, LostRankError: if the ranks disagree, or one is gone.
 
-    Example:
+    Examples:
         >>> handle = dist.isend(torch.ones(2), 1 - rank)
         >>> assert dist.recv(torch.empty(2), 1 - rank) == 1 - rank and handle.wait()
     """
@@ -178,7 +178,7 @@ def irecv(
         TypeError, ValueError: for a bad argument, before anything is sent.
         MismatchError, LostRankError: if the ranks disagree, or one is gone.
 
-    Example:
+    Examples:
         >>> handle = dist.irecv(torch.empty(2), 1 - rank)
         >>> dist.send(torch.ones(2), 1 - rank)
         >>> assert handle.wait()
@@ -260,7 +260,7 @@ class P2POp(c10d.P2POp):  # type: ignore[misc]
     Raises:
         TypeError, ValueError: for a bad argument, before anything is sent.
 
-    Example:
+    Examples:
         >>> sending = dist.P2POp(dist.isend, torch.ones(2), 1 - rank)
     """
 
@@ -302,7 +302,7 @@ def batch_isend_irecv(p2p_op_list: Sequence[Any], **kwargs: Any) -> list[Work]:
         TypeError, ValueError: for a bad argument, before anything is sent.
         MismatchError, LostRankError: if the ranks disagree, or one is gone.
 
-    Example:
+    Examples:
         >>> batch = [dist.P2POp(op, torch.ones(2), 1 - rank) for op in (dist.isend, dist.irecv)]
         >>> assert all(handle.wait() for handle in dist.batch_isend_irecv(batch))
     """

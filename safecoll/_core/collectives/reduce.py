@@ -42,7 +42,7 @@ def all_reduce(
         TypeError, ValueError: for a bad argument, before anything is sent.
         MismatchError, LostRankError: if the ranks disagree, or one is gone.
 
-    Example:
+    Examples:
         >>> dist.all_reduce(loss := torch.tensor(2.0 * rank), "mean")
         >>> assert loss == 1
     """
@@ -110,7 +110,7 @@ def all_reduce_coalesced(
         TypeError, ValueError: for a bad argument, before anything is sent.
         MismatchError, LostRankError: if the ranks disagree, or one is gone.
 
-    Example:
+    Examples:
         >>> dist.all_reduce_coalesced([torch.ones(2), torch.ones(3)])
     """
     if isinstance(tensors, Tensor):
@@ -155,7 +155,7 @@ def reduce(
         TypeError, ValueError: for a bad argument, before anything is sent.
         MismatchError, LostRankError: if the ranks disagree, or one is gone.
 
-    Example:
+    Examples:
         >>> dist.reduce(torch.ones(2), dst=0)
     """
     if is_compiling():

@@ -40,7 +40,7 @@ def reduce_scatter(
         TypeError, ValueError: for a bad argument, before anything is sent.
         MismatchError, LostRankError: if the ranks disagree, or one is gone.
 
-    Example:
+    Examples:
         >>> dist.reduce_scatter(torch.empty(3), list(torch.ones(2, 3)))
     """
     if is_compiling():
@@ -87,7 +87,7 @@ def reduce_scatter_single(
         TypeError, ValueError: for a bad argument, before anything is sent.
         MismatchError, LostRankError: if the ranks disagree, or one is gone.
 
-    Example:
+    Examples:
         >>> dist.reduce_scatter_single(torch.empty(3), torch.ones(2, 3))
     """
     return _reduce_scatter_flat("reduce_scatter_single", output, input, op, group, async_op, kwargs)
@@ -114,7 +114,7 @@ def reduce_scatter_tensor(
         TypeError, ValueError: for a bad argument, before anything is sent.
         MismatchError, LostRankError: if the ranks disagree, or one is gone.
 
-    Example:
+    Examples:
         >>> dist.reduce_scatter_tensor(torch.empty(3), torch.ones(2, 3))
     """
     return _reduce_scatter_flat("reduce_scatter_tensor", output, input, op, group, async_op, kwargs)

@@ -37,7 +37,7 @@ def broadcast(
         TypeError, ValueError: for a bad argument, before anything is sent.
         MismatchError, LostRankError: if the ranks disagree, or one is gone.
 
-    Example:
+    Examples:
         >>> dist.broadcast(torch.randn(2), src=0)
     """
     if is_compiling():
@@ -85,7 +85,7 @@ def scatter(
         TypeError, ValueError: for a bad argument, before anything is sent.
         MismatchError, LostRankError: if the ranks disagree, or one is gone.
 
-    Example:
+    Examples:
         >>> dist.scatter(torch.empty(3), None if rank else list(torch.ones(2, 3)), src=0)
     """
     if src is None and group_src is None:

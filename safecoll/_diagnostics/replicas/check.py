@@ -18,6 +18,7 @@ from safecoll._diagnostics.replicas.checksums import Checksummer, Series
 from safecoll._diagnostics.replicas.detector import Checksums
 from safecoll._faults.errors import DivergenceError
 from safecoll._faults.report import MAX_DESCRIBED_RANKS, Report
+from safecoll._torch.changes import Changes
 from safecoll._torch.compiler import is_compiling, run_eagerly, run_uncompiled_after_graph_break
 
 
@@ -88,7 +89,9 @@ class ReplicaCheck(QuestionCheck[Checksums]):
         self._rings: dict[str, _Ring] = {}
         self._is_fatal = False
         self._pid = os.getpid()
-        self._hook = register_optimizer_step_post_hook(self._after_step)
+        hook = register_optimizer_step_post_hook(self._after_step)
+        self._changes = Changes()
+        self._changes.note("register_optimizer_step_post_hook", hook.remove)
 
     @run_uncompiled_after_graph_break
     def _after_step(self, optimizer: Any, *_: object) -> None:
@@ -106,7 +109,7 @@ class ReplicaCheck(QuestionCheck[Checksums]):
 
     @override
     def close(self) -> None:
-        self._hook.remove()
+        self._changes.undo()
         self.sampler.close()
 
     @property

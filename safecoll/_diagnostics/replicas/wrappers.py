@@ -8,6 +8,7 @@ from typing import Any
 from torch.nn.modules.module import register_module_module_registration_hook
 
 from safecoll._torch import replicas
+from safecoll._torch.changes import Changes
 
 
 class Wrappers:
@@ -15,7 +16,10 @@ class Wrappers:
 
     def __init__(self) -> None:
         self._known: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-        self.close = register_module_module_registration_hook(self._note).remove
+        hook = register_module_module_registration_hook(self._note)
+        changes = Changes()
+        changes.note("register_module_module_registration_hook", hook.remove)
+        self.close = changes.undo
 
     def _note(self, parent: Any, *_: object) -> None:
         if replicas.is_a_wrapper(parent):

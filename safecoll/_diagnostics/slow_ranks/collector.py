@@ -10,6 +10,8 @@ import itertools
 import operator
 import time
 
+from safecoll._torch.changes import Changes
+
 
 class CollectorClock:
     """Adds up the time spent in the garbage collector. Any thread may read it.
@@ -31,11 +33,16 @@ class CollectorClock:
         }
         self._callback = functools.partial(getattr, type("Phases", (), phases)())
         gc.callbacks.append(self._callback)
+        self._changes = Changes()
+        self._changes.note("gc.callbacks", self._remove_the_callback)
 
     @property
     def seconds(self) -> float:
         return self._total[0]
 
     def close(self) -> None:
+        self._changes.undo()
+
+    def _remove_the_callback(self) -> None:
         with contextlib.suppress(ValueError):  # The program may have cleared them.
             gc.callbacks.remove(self._callback)

@@ -167,7 +167,7 @@ class Sampler:
             total = transfers.total if transfers else 0
             count_before, total_before = before.get(call_log.key, (0, 0))
             self._counts[call_log.key] = count, total
-            is_shared = len(call_log.members) > 1 and not call_log.has_optional_calls
+            is_shared = len(call_log.members) > 1 and not call_log.traits.has_optional_calls
             if count != count_before and is_shared:
                 current.groups.add(call_log.key)
             if transfers and total != total_before:

@@ -1,0 +1,10 @@
+# It runs the versions of ruff and mypy that pyproject.toml pins.
+repos:
+  - repo: local
+    hooks:
+      - id: lint
+        name: ruff and mypy
+        entry: make lint
+        language: system
+        types: [python]
+        pass_filenames: false

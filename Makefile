@@ -5,7 +5,7 @@ VENV := .venv-$(TORCH)
 BIN := $(VENV)/bin
 BACKEND ?= gloo
 # Most tests wait for a rank or a timer, so more of them run at once than there are cores.
-JOBS ?= 4
+JOBS ?= 6
 NEWEST := $(shell sed -n 's/^torch==//p' .ci/requirements.txt)
 # For test-versions. Small CPU builds come from conda-forge, as TORCH-PYTHON, and the rest from pip.
 CONDA ?= micromamba

@@ -183,10 +183,10 @@ def test_the_page_lists_just_what_the_registry_holds(join):
     train()
     assert registered() == by_default
     dist.configure(replicas_every=1)
-    assert registered() == by_default | listed("Replicas")
+    assert registered() == by_default | listed("Replicas are compared")
     dist.configure(slow_after=60)
     on_the_cpu = listed("Slow ranks") - {"wait_tensor"}
-    eventually(lambda: registered() == by_default | listed("Replicas") | on_the_cpu)
+    eventually(lambda: registered() == by_default | listed("Replicas are compared") | on_the_cpu)
     dist.destroy_process_group()
     eventually(lambda: not registered())
 

@@ -70,7 +70,6 @@ class Session:
         job_store = JobStore(connect, self._seat.prefix, stores.is_served_by_rank_0(store))
         self.channel = Channel(group.size(), board, job_store, self._warnings)
         self.channel.report_id = self._seat.report_id
-        kernel.install(observer_of)  # First, since an optional check may add a kernel of its own.
         self.watchdog = Watchdog(self.channel, first_inquiry, self._follow_restart)
         self.registry = self.watchdog.monitor.registry
         self.alarm: Alarm = self.registry.outside_groups
@@ -89,6 +88,8 @@ class Session:
         self._is_closing = False
         self._thread = OwnThread("watchdog", self._run)
         try:
+            kernel.install(observer_of)  # First, since an optional check may add a kernel too.
+            self.watchdog.follow_settings()
             groups.follow_new_groups(self._changes, self._note_new_group)
             nccl.follow_aborts(self._changes, self._note_abort)
             finalizer = weakref.finalize(group, on_gone, weakref.ref(self))

@@ -29,6 +29,8 @@ from safecoll._diagnostics.slow_ranks.collector import CollectorClock
 from tests.ranks import eventually, on_ranks, record_log
 from tests.slow_jobs import WINDOW, assert_blames, decode, percent_in, start, steps_for, steps_until
 
+pytestmark = pytest.mark.slow
+
 WORK = 0.04
 # As long again makes half of a step.
 DELAY = 0.04

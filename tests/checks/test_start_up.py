@@ -78,7 +78,7 @@ def test_fail_after_raises_on_the_ranks_that_came(rank, join, is_patched, port, 
 def test_two_processes_with_one_rank(rank, join, way, taken, port, tmp_path):
     """Rank 0 never gets to Gloo here, so all wait on the store."""
     (tmp_path / f"pid-{rank}").write_text(str(os.getpid()))
-    with pytest.raises(dist.MismatchError, match="signed in as rank 1") as caught:
+    with pytest.raises(dist.MismatchError, match="registered as rank 1") as caught:
         start(way, taken[rank], 4, port, tmp_path, serves=rank == 0)
     for twin in (1, 2):
         pid = (tmp_path / f"pid-{twin}").read_text()
@@ -308,7 +308,7 @@ def test_a_stray_process_only_warns_a_job_whose_backend_has_yet_to_connect(rank,
     dist.init_process_group("lazy", store=store, rank=min(rank, 1), world_size=2)
     meet(tmp_path, rank, 3)
     eventually(lambda: reports and lines)
-    assert "signed in as rank 1" in lines[0] and not reports[0]["is_fatal"]
+    assert "registered as rank 1" in lines[0] and not reports[0]["is_fatal"]
     dist.destroy_process_group()
 
 

@@ -26,7 +26,9 @@ def report_of(value, **options):
 
 
 def calls_made():
-    return sum(e.count for e in session.current.registry.call_logs if not e.has_optional_calls)
+    return sum(
+        e.count for e in session.current.registry.call_logs if not e.traits.has_optional_calls
+    )
 
 
 @on_ranks(3)

@@ -111,7 +111,8 @@ def _method_called_at(place: Place) -> tuple[object, object]:
     """
     so_far = [each for each in dis.get_instructions(place.code) if each.offset <= place.offset]
     earlier = [each for each in so_far[:-1] if each.opname not in _BEFORE_A_CALL]
-    if earlier and "CALL" in so_far[-1].opname and earlier[-1].opname in _LOADING_A_METHOD:
+    has_no_arguments = earlier and "CALL" in so_far[-1].opname and so_far[-1].arg == 0
+    if has_no_arguments and earlier[-1].opname in _LOADING_A_METHOD:
         return earlier[-2].argval, earlier[-1].argval
     return None, None
 

@@ -55,10 +55,12 @@ class Watchdog:
         self._has_more_to_do = True
         # Those that `follow_settings` has built, which may still be in the inbox.
         self._built: dict[str, Check] = {}
-        self.follow_settings()
 
     def follow_settings(self) -> None:
-        """On the caller's thread, since a check may have to see the caller's very next step."""
+        """Build the checks that are wanted. It has none until this is first called.
+
+        It runs on the caller's thread, since a check may have to see the caller's very next step.
+        """
         for row in table.CHECKS:
             if row.is_wanted() and row.topic not in self._built:
                 self._built[row.topic] = row.build(self.monitor)

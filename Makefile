@@ -50,7 +50,7 @@ test-gpu-double: $(VENV)/installed
 	$(BIN)/python -m tests.nccl.doubles.launch $(BIN)/python -m pytest -n 3 tests/gpu $(ARGS)
 
 test-integration: $(VENV)/trainers
-	$(BIN)/python -m pytest tests/integration $(ARGS)
+	$(BIN)/python -m pytest -n 2 tests/integration $(ARGS)
 
 test-versions: $(FROM_CONDA:%=.venv-conda-%/installed)
 	set -e; for each in $(FROM_CONDA); do $(MAKE) test-harm VENV=.venv-conda-$$each; done

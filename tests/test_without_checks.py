@@ -22,6 +22,7 @@ def copy(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.survey
 def test_the_default_checks(tmp_path):
     copy = copy_without(["_diagnostics"], tmp_path, "on")
     files = [f"tests/checks/test_{name}.py" for name in ("mismatch", "deadlocks", "sites")]

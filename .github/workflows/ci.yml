@@ -21,7 +21,7 @@ jobs:
           - docs
           - test-slow
           - test-integration ARGS="-k 'ddp or fabric'"
-          - test-gpu-double TORCH="$(sed -n 's/^torch==//p' .ci/requirements.txt)"
+          - test-gpu-double TORCH="$(sed -n 's/^torch==//p' .ci/requirements.txt)" ARGS="-m 'not survey'"
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5

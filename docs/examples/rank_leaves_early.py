@@ -33,10 +33,13 @@ def with_torch():
 
 
 def with_safecoll():
-    try:
+    # A rank that waits inside DDP gets Gloo's error first, and safecoll's in its next call.
+    with contextlib.suppress(RuntimeError):
         return train(safecoll)
-    except RuntimeError as error:
-        return f"{type(error).__name__}: {error}"
+    try:
+        safecoll.barrier()
+    except safecoll.MismatchError as error:
+        return f"MismatchError: {error}"
 
 
 if __name__ == "__main__":

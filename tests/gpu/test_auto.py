@@ -97,12 +97,14 @@ def test_all_that_one_direct_call_asks_of_cuda_and_nccl(join, checks, marks):
     join()
     warm_up()
     value = ones(4)
-    libnccl.load().records()
-    with cuda.traced() as calls:
-        dist.all_reduce(value)
+    for _ in range(2):  # The first call from a line also looks at the GPUs in use.
+        libnccl.load().records()
+        with cuda.traced() as calls:
+            dist.all_reduce(value)
     own = [function for thread, function in calls if thread == threading.get_native_id()]
     assert [call.function for call in libnccl.load().calls()] == ["AllReduce"]
-    assert [function for function in own if function != "cudaGetDevice"] == [WRITE_FUNCTION] * marks
+    expected = ["cudaStreamIsCapturing"] * (checks == "on") + [WRITE_FUNCTION] * marks
+    assert [function for function in own if function != "cudaGetDevice"] == expected
     assert own.count("cudaGetDevice") <= marks
 
 

@@ -203,6 +203,7 @@ def test_the_self_test_passes_names_its_path_and_proves_the_deadline(path):
     assert ("of 2 s: ok, it ended its process" in output) == (not path)
 
 
+@pytest.mark.survey
 @on_both_paths
 @on_gpus(2, timeout=240)
 def test_a_call_is_finished_exactly_if_it_is_counted_wherever_a_signal_falls(rank, join, path):

@@ -217,7 +217,7 @@ def test_a_rank_that_only_waits_for_such_transfers_is_not_said_to_have_one():
     _, outputs = outputs_of(wait_for_two_that_hold_each_other_back, ranks=3)
     text = "".join(outputs)
     assert re.search("rank 2 +barrier", text)
-    assert set(re.findall("On (.*), the transfer's other half", text)) == {name_ranks([0, 1])}
+    assert set(re.findall("On (.*), the matching send", text)) == {name_ranks([0, 1])}
 
 
 @pytest.mark.parametrize("order", ["batched", "mixed"])

@@ -6,6 +6,8 @@ BIN := $(VENV)/bin
 BACKEND ?= gloo
 # Most tests wait for a rank or a timer, so more of them run at once than there are cores.
 JOBS ?= 6
+# Without cached bytecode, every rank of every test would compile the package anew.
+unexport PYTHONDONTWRITEBYTECODE
 NEWEST := $(shell sed -n 's/^torch==//p' .ci/requirements.txt)
 # For test-versions. Small CPU builds come from conda-forge, as TORCH-PYTHON, and the rest from pip.
 CONDA ?= micromamba

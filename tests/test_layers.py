@@ -133,6 +133,6 @@ def test_the_package_does_not_grow_unnoticed():
         print(*sys.modules)
     """
     by_the_import, by_a_job = (part.split() for part in python(program).split(" then\n"))
-    assert lines_in(SOURCES) <= 99999
-    assert lines_in(by_the_import) <= 99998
-    assert lines_in(by_a_job) <= 99997
+    assert lines_in(SOURCES) <= 31400
+    assert lines_in(by_the_import) <= 9250
+    assert lines_in(by_a_job) <= 21250

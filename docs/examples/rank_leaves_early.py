@@ -1,5 +1,6 @@
 """One rank runs out of batches, and the job hangs: python rank_leaves_early.py"""
 
+import contextlib
 import time
 from datetime import timedelta
 

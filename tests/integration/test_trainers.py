@@ -49,7 +49,6 @@ def test_results_are_bit_identical_and_no_warning_is_added(tmp_path, names):
     flags = "--replicas-every", "1", "--trace-nans", "--audit"
     watched_output, watched = launch(tmp_path / "watched", names, patched=True, flags=flags)
     assert watched == safe
-    print(*re.findall(r"safecoll: at .*\n.*", watched_output), sep="\n")
     assert "audit: rank 0 found no line" in watched_output
     # DeepSpeed's parameters are sharded, and the setting is told so.
     watched_output, told = re.subn("safecoll: replicas_every is set, but no.*", "", watched_output)

@@ -147,7 +147,8 @@ class GroupObserver:
         if call_log.device:
             if nccl.estimating and get_ident() in nccl.estimating:
                 return
-            if call_log.device.is_capturing():
+            # Asking takes two calls into CUDA, and a default stream cannot capture.
+            if not call_log.device.is_on_default_stream(gpu) and call_log.device.is_capturing():
                 call_log.add_replayable(event)
                 return
         if event.origin.thread is None:

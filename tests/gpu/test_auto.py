@@ -103,9 +103,8 @@ def test_all_that_one_direct_call_asks_of_cuda_and_nccl(join, checks, marks):
             dist.all_reduce(value)
     own = [function for thread, function in calls if thread == threading.get_native_id()]
     assert [call.function for call in libnccl.load().calls()] == ["AllReduce"]
-    expected = ["cudaStreamIsCapturing"] * (checks == "on") + [WRITE_FUNCTION] * marks
-    assert [function for function in own if function != "cudaGetDevice"] == expected
-    assert own.count("cudaGetDevice") <= marks
+    assert [function for function in own if function != "cudaGetDevice"] == [WRITE_FUNCTION] * marks
+    assert own.count("cudaGetDevice") <= 3 * marks  # Torch's getters of device and stream call it.
 
 
 @on_gpus(1)

@@ -82,6 +82,8 @@ def test_a_barrier_leaves_another_threads_capture_whole(join):
 @pytest.mark.parametrize("async_op", [False, True])
 @on_gpus(2)
 def test_a_barrier_is_no_error_in_sync_debug_mode(rank, join, async_op):
+    if async_op and torch.__version__ < "2.15":
+        pytest.skip("on torch's older NCCL backend, its own barrier is such an error")
     join()
     warm_up()
     value, group = ones(1), dist.new_group()

@@ -34,11 +34,19 @@ def collectives(dist, rank):
         dist.all_reduce(torch.empty(MEGABYTE, device="cuda"), async_op=True).wait()
 
 
+def let_torch_release_finished_calls():
+    """Its watchdog looks ten times a second, and the older backend frees at the next async call."""
+    torch.cuda.synchronize()
+    time.sleep(0.4)
+    torch_dist.all_reduce(ones(1), async_op=True).wait()
+    torch.cuda.synchronize()
+
+
 def train(wrap):
     model = wrap(torch.nn.Sequential(*(torch.nn.Linear(256, 256) for _ in range(3))).cuda())
     for _ in range(3):
+        let_torch_release_finished_calls()
         model(ones(4, 256)).sum().backward()
-        torch.cuda.synchronize()
 
 
 def ddp(dist, rank):
@@ -52,9 +60,8 @@ def fsdp2(dist, rank):
 
 
 def peak_of(loop, dist, rank):
-    torch.cuda.synchronize()
-    time.sleep(0.3)  # Torch's watchdog lets go of finished calls ten times a second.
     gc.collect()
+    let_torch_release_finished_calls()
     before = torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
     loop(dist, rank)

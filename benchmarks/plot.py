@@ -13,7 +13,8 @@ _LEFT, _SCALE, _LINE, _WIDTH = 330, 200, 16, 880
 def sections(page):
     """Each heading with its rows that compare the checks off and on: label, ratios by column."""
     for section in page.split("\n## ")[1:]:
-        table = [line.strip("| ").split(" | ") for line in re.findall(r"(?m)^\|.*", section)]
+        first = re.search(r"(?m)(^\|.*\n)+", section)
+        table = first and [line.strip("| ").split(" | ") for line in first[0].splitlines()]
         if table and "Checks on" in table[0]:
             rows = [dict(zip(table[0], cells, strict=True)) for cells in table[2:]]
             yield section.partition("\n")[0], [_ratios(row) for row in rows]

@@ -115,8 +115,8 @@ def test_splits_are_in_rows_and_names_are_whole(rank, join):
 @pytest.mark.timeout(1500)
 def test_a_hundred_planted_faults():
     totals = planted.survey(range(100))
-    assert totals["culprit among the suspects"] >= 95
-    assert totals["cause wrong"] <= 2 and totals["cause stated"] >= 40
+    assert totals["culprit among the suspects"] == 100
+    assert totals["cause wrong"] == 0 and totals["cause stated"] >= 60
     assert not totals["false alarm"]
 
 

@@ -185,12 +185,16 @@ class Comparison:
         peers = sorted(self.pairing.unpaired_peers() - seen, key=lambda peer: visits.get(peer, 0))
         for peer in peers[:_TRANSFER_PEERS]:
             visits[peer] = max(visits.values(), default=0) + 1
-            window = self.read(peer)
-            if window:
-                conflict = self.conflict_in(peer, window)
-                if conflict:
-                    return conflict
+            conflict = self._read_and_compare(peer)
+            if conflict:
+                return conflict
         return None
+
+    def _read_and_compare(self, index: int) -> Conflict | None:
+        window = self.read(index)
+        if window is None:
+            return None
+        return self.conflict_in(index, window)
 
     def sum_splits(self, is_new_turn: bool) -> Conflict | None:
         """On the group's first rank: read the next few of all windows, each once in a turn."""
@@ -202,13 +206,10 @@ class Comparison:
             self._unsummed = iter(range(1, len(call_log.members)))
             peers = list(itertools.islice(self._unsummed, _SPLIT_PEERS))
         for peer in peers:
-            is_due = self.compared[peer] < call_log.latest_with_splits
-            if is_due:
-                window = self.read(peer)
-                if window:
-                    conflict = self.conflict_in(peer, window)
-                    if conflict:
-                        return conflict
+            if self.compared[peer] < call_log.latest_with_splits:
+                conflict = self._read_and_compare(peer)
+                if conflict:
+                    return conflict
         return None
 
     def conflict_in(

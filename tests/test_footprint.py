@@ -185,8 +185,11 @@ def test_the_page_lists_just_what_the_registry_holds(join):
     dist.configure(replicas_every=1)
     assert registered() == by_default | listed("Replicas are compared")
     dist.configure(slow_after=60)
-    on_the_cpu = listed("Slow ranks") - {"wait_tensor"}
-    eventually(lambda: registered() == by_default | listed("Replicas are compared") | on_the_cpu)
+    for_slow_ranks = listed("Slow ranks") - (set() if torch.version.cuda else {"wait_tensor"})
+    eventually(
+        lambda: registered() == by_default | listed("Replicas are compared") | for_slow_ranks
+    )
+    dist.barrier()
     dist.destroy_process_group()
     eventually(lambda: not registered())
 

@@ -81,7 +81,7 @@ def copies_the_roots_part(backend: str, operation: Operation) -> bool:
 def gloo_lacks(operation: Operation) -> bool:
     if operation is ops.REDUCE_SCATTER:
         return VERSION < (2, 8)
-    return operation is ops.ALL_TO_ALL and VERSION < (2, 11)
+    return operation is ops.ALL_TO_ALL and VERSION < (2, 12)
 
 
 def refuses(is_gloo: bool, operation: Operation, dtype: torch.dtype, is_reduced: bool) -> bool:

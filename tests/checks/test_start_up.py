@@ -300,9 +300,12 @@ def test_a_stray_process_only_warns_a_job_whose_backend_has_yet_to_connect(rank,
     """As NCCL does, this backend starts without meeting its peers."""
     lines, reports, store = record_log(), [], ranks.tcp_store(rank, tmp_path)
     dist.configure(on_report=reports.append)
-    dist.Backend.register_backend(
-        "lazy", lambda _, r, n, __: dist.ProcessGroup(r, n), devices=["cpu"]
-    )
+
+    class Lazy(dist.ProcessGroup):
+        def getBackendName(self):  # Old torch crashes on a group that has no name.
+            return "lazy"
+
+    dist.Backend.register_backend("lazy", lambda _, r, n, __: Lazy(r, n), devices=["cpu"])
     if rank == 2:
         eventually(lambda: len(list(tmp_path.glob("here-*"))) == 2)
     dist.init_process_group("lazy", store=store, rank=min(rank, 1), world_size=2)

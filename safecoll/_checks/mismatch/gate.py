@@ -34,7 +34,7 @@ class _Group:
 class Gate:
     """Holds a call back while it is compared with those of ranks on other hosts.
 
-    One rank's. Only the program's threads use it, and each has a wait of its own.
+    A rank has one. Only the program's threads use it, and each has a wait of its own.
     """
 
     def __init__(self, channel: Channel, budget: Budget, has_left: Callable[[int], bool]) -> None:

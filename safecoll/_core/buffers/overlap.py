@@ -5,7 +5,6 @@ Comparing address ranges is not enough: the columns of a matrix interleave witho
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterable, Sequence
 from math import gcd
 from typing import NamedTuple
@@ -57,12 +56,6 @@ def overlaps_itself(region: Region | None) -> bool:
         if _is_reachable(reach - stride, [(stride, last - 1), *both_ways]):
             return True
     return False
-
-
-@functools.lru_cache(maxsize=256)
-def repeats_elements(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
-    axes = [(stride, size - 1) for stride, size in zip(strides, shape, strict=True) if size > 1]
-    return overlaps_itself(Region(0, _reach(axes) + 1, tuple(axes)))
 
 
 def overlapping_pair(regions: Sequence[Region | None]) -> tuple[int, int] | None:

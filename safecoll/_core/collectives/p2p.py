@@ -321,11 +321,12 @@ def batch_isend_irecv(p2p_op_list: Sequence[Any], **kwargs: Any) -> list[Work]:
 
     check_keywords("batch_isend_irecv", kwargs)
     calls, steps = _stage_batch(group, p2p_op_list)
-    for call, step in zip(calls, steps, strict=True) if Call.inspector else ():
-        described = Description(step.operation, [call.named["tensor"]], step.root)
-        afterwards = Call.inspector and Call.inspector(call, described)
-        if afterwards:
-            afterwards()
+    if Call.inspector:
+        for call, step in zip(calls, steps, strict=True):
+            described = Description(step.operation, [call.named["tensor"]], step.root)
+            afterwards = Call.inspector(call, described)
+            if afterwards:
+                afterwards()
     batch = list(map(_for_torch, p2p_op_list, steps))
     communicator = calls[0].communicator
     functions = TorchFunctions(group, kwargs, communicator.observer, Description(BATCH))

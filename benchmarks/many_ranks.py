@@ -14,6 +14,7 @@ import sys
 import time
 
 from benchmarks.harness import heading, say, serve_store
+from safecoll._checks.exchange import tcp
 from safecoll._checks.exchange.channel import Channel
 from safecoll._checks.exchange.store import JobStore
 from safecoll._checks.observer import GroupObserver
@@ -25,7 +26,6 @@ from safecoll._checks.record.fingerprint import Fingerprint
 from safecoll._checks.watchdog.loop import Watchdog
 from safecoll._faults.logs import Warnings
 from safecoll._faults.ranges import to_ranges
-from safecoll._torch import stores
 
 TICK = 0.5
 GRADIENTS = Fingerprint("all_reduce", "float32", numel=74, shape=(74,), op="SUM")
@@ -144,7 +144,7 @@ def seconds_per_request(size):
     """Of the server's processor, for 64 clients that publish `size` bytes and read them."""
     ours, theirs = multiprocessing.Pipe()
     (server := multiprocessing.get_context("fork").Process(target=_serve, args=[theirs])).start()
-    connect = functools.partial(stores._new_client, ("127.0.0.1", ours.recv()), 10)
+    connect = functools.partial(tcp._new_client, ("127.0.0.1", ours.recv()), 10)
     clients, value = [connect() for _ in range(64)], os.urandom(size)
     ours.send(True)
     before = ours.recv()

@@ -11,7 +11,7 @@ import safecoll
 from benchmarks import harness
 from benchmarks.harness import IS_DOUBLE, at_level, heading, report, timed
 from safecoll._nccl import libnccl
-from safecoll._torch import groups, nccl
+from safecoll._torch import direct, groups
 
 OFF, ON = "safecoll, checks off", "safecoll, checks on"
 ROUNDS = int(os.environ.get("ROUNDS", 40))
@@ -79,7 +79,7 @@ def on_gloo(join):
 def bare_call(tensor):
     """The least that Python can do: libnccl through ctypes, with every argument known."""
     function = libnccl.load().ncclAllReduce
-    communicator = nccl.internals(groups.default_group()).communicator()
+    communicator = direct.internals(groups.default_group()).communicator()
     stream, address = torch.cuda.current_stream().cuda_stream, tensor.data_ptr()
     dtype, op = libnccl.DTYPES[tensor.dtype], libnccl.OPS["SUM"]
     return lambda: function(address, address, tensor.numel(), dtype, op, communicator, stream)
@@ -88,7 +88,7 @@ def bare_call(tensor):
 def plain_wrapper():
     """What a user could write in safecoll's place, as inference servers do. It checks nothing."""
     library = libnccl.load()
-    communicator = nccl.internals(groups.default_group()).communicator()
+    communicator = direct.internals(groups.default_group()).communicator()
 
     def all_reduce(tensor):
         address, dtype = tensor.data_ptr(), libnccl.DTYPES[tensor.dtype]

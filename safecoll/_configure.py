@@ -9,7 +9,7 @@ from typing import Literal
 import torch.distributed
 
 from safecoll._core.settings import Level, NcclPath, update
-from safecoll._faults.delivery import Callback
+from safecoll._faults.saved import Callback
 
 
 def configure(

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 from torch.distributed import device_mesh, distributed_c10d
 
 from safecoll._core import communicator, observer
+from safecoll._core.backends import transport
 from safecoll._core.backends.backend import Backend
-from safecoll._core.backends.nccl import Nccl
 from safecoll._core.backends.transport import Transport
 from safecoll._core.collectives.arguments import check_keywords
 from safecoll._core.collectives.call import Call, Group
@@ -20,7 +20,8 @@ from safecoll._core.settings import STRICT_LEVELS, settings
 from safecoll._core.signals import is_interruption
 from safecoll._faults.alarm import raise_unraised, wait_for_aborts
 from safecoll._faults.logs import Warnings
-from safecoll._torch import c10d, features, groups, nccl
+from safecoll._torch import c10d, features, groups
+from safecoll._torch.changes import for_the_direct_path
 
 if TYPE_CHECKING:
     from safecoll._checks.watchdog.inbox import How
@@ -41,7 +42,7 @@ def _choose_the_inspector() -> None:
         Call.inspector = pkgutil.resolve_name("safecoll._diagnostics.audit.findings:inspect")
 
 
-Nccl.choose_path = _choose_nccl_path
+transport.choose_nccl_path = _choose_nccl_path
 _choose_the_inspector()
 
 
@@ -97,8 +98,10 @@ def watch() -> None:
 def _start(*, is_new: bool) -> None:
     """`is_new` says that no group has been used yet."""
     group = groups.default_group()
-    if settings.nccl != "torch":
-        nccl.listen_for_the_direct_path(are_groups_new=is_new)
+    if settings.nccl != "torch" and features.DIRECT_PATH.is_there:
+        from safecoll._torch import direct
+
+        direct.listen(are_groups_new=is_new)
     if settings.checks == "off":
         return
     if settings.checks not in STRICT_LEVELS and not features.CHECKS.works:
@@ -153,7 +156,7 @@ def apply_settings() -> None:
 
         session.follow_settings()
     if settings.nccl == "torch":
-        nccl.changes_for_the_direct_path.undo()
+        for_the_direct_path.undo()
     _choose_the_inspector()
     settings.revision = object()
 
@@ -195,7 +198,7 @@ def destroy_group(group: Group, **kwargs: Any) -> None:
     if job:
         job.forget(id(group))
     if not c10d.is_initialized():
-        nccl.changes_for_the_direct_path.undo()
+        for_the_direct_path.undo()
 
 
 def _is_the_default(group: Group) -> bool:

@@ -12,12 +12,10 @@ from typing import Any
 
 from safecoll import _lifecycle
 from safecoll._core.collectives import p2p
-from safecoll._core.patched import patched
-from safecoll._faults import site
 from safecoll._faults.logs import warn_user
 from safecoll._safe_calls import SAFE_CALLS
-from safecoll._torch import c10d, compiler, features, groups, operations, torch_dist
-from safecoll._torch.changes import Changes
+from safecoll._torch import c10d, compiler, features, groups, operations, owners, torch_dist
+from safecoll._torch.changes import Changes, patched
 
 # Torch compares these by identity, and none of them can go direct.
 _UNWRAPPED = ("isend", "irecv", "init_process_group", "init_device_mesh", "destroy_process_group")
@@ -164,7 +162,7 @@ def _warn_of_stale_references() -> None:
     for module_name, module in list(sys.modules.items()):
         names = vars(module) if issubclass(type(module), type(sys)) else {}
         file = names.get("__file__")
-        if module_name == "__main__" or (isinstance(file, str) and site.owner_of(file) == "user"):
+        if module_name == "__main__" or (isinstance(file, str) and owners.owner_of(file) == "user"):
             held = sorted({originals[id(v)] for v in list(names.values()) if id(v) in originals})
             holders += [f"{module_name} ({', '.join(held)})"] if held else []
     if holders:

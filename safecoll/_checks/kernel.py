@@ -28,11 +28,12 @@ from safecoll._core.buffers.layout import tensors_in
 from safecoll._core.buffers.specs import UNUSUAL, spec_of
 from safecoll._core.signals import Postponed, keep_result
 from safecoll._faults import stacks
-from safecoll._torch import dispatcher, frames, nccl
+from safecoll._torch import dispatcher, frames, observing
 from safecoll._torch.changes import Changes
 from safecoll._torch.compiler import traced_whole_or_eager
-from safecoll._torch.dispatcher import boxed_op_name, unbox_group
-from safecoll._torch.frames import waits_for_peers
+from safecoll._torch.dispatcher import boxed_op_name
+from safecoll._torch.observing import unbox_group
+from safecoll._torch.owners import waits_for_peers
 
 ObserverOf: TypeAlias = Callable[[Any, str], GroupObserver | None]
 
@@ -51,8 +52,8 @@ def install(observer_of: ObserverOf) -> None:
     if changes:
         return
     library = torch.library.Library("c10d", "IMPL")
-    changes.note("c10d operators", lambda: dispatcher.destroy_library(library))
-    nccl.follow_estimates(changes)
+    changes.note("c10d operators", lambda: observing.destroy_library(library))
+    observing.follow_estimates(changes)
     for name in (*operators.COLLECTIVES, *operators.TRANSFERS):
         operator = dispatcher.c10d_operator(name)
         if operator:
@@ -84,7 +85,7 @@ class _Kernel:
         self._is_transfer = name in operators.TRANSFERS
         self._is_wildcard = name == "recv_any_source_"
         self._has_splits = name == "alltoall_base_"
-        self._keys_below = dispatcher.keys_below_backend_select()
+        self._keys_below = observing.keys_below_backend_select()
         # The places of its arguments. Those that it lacks are 0, which is always of tensors.
         at = collections.defaultdict(int, {each: i for i, each in enumerate(operator.arguments)})
         self._group_at = at["process_group"]

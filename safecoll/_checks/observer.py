@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import functools
+import sys
 import time
 from collections.abc import Callable, Sequence
 from threading import get_ident
+from types import FrameType
 from typing import Any
 
 from torch import Tensor
@@ -14,6 +16,7 @@ from safecoll._checks import announcement, times
 from safecoll._checks.mismatch.pairing import conflict_of_pair
 from safecoll._checks.precheck import Precheck
 from safecoll._checks.record import fingerprint
+from safecoll._checks.record.blocking import callers
 from safecoll._checks.record.call_log import CallLog
 from safecoll._checks.record.events import (
     ANY_RANK,
@@ -39,9 +42,8 @@ from safecoll._core.signals import is_interruption
 from safecoll._faults import site
 from safecoll._faults.alarm import Alarm, raise_unraised, unraised
 from safecoll._faults.ranges import to_ranges
-from safecoll._faults.threads import callers
 from safecoll._nccl.overdue import Account, Peer
-from safecoll._torch import groups, nccl, sharding
+from safecoll._torch import failures, observing, sharding
 from safecoll._torch import operations as ops
 from safecoll._torch.operations import Step
 
@@ -85,12 +87,13 @@ class GroupObserver:
             return self.registry.wait_listener
         return None
 
-    def before(self, step: Step, subject: TensorSpec | Description, async_op: bool) -> None:
+    def before(
+        self, step: Step, subject: TensorSpec | Description, async_op: bool, caller: FrameType
+    ) -> None:
         if not isinstance(subject, TensorSpec):
             self._before_described(step, subject, async_op)
             return
-        # This frame, `Communicator.send` and the collective tell nothing of the site.
-        key = site.key_of_caller(3), step.operation, step.op, step.root, subject
+        key = site.key_of(caller), step.operation, step.op, step.root, subject
         event = self._events.get(key) or self._learn(key, fingerprint.of_safe(step, subject))
         tag = step.tag if event.size_code else 0
         self._record(event, step, async_op, tag, subject.device_index)
@@ -116,7 +119,7 @@ class GroupObserver:
         gpu: int | None = None,
     ) -> None:
         """Count a call that is about to be sent. Raises if a peer's is known to differ."""
-        key = site.key_of_caller(2), call
+        key = site.key_of(sys._getframe(1)), call
         event = self._events.get(key) or self._learn(key, call)
         self._record(event, receipt, async_op, tag, gpu)
 
@@ -145,7 +148,7 @@ class GroupObserver:
             event = self._with_its_module(event)
         callers.add(get_ident())
         if call_log.device:
-            if nccl.estimating and get_ident() in nccl.estimating:
+            if observing.estimating and get_ident() in observing.estimating:
                 return
             # Asking takes two calls into CUDA, and a default stream cannot capture.
             if not call_log.device.is_on_default_stream(gpu) and call_log.device.is_capturing():
@@ -300,7 +303,7 @@ class GroupObserver:
         announcement.around(group, found, works, launch)
 
     def failed(self, step: Step, error: BaseException, was_sent: bool) -> None:
-        if not (was_sent or groups.is_connection_loss(error)):
+        if not (was_sent or failures.is_connection_loss(error)):
             self.call_log.retract(step.ticket)
         is_unexplained = isinstance(error, RuntimeError) and "report" not in vars(error)
         if is_unexplained and not is_interruption(error):
@@ -358,8 +361,8 @@ class GroupObserver:
         """A call failed, perhaps for the group rank `peer`. Raise the fault behind that, if any."""
         call_log = self.call_log
         request = Request(call_log)
-        request.has_timed_out = groups.is_timeout(failure)
-        if not call_log.error and (request.has_timed_out or groups.is_connection_loss(failure)):
+        request.has_timed_out = failures.is_timeout(failure)
+        if not call_log.error and (request.has_timed_out or failures.is_connection_loss(failure)):
             raise_unraised()  # The peer may have left because of that.
             if peer is None:
                 peers = call_log.ranges

@@ -16,7 +16,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from safecoll._checks import kernel, times
-from safecoll._checks.exchange import rounds
+from safecoll._checks.exchange import rounds, tcp
 from safecoll._checks.exchange.channel import Channel
 from safecoll._checks.exchange.store import JobStore, within
 from safecoll._checks.observer import GroupObserver
@@ -35,12 +35,12 @@ from safecoll._core.buffers import pending
 from safecoll._core.observer import Turn
 from safecoll._core.settings import settings
 from safecoll._core.signals import Postponed, is_interruption
-from safecoll._faults import delivery, exiting, site, stacks, stop, threads
+from safecoll._faults import delivery, exiting, site, stacks, stop
 from safecoll._faults.alarm import Alarm
-from safecoll._faults.background import OwnThread
 from safecoll._faults.logs import Warnings
 from safecoll._faults.text import cut
-from safecoll._torch import devices, features, groups, nccl, stores
+from safecoll._faults.threads import OwnThread
+from safecoll._torch import devices, features, groups, nccl, observing, stores
 from safecoll._torch.changes import Changes
 from safecoll._torch.devices import Accelerator
 
@@ -66,7 +66,7 @@ class Session:
             board.share(settings.shm_dir, self._seat.job)
         except (OSError, ValueError) as error:
             self._warn_of_shared_memory(error)
-        connect = stores.connector(store)
+        connect = tcp.connector(store)
         job_store = JobStore(connect, self._seat.prefix, stores.is_served_by_rank_0(store))
         self.channel = Channel(group.size(), board, job_store, self._warnings)
         self.channel.report_id = self._seat.report_id
@@ -81,7 +81,7 @@ class Session:
         self._by_backend: dict[tuple[int, str], GroupObserver] = {}
         self._of_new_groups: GroupObserver | None = None
         self._uses: collections.Counter[str] = collections.Counter()
-        self._used = weakref.WeakSet([] if is_new else groups.that_may_have_been_used())
+        self._used = weakref.WeakSet([] if is_new else observing.that_may_have_been_used())
         self._groups_lock = threading.RLock()
         self._seat_lock = threading.RLock()
         self._follows_until = math.inf
@@ -90,7 +90,7 @@ class Session:
         try:
             kernel.install(observer_of)  # First, since an optional check may add a kernel too.
             self.watchdog.follow_settings()
-            groups.follow_new_groups(self._changes, self._note_new_group)
+            observing.follow_new_groups(self._changes, self._note_new_group)
             nccl.follow_aborts(self._changes, self._note_abort)
             finalizer = weakref.finalize(group, on_gone, weakref.ref(self))
             finalizer.atexit = False
@@ -140,7 +140,7 @@ class Session:
     def _find_observer(self, group: Any, device_type: str) -> GroupObserver | None:
         if device_type not in groups.device_types(group) or not can_be_observed(group):
             return None
-        members = groups.members_in_this_job(group)
+        members = observing.members_in_this_job(group)
         if members is None:
             return None
         backend = groups.backend_name(group, device_type)  # Each has its own order of calls.
@@ -158,7 +158,7 @@ class Session:
         traits = GroupTraits(
             timeout=groups.group_timeout(group, device_type).total_seconds(),
             was_used_unchecked=group in self._used,
-            has_one_queue=nccl.has_one_queue(group, backend),
+            has_one_queue=observing.has_one_queue(group, backend),
             tells_lists_apart=nccl.list_form(backend) == "broadcasts",
         )
         if device and "nccl" in backend and device_type == "cuda" and len(members) > 1:
@@ -275,7 +275,7 @@ class Session:
         error = sys.exc_info()[1] or uncaught or stacks.exception_of_the_main_thread()
         is_watched = self._thread.is_alive() and threading.current_thread() is not self._thread
         try:
-            if is_watched and how != "unchecked" and not threads.first_of(error):
+            if is_watched and how != "unchecked" and not blocking.first_of(error):
                 self.watchdog.before_leaving()
                 self._precheck.check_at_the_end()
         finally:
@@ -327,7 +327,7 @@ class Session:
 
 def can_be_observed(group: Any) -> bool:
     """False if its ranks are not fixed, real processes."""
-    return not (groups.is_resizable(group) or groups.is_fake(group))
+    return not (groups.is_resizable(group) or observing.is_fake(group))
 
 
 def _note_nccl_setting(call_log: CallLog, backend: str) -> None:
@@ -347,7 +347,7 @@ def _unfinished(reference: weakref.ref[Any]) -> set[object]:
     group = reference()
     if group is None:
         return set()
-    return {*nccl.unfinished_collectives(group), *deadline.unfinished_on(group)}
+    return {*observing.unfinished_collectives(group), *deadline.unfinished_on(group)}
 
 
 def _forget(reference: weakref.ref[Session], group_id: int) -> None:

@@ -11,14 +11,14 @@ from typing import Any
 
 from safecoll._checks.observer import GroupObserver
 from safecoll._checks.running import Session, can_be_observed
-from safecoll._checks.start_up import restart
+from safecoll._checks.start_up import arguments, restart
+from safecoll._checks.start_up.arguments import Start
 from safecoll._checks.start_up.roll_call import RollCall
 from safecoll._checks.watchdog.inbox import How
 from safecoll._core import observer
 from safecoll._core.signals import is_interruption
 from safecoll._faults import exiting
-from safecoll._torch import c10d, starting
-from safecoll._torch.starting import Start
+from safecoll._torch import c10d
 
 current: Session | None = None
 _roll_call: RollCall | None = None
@@ -43,7 +43,7 @@ def roll_call(function: Callable[..., Any], args: Any, kwargs: Any) -> Iterator[
         return
     try:
         stop("destroyed")  # Torch's own function may have destroyed the last group just now.
-        with starting.following(function, args, kwargs, _hear_of):
+        with arguments.following(function, args, kwargs, _hear_of):
             yield
     except BaseException as error:
         if _roll_call:

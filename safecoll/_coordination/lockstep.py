@@ -9,7 +9,7 @@ from typing import Generic, TypeVar
 import torch
 
 from safecoll._core.collectives.call import Group
-from safecoll._core.collectives.overrides import is_non_member
+from safecoll._core.collectives.general import is_non_member
 from safecoll._faults import site
 from safecoll._faults.logs import log
 from safecoll._faults.text import name_ranks

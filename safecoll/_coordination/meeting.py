@@ -23,13 +23,13 @@ from typing import Any
 from safecoll._core import observer
 from safecoll._core.collectives.barrier import barrier
 from safecoll._core.collectives.call import Group
-from safecoll._core.collectives.overrides import is_non_member
+from safecoll._core.collectives.general import is_non_member
 from safecoll._core.collectives.own_device import device_index, finish_device_work
 from safecoll._core.observer import Turn
 from safecoll._core.settings import settings
 from safecoll._faults.alarm import Alarm
-from safecoll._faults.background import OwnThread
 from safecoll._faults.errors import with_message
+from safecoll._faults.threads import OwnThread
 from safecoll._torch import devices, stores, torch_dist
 from safecoll.functional._agreement import broadcast_bytes, exchange
 from safecoll.functional._group_info import GroupInfo, info_of

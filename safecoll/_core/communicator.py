@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,10 +12,8 @@ from typing import Any
 from torch import Tensor
 
 from safecoll._core.backends.backend import MAX_TAG, NO_DTYPES, Backend
-from safecoll._core.backends.gloo import Gloo
-from safecoll._core.backends.nccl import Nccl
 from safecoll._core.backends.transport import Transport
-from safecoll._core.buffers import pending, queued
+from safecoll._core.buffers import pending
 from safecoll._core.buffers.layout import tensors_in, with_aliases
 from safecoll._core.buffers.specs import TensorSpec
 from safecoll._core.buffers.staging import NOTHING_STAGED, Stage
@@ -23,13 +22,13 @@ from safecoll._core.observer import Description, observer_of
 from safecoll._core.settings import settings
 from safecoll._core.signals import Postponed, is_interruption
 from safecoll._faults.alarm import raise_unraised, unraised
-from safecoll._torch import groups
+from safecoll._torch import devices, groups
 from safecoll._torch.coalescing import queues
 from safecoll._torch.compiler import run_uncompiled_after_graph_break
 from safecoll._torch.dispatcher import dispatch_modes, is_jit_tracing, is_transforming
-from safecoll._torch.frames import waits_for_peers
 from safecoll._torch.groups import default_group_or_none, registers_works
 from safecoll._torch.operations import BARRIER, TRANSFERS, Step
+from safecoll._torch.owners import waits_for_peers
 
 
 @dataclass(slots=True)
@@ -106,7 +105,7 @@ class Communicator:
             if alarm is not None:
                 alarm.is_attended = True
             if self.observer is not None and subject is not None:
-                self.observer.before(step, subject, async_op)
+                self.observer.before(step, subject, async_op, sys._getframe(1))
             elif unraised:
                 raise_unraised()
             if staged is not None:
@@ -221,12 +220,18 @@ def communicator_of(group: Any, device_type: str) -> Communicator:
 
 
 def _new_backend(group: Any, device_type: str) -> Backend:
+    """A job loads only the backends that it uses."""
     name = groups.backend_name(group, device_type)
-    if "nccl" in name:
-        return Nccl(group, device_type)
     if name == "gloo":
+        from safecoll._core.backends.gloo import Gloo
+
         return Gloo(group, device_type)
-    return Backend(group, device_type)
+    if not devices.accelerator(device_type):
+        return Backend(group, device_type)
+    from safecoll._core.backends.nccl import Nccl
+    from safecoll._core.backends.queued import QueuedBackend
+
+    return (Nccl if "nccl" in name else QueuedBackend)(group, device_type)
 
 
 def is_intercepted() -> bool:
@@ -264,21 +269,23 @@ def finish_all_copies() -> None:
 
 def forget(group: Any) -> None:
     """Release what a destroyed group had, even if the program still holds the group."""
-    _forget_calls_of(id(group))
-    _communicators.get(id(group), {}).clear()
+    _release(id(group))
 
 
 def forget_all() -> None:
-    _forget_calls_of(None)
-    for known in list(_communicators.values()):
-        known.clear()
+    for group_id in list(_communicators):
+        _release(group_id)
+    pending.forget_group(None)
 
 
 def _forget_for_good(group_id: int) -> None:
-    _forget_calls_of(group_id)
+    _release(group_id)
     _communicators.pop(group_id, None)
 
 
-def _forget_calls_of(group_id: int | None) -> None:
-    queued.finish_deferred_copies(group_id)
+def _release(group_id: int) -> None:
+    known = _communicators.get(group_id, {})
+    for communicator in list(known.values()):
+        communicator.backend.close()
     pending.forget_group(group_id)
+    known.clear()

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from types import FrameType
 from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
@@ -52,10 +53,12 @@ class Observer(Protocol):
     def follows_every_wait(self) -> bool:
         """Whether `before_wait` and `after_wait` are for collectives too, on a device."""
 
-    def before(self, step: Step, subject: TensorSpec | Description, async_op: bool) -> None:
+    def before(
+        self, step: Step, subject: TensorSpec | Description, async_op: bool, caller: FrameType
+    ) -> None:
         """The call is about to be sent, unless this raises. A spec stands for a safe tensor.
 
-        It stores `step.ticket`. If it returned that, a signal could lose it.
+        It stores `step.ticket`, because a signal could lose a value that it returned.
         """
 
     def failed(self, step: Step, error: BaseException, was_sent: bool) -> None:

@@ -14,9 +14,9 @@ from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any, Literal, TypeAlias, cast, get_args
 
-from safecoll._faults import delivery
-from safecoll._faults.delivery import Callback
+from safecoll._faults import saved
 from safecoll._faults.logs import say
+from safecoll._faults.saved import Callback
 
 Level: TypeAlias = Literal["on", "warn", "strict", "debug", "off"]
 NcclPath: TypeAlias = Literal["auto", "torch", "direct"]
@@ -189,8 +189,8 @@ def require_compatible(chosen: Settings) -> None:
 def _adopt(chosen: Settings) -> None:
     require_compatible(chosen)
     vars(settings).update(vars(chosen))
-    delivery.destinations.callback = chosen.on_report
-    delivery.destinations.folder = chosen.report_dir
+    saved.destinations.callback = chosen.on_report
+    saved.destinations.folder = chosen.report_dir
 
 
 read_environment()

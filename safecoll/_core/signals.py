@@ -23,8 +23,7 @@ from itertools import starmap
 from types import FrameType
 from typing import Any
 
-from safecoll._faults.site import LIBRARY_FOLDERS
-from safecoll._torch.frames import waits_for_peers
+from safecoll._torch.owners import LIBRARY_FOLDERS, waits_for_peers
 
 
 @waits_for_peers

@@ -12,16 +12,12 @@ import secrets
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import TypeAlias
 
-from safecoll._faults.background import OwnThread
 from safecoll._faults.errors import logged_faults
 from safecoll._faults.logs import Warnings, say
 from safecoll._faults.report import Report
-from safecoll._faults.saved import ReportDict
-
-Callback: TypeAlias = Callable[[ReportDict], object]
+from safecoll._faults.saved import Callback, ReportDict, destinations
+from safecoll._faults.threads import OwnThread
 
 _SAVING_SECONDS = 0.5
 _FINISHING_SECONDS = 2.0
@@ -30,17 +26,6 @@ _MAX_THREADS = 16
 _announced: collections.deque[str] = collections.deque(maxlen=64)
 _threads: list[threading.Thread] = []
 _warnings = Warnings()
-
-
-@dataclass
-class Destinations:
-    """Where reports go beside the log. The settings `on_report` and `report_dir` fill it."""
-
-    callback: Callback | str | None = None
-    folder: str | None = None
-
-
-destinations = Destinations()
 
 
 def announce(report: Report) -> None:

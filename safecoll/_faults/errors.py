@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, cast
 import torch.distributed
 
 from safecoll._faults.saved import ReportDict
-from safecoll._faults.site import LIBRARY_FOLDERS
+from safecoll._torch.owners import LIBRARY_FOLDERS
 
 # Torch refuses many arguments with a RuntimeError, and programs catch that. Which ones depends on
 # the backend and the version of torch, so every refusal is one.

@@ -10,8 +10,7 @@ import warnings
 from collections.abc import Iterator
 from types import FrameType
 
-from safecoll._faults.site import LIBRARY_FOLDERS
-from safecoll._faults.text import cut
+from safecoll._torch.owners import LIBRARY_FOLDERS
 
 log = logging.getLogger("safecoll")
 INTERNAL_ERROR = "there is a bug in safecoll's"
@@ -92,7 +91,7 @@ class Warnings:
     def once(self, topic: str, message: str, cause: object = "") -> None:
         if topic not in self._given:
             self._given.add(topic)
-            reason = cut(str(cause).partition("\n")[0], 200)
+            reason = str(cause).partition("\n")[0][:200]
             say(message + (f" ({reason})" if reason else ""))
 
     def internal_error(self, part: str, error: BaseException) -> None:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from typing import TypedDict
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeAlias, TypedDict
 
 FORMAT = 1
 
@@ -29,3 +31,17 @@ class ReportDict(TypedDict):
     cause: str | None
     text: str
     ranks: list[RankDict]
+
+
+Callback: TypeAlias = Callable[[ReportDict], object]
+
+
+@dataclass
+class Destinations:
+    """Where reports go beside the log. The settings `on_report` and `report_dir` fill it."""
+
+    callback: Callback | str | None = None
+    folder: str | None = None
+
+
+destinations = Destinations()

@@ -7,42 +7,21 @@ import inspect
 import linecache
 import os
 import sys
-import sysconfig
 import threading
 from collections.abc import Callable
 from types import CodeType, FrameType
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from safecoll._faults import stacks
 from safecoll._faults.stacks import Stack
 from safecoll._torch import frames
+from safecoll._torch.owners import owner_of
 
-Owner = Literal["safecoll", "torch", "python", "package", "user"]
-
-
-SAFECOLL = frames.OWN_FOLDER
-LIBRARY_FOLDERS = SAFECOLL, frames.FOLDER
-_PYTHON = sysconfig.get_path("stdlib") + os.sep
-_PACKAGES = tuple(os.sep + name + os.sep for name in ("site-packages", "dist-packages"))
 _MAX_PATH = 64
 _WRAPPER = inspect.CO_NESTED | inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
 _PROGRAM = ("user", "package")
 # The ids of the helpers' code. Code is never hashed, since what Dynamo has rewritten may not be.
 _helpers: set[int] = set()
-
-
-@functools.lru_cache(maxsize=4096)
-def owner_of(file: str) -> Owner:
-    if file.startswith(SAFECOLL):
-        return "safecoll"
-    if file.startswith(frames.FOLDER):
-        return "torch"
-    if any(folder in file for folder in _PACKAGES):
-        return "package"
-    is_python = file.startswith(("<frozen", _PYTHON)) or frames.is_generated(file)
-    if not is_python:
-        return "user"
-    return "python"
 
 
 def name_in_sites(*helpers: Callable[..., object]) -> None:
@@ -167,17 +146,10 @@ def of_caller() -> Site:
     return _of_waiting_backward() or found
 
 
-def key_of_caller(skipped: int) -> tuple[object, ...]:
-    """Cheaper than `of_caller`, and equal only for calls with one site.
-
-    To save time it leaves out the `skipped` frames above this one, which must be safecoll's.
-    """
+def key_of(frame: FrameType | None) -> tuple[object, ...]:
+    """Return a key that is equal only for calls with one site. It is cheaper than `of_caller`."""
     key: tuple[object, ...] = ()
     has_a_package = False
-    try:
-        frame: FrameType | None = sys._getframe(skipped + 1)
-    except ValueError:  # C++ has made the call, on a thread of its own.
-        frame = None
     while frame is not None:
         code = frame.f_code
         owner = owner_of(code.co_filename)

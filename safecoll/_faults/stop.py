@@ -11,12 +11,12 @@ import time
 from collections.abc import Sequence
 from typing import NoReturn
 
-from safecoll._faults import delivery, exiting, threads
+from safecoll._faults import delivery, exiting, stacks
 from safecoll._faults.alarm import Alarm, settlers, unraised
-from safecoll._faults.background import OwnThread
-from safecoll._faults.errors import logged_faults
+from safecoll._faults.errors import LostRankError, MismatchError, StallError, logged_faults
 from safecoll._faults.report import EVERY_GROUP, Report
-from safecoll._torch import nccl
+from safecoll._faults.threads import OwnThread
+from safecoll._torch import failures, frames, nccl
 
 GRACE_SECONDS = 5.0
 _TICK_SECONDS = 0.2
@@ -99,7 +99,7 @@ class Stop:
         report = self._report
         if report.kind == "stall":  # The user asked for it with `fail_after`.
             return GRACE_SECONDS
-        if EVERY_GROUP in report.keys and threads.is_making_a_group():  # Nothing frees it.
+        if EVERY_GROUP in report.keys and is_making_a_group():  # Nothing frees it.
             return GRACE_SECONDS
         if not self._took_part or report.kind not in ("mismatch", "deadlock"):
             return math.inf
@@ -138,3 +138,12 @@ def end_process(report: Report) -> NoReturn:
         delivery.finish()
     finally:
         os._exit(1)
+
+
+def is_making_a_group() -> bool:
+    return any(frames.is_making_a_group(code) for code, _ in stacks.of_thread(None))
+
+
+def is_due_to_a_peer(error: BaseException) -> bool:
+    is_reported = isinstance(error, (LostRankError, MismatchError, StallError))
+    return is_reported or failures.is_connection_loss(error)

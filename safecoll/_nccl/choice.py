@@ -9,7 +9,7 @@ from safecoll._core.backends.backend import Backend
 from safecoll._core.backends.transport import Transport
 from safecoll._core.settings import settings
 from safecoll._faults.logs import log
-from safecoll._torch import nccl
+from safecoll._torch import direct
 
 # By backend: the latest reason that was logged.
 _logged: weakref.WeakKeyDictionary[Backend, str] = weakref.WeakKeyDictionary()
@@ -34,9 +34,9 @@ def _direct(group: Any, backend: Backend, through_torch: Transport) -> Transport
     """Raises OSError, saying why, if the group cannot use the direct path."""
     if backend.is_resizable or not backend.has_methods or backend.device_type != "cuda":
         raise OSError("the group can be reconfigured, or is not one of torch's own")
-    internals = nccl.internals(group)
+    internals = direct.internals(group)
     is_auto = settings.nccl == "auto"
-    loss = nccl.loss_by_going_direct(group)
+    loss = direct.loss_by_going_direct(group)
     if is_auto and loss:
         raise OSError(loss)
     from safecoll._nccl.direct import Direct

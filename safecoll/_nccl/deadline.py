@@ -19,14 +19,14 @@ from safecoll._core.observer import observer_of
 from safecoll._core.settings import settings
 from safecoll._faults import delivery, exiting, stop
 from safecoll._faults.alarm import Alarm
-from safecoll._faults.background import OwnThread
 from safecoll._faults.logs import Warnings
 from safecoll._faults.report import Report
+from safecoll._faults.threads import OwnThread
 from safecoll._nccl import libnccl, marks, overdue
 from safecoll._nccl.kill_timer import KillTimer
 from safecoll._nccl.overdue import Account, Explainer
 from safecoll._nccl.standby import MAX_STREAMS, Slot
-from safecoll._torch import devices, groups, nccl
+from safecoll._torch import devices, direct, groups, nccl
 from safecoll._torch.changes import Changes
 from safecoll._torch.operations import BARRIER, Operation
 
@@ -105,8 +105,8 @@ class Deadline:
         self._members = list(groups.group_ranks(group) or range(group.size()))
         self._index = group.rank()
         self._timeout = groups.group_timeout(group, "cuda").total_seconds()
-        self._extension = nccl.early_extensions.pop(group, 0.0)
-        self._seconds_after_an_error = nccl.seconds_left_after_an_error(
+        self._extension = direct.early_extensions.pop(group, 0.0)
+        self._seconds_after_an_error = direct.seconds_left_after_an_error(
             groups.backend_name(group, "cuda")
         )
         self._extended_at: dict[Track, int] = {}
@@ -258,7 +258,7 @@ class Deadline:
     def _error(self, communicator: int) -> str | None:
         if self.is_closed:
             return None
-        if nccl.has_failed(self._backend):
+        if direct.has_failed(self._backend):
             return "torch has found an NCCL error or a timeout in its group"
         return libnccl.load().async_error(communicator)
 
@@ -356,11 +356,11 @@ def _listen() -> None:
         returned = call()
         for deadline in list(_deadlines):
             if deadline.serves(owner):
-                deadline.change_timeout(nccl.seconds_in(timeout), is_extension)
+                deadline.change_timeout(direct.seconds_in(timeout), is_extension)
         return returned
 
     new_timeout = functools.partial(timing, False)
-    nccl.follow_lives(_changes, ending, new_timeout, functools.partial(timing, True))
+    direct.follow_lives(_changes, ending, new_timeout, functools.partial(timing, True))
     nccl.follow_aborts(_changes, aborting)
     exiting.before_shutdown(_step)  # The thread cannot cancel the timers after that.
 

@@ -12,18 +12,17 @@ import torch
 from typing_extensions import override
 
 from safecoll._core.backends.transport import Transport
-from safecoll._core.patched import is_through_the_patch, patched
-from safecoll._faults import site
 from safecoll._faults.logs import log
 from safecoll._nccl import libnccl, marks
 from safecoll._nccl.calls import Batch, NcclCalls
 from safecoll._nccl.deadline import RING, Track, deadline_of
 from safecoll._nccl.libnccl import IN_PROGRESS, SUCCESS, Bound
 from safecoll._nccl.marks import MASK
-from safecoll._torch import devices, driver, groups, hooks, nccl
+from safecoll._torch import devices, direct, driver, groups, hooks, nccl, owners
+from safecoll._torch.changes import is_through_the_patch, patched
 from safecoll._torch.dispatcher import is_profiling
-from safecoll._torch.frames import waits_for_peers
 from safecoll._torch.operations import BARRIER, Step
+from safecoll._torch.owners import waits_for_peers
 
 _SPIN_SECONDS = 0.001
 _MAX_BOUND_CALLS = 2048
@@ -49,12 +48,12 @@ class Direct(Transport):
     """
 
     def __init__(
-        self, group: Any, internals: nccl.Internals, is_auto: bool, through_torch: Transport
+        self, group: Any, internals: direct.Internals, is_auto: bool, through_torch: Transport
     ) -> None:
         """Raises OSError, saying why, if the group cannot use the direct path."""
         self._nccl = libnccl.load()
         driver.function(marks.WRITE_FUNCTION)
-        nccl.listen_for_the_direct_path(are_groups_new=False)
+        direct.listen(are_groups_new=False)
         self._hooks = hooks.of(group)
         self._through_torch = through_torch
         self._deadline = deadline_of(group)
@@ -236,4 +235,4 @@ class Direct(Transport):
 
 
 def _is_not_the_programs(file: str) -> bool:
-    return site.owner_of(file) not in ("user", "package")
+    return owners.owner_of(file) not in ("user", "package")

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from safecoll._torch import nccl
+from safecoll._torch import direct
 
 SUCCESS = 0
 IN_PROGRESS = 7
@@ -112,7 +112,7 @@ def load() -> Library:
     Raises OSError, saying why, if there are none.
     """
     try:
-        caller = ctypes.CDLL(nccl.LIBRARY_THAT_CALLS_NCCL, os.RTLD_NOLOAD | os.RTLD_LAZY)
+        caller = ctypes.CDLL(direct.LIBRARY_THAT_CALLS_NCCL, os.RTLD_NOLOAD | os.RTLD_LAZY)
         return Library(functools.partial(_as_linked, caller))
     except (OSError, AttributeError):
         raise OSError("this build of torch does not use a shared libnccl") from None

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from safecoll._core.buffers import checksum
-from safecoll._core.collectives.overrides import is_non_member
+from safecoll._core.collectives.general import is_non_member
 from safecoll._faults import delivery, site
 from safecoll._faults.report import Report, new_id
 from safecoll._faults.text import REMEDY_FOR_DIVERGENCE, differing_names, name_ranks

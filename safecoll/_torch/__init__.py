@@ -3,8 +3,12 @@
 A private name is used only behind its row in `features.py`, or through `find` with a default.
 """
 
+from __future__ import annotations
+
 import functools
+import gc
 import importlib
+from itertools import chain, compress, repeat, starmap
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -39,3 +43,15 @@ elif torch.distributed.is_available():
     from torch.distributed.distributed_c10d import ProcessGroup as ProcessGroup
     from torch.distributed.distributed_c10d import ReduceOp as ReduceOp
     from torch.distributed.distributed_c10d import Work as Work
+
+
+def instances_of(kind: type) -> list[Any]:
+    """All in the process. It takes about 0.1 s.
+
+    One C call does it, so that no other thread runs while everything has an extra reference. That
+    would break a tuple which the thread is building, or a tensor which it frees.
+    """
+    everything: list[Any] = []
+    filling = map(everything.extend, starmap(gc.get_objects, [()]))
+    found = compress(everything, map(issubclass, map(type, everything), repeat(kind)))
+    return list(chain(filling, found, map(list.clear, [everything])))[1:-1]

@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from safecoll._torch import c10d, c10d_bindings
+from safecoll._torch.owners import owner_of
+
+# The id of the code that the patch has put in torch. Empty without the patch.
+patched: set[int] = set()
 
 # Given the call itself, to make once, and then its object and arguments. Returns the call's result.
 Listener = Callable[..., Any]
@@ -75,6 +80,10 @@ class Changes:
         return [change for change in _registry.copy() if change.feature is self]
 
 
+# Those that the direct path makes ahead of its first call. `_lifecycle.py` undoes them.
+for_the_direct_path = Changes()
+
+
 class _WrappedMethod:
     """A method in its class, behind a listener."""
 
@@ -103,3 +112,13 @@ class _WrappedMethod:
             if outer.original is self:
                 outer.original = self.original
             outer = outer.original
+
+
+def is_through_the_patch() -> bool:
+    """Whether the call in progress was made by torch, or under one of torch's names."""
+    entry = sys._getframe(1)
+    while entry.f_back and owner_of(entry.f_back.f_code.co_filename) == "safecoll":
+        entry = entry.f_back
+    if id(entry.f_code) in patched:
+        return True
+    return entry.f_back is not None and owner_of(entry.f_back.f_code.co_filename) == "torch"

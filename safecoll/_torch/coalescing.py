@@ -9,8 +9,7 @@ from typing import Any
 
 import torch
 
-from safecoll._torch import c10d, features, find
-from safecoll._torch.living import instances_of
+from safecoll._torch import c10d, features, find, instances_of
 
 # Not empty while any group is in such a block.
 queues: dict[Any, list[Any]] = find(

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 from typing_extensions import override
 
-from safecoll._torch import C, driver, features, untyped_torch
+from safecoll._torch import C, features, untyped_torch
 from safecoll._torch.changes import Changes
-from safecoll._torch.frames import waits_for_peers
+from safecoll._torch.owners import waits_for_peers
 from safecoll._torch.tensors import without_neg_bit
 
 _AS_IT_IS = nullcontext()
@@ -95,6 +95,8 @@ class _Cuda(Accelerator):
 
     @override
     def new_side_stream(self, index: int | None) -> Any:
+        from safecoll._torch import driver
+
         with contextlib.suppress(OSError), torch.cuda.device(index):
             return torch.cuda.ExternalStream(driver.new_stream(), index)
         return super().new_side_stream(index)

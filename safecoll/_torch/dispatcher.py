@@ -34,7 +34,6 @@ _OP_NAMES = {int(op): name for name, op in c10d.ReduceOp.RedOpType.__members__.i
 _seen_boxed_ops: dict[str | None, Any] | None = (
     {} if GROUPS_HAVE_HOOKS and not hasattr(ReduceOp, "boxed") else None
 )
-unbox_group: Callable[[Any], Any] = getattr(c10d.ProcessGroup, "unbox", id)
 _unbox_op = getattr(ReduceOp, "unbox", None)
 unbox_work: Callable[[Any], Any] = getattr(c10d.Work, "unbox", id)
 
@@ -56,17 +55,6 @@ def c10d_operator(name: str) -> Operator | None:
     if "process_group" not in names:
         raise RuntimeError(f"torch's operator {name} has no argument process_group")
     return Operator(names, operator._handle.redispatch_boxed, len(operator._schema.returns) > 1)
-
-
-def below_wait_tensor() -> Callable[..., Any]:
-    """Runs the functional collectives' wait, with the keys that it is given."""
-    operator = untyped_torch.ops._c10d_functional.wait_tensor.default
-    redispatch: Callable[..., Any] = operator._handle.redispatch_boxed
-    return redispatch
-
-
-def library_of_functional_collectives() -> torch.library.Library:
-    return torch.library.Library("_c10d_functional", "IMPL")
 
 
 def trailing_arguments(
@@ -96,10 +84,6 @@ def barrier_arguments(options: Any) -> tuple[Any, ...]:
     return tensor, options.device_ids, options.asyncOp, milliseconds
 
 
-def keys_below_backend_select() -> Any:
-    return C._dispatch_keyset_full_after(C.DispatchKey.BackendSelect)
-
-
 def device_keys(device_type: str) -> Any:
     return C.DispatchKeySet(getattr(C.DispatchKey, C._dispatch_key_for_device(device_type)))
 
@@ -122,10 +106,6 @@ def can_read_boxed_ops() -> bool:
     return (
         hasattr(boxed, "_get_method") and hasattr(boxed, "_has_method") and boxed._has_method("op")
     )
-
-
-def destroy_library(library: Any) -> None:
-    library._destroy()
 
 
 def is_only_unable_to_fake(error: BaseException) -> bool:

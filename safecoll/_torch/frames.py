@@ -2,25 +2,17 @@
 
 from __future__ import annotations
 
-import linecache
 import os
 import sys
-import traceback
 from collections.abc import Callable
 from types import CodeType, FrameType
-from typing import Any, TypeVar
-
-import torch
 
 from safecoll._torch import c10d, features, untyped_torch
+from safecoll._torch.owners import _F, OWN_FOLDER, TORCH_FOLDER
 
-_F = TypeVar("_F", bound=Callable[..., Any])
-
-FOLDER = os.path.dirname(torch.__file__) + os.sep
-OWN_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_DATA_LOADER = os.path.join(FOLDER, "utils", "data", "dataloader.py")
-_DDP = os.path.join(FOLDER, "nn", "parallel", "distributed.py")
-_OPERATORS = FOLDER + "_ops.py"
+_DATA_LOADER = os.path.join(TORCH_FOLDER, "utils", "data", "dataloader.py")
+_DDP = os.path.join(TORCH_FOLDER, "nn", "parallel", "distributed.py")
+_OPERATORS = TORCH_FOLDER + "_ops.py"
 # Dynamo, Inductor, which compiles a backward pass at its first run, and the tuning of kernels.
 _COMPILERS = ("convert_frame.py", "compile_fx.py", "benchmarking.py")
 # Frames in these say how torch got somewhere, not what it was doing.
@@ -34,15 +26,8 @@ current_backward_pass: Callable[[], int] = features.BACKWARD_PASSES.function(
 )
 
 
-# The ids of the code of functions that are marked so.
-_waiting: set[int] = set()
+# The ids of the code of the functions that `stands_for_torch` has marked.
 _standing_for_torch: set[int] = set()
-
-
-def waits_for_peers(function: _F) -> _F:
-    """Mark a function that calls a backend. A thread that is found in it may be blocked there."""
-    _waiting.add(id(function.__code__))
-    return function
 
 
 def stands_for_torch(function: _F) -> _F:
@@ -51,16 +36,12 @@ def stands_for_torch(function: _F) -> _F:
     return function
 
 
-def is_marked_as_waiting(code: CodeType) -> bool:
-    return id(code) in _waiting
-
-
 def is_torchs_wait_for_peers(code: CodeType) -> bool:
-    return code.co_filename.startswith(FOLDER) and code.co_filename.endswith(_WAITING_FILES)
+    return code.co_filename.startswith(TORCH_FOLDER) and code.co_filename.endswith(_WAITING_FILES)
 
 
 def is_torchs_work(code: CodeType) -> bool:
-    return code.co_filename.startswith(FOLDER) or id(code) in _standing_for_torch
+    return code.co_filename.startswith(TORCH_FOLDER) or id(code) in _standing_for_torch
 
 
 def at_the_end_of_the_backward_pass(callback: Callable[[], object]) -> None:
@@ -68,28 +49,9 @@ def at_the_end_of_the_backward_pass(callback: Callable[[], object]) -> None:
     untyped_torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
-def is_generated(file: str) -> bool:
-    cache = os.environ.get("TORCHINDUCTOR_CACHE_DIR")
-    is_cached = "torchinductor_" in file or bool(cache and file.startswith(os.path.join(cache, "")))
-    return is_cached or file.startswith("<eval_with_key>")
-
-
 def manages_cuda_graphs(code: CodeType) -> bool:
     """Such a frame is under each run of a compiled function that may also be replayed."""
     return "cudagraphify" in code.co_name
-
-
-def works_left_by(error: BaseException) -> list[Any]:
-    """What one of torch's functions had sent when an exception ended it: one work or none.
-
-    Older ones keep no name for the work. Their wait is over by then, which None stands for.
-    """
-    for frame, line in traceback.walk_tb(error.__traceback__):
-        if frame.f_globals is vars(c10d):
-            work = frame.f_locals.get("work")
-            if work or ".wait(" in linecache.getline(c10d.__file__, line):
-                return [work]
-    return []
 
 
 def is_calling_a_module(code: CodeType) -> bool:
@@ -110,7 +72,7 @@ def is_of_torch_distributed(code: CodeType) -> bool:
 
 
 def is_compiling(code: CodeType) -> bool:
-    return code.co_filename.endswith(_COMPILERS) and code.co_filename.startswith(FOLDER)
+    return code.co_filename.endswith(_COMPILERS) and code.co_filename.startswith(TORCH_FOLDER)
 
 
 def is_waiting_for_a_worker(code: CodeType) -> bool:
@@ -132,7 +94,7 @@ def is_making_a_group(code: CodeType) -> bool:
 def is_in_a_blocking_transfer() -> bool:
     """Torch's `send` and `recv` start a transfer as its async functions do, and wait at once."""
     frame: FrameType | None = sys._getframe()
-    while frame and frame.f_code.co_filename.startswith((OWN_FOLDER, FOLDER)):
+    while frame and frame.f_code.co_filename.startswith((OWN_FOLDER, TORCH_FOLDER)):
         if frame.f_globals is vars(c10d) and frame.f_code.co_name in ("send", "recv"):
             return True
         frame = frame.f_back

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import re
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any
 
@@ -20,10 +19,8 @@ from safecoll._torch import (
     c10d_bindings,
     features,
     find,
-    stores,
     untyped_torch,
 )
-from safecoll._torch.changes import Changes
 
 GLOO_AVERAGES = VERSION >= (2, 8)
 # Earlier, its own float16 type skipped some assignments: 2690 + 24254 stayed 2690.
@@ -38,14 +35,6 @@ NON_MEMBER: int = c10d.GroupMember.NON_GROUP_MEMBER
 _GROUP_TYPES = ProcessGroup, getattr(c10d_bindings, "Backend", ProcessGroup)
 NO_TIMEOUT = timedelta(0)
 P2P_OP_CHECK = "_check_op"
-_CONNECTION_LOSS = re.compile(
-    "Connection (closed by peer|reset by peer|was likely closed)|Broken pipe|Socket closed"
-    "|remote process exited"
-)
-_TIMEOUT = re.compile("Timed out (waiting|after)|timed out after|[Ww]ait timeout|Socket Timeout")
-# Gloo raises a plain RuntimeError, whose text names the file of Gloo's that raised it.
-_GLOOS_SOURCE = re.compile(r"gloo[/\\][\w/\\]+\.(cc|h):\d+\]")
-_DIST_ERROR = find("torch.distributed:DistError", ())
 
 
 def backend_for(device_type: str) -> str | None:
@@ -107,30 +96,6 @@ def group_ranks(group: Any) -> dict[int, int] | None:
         return {rank: index for index, rank in enumerate(c10d.get_process_group_ranks(group))}
     except (KeyError, ValueError):
         return None
-
-
-def is_fake(group: Any) -> bool:
-    """Whether torch's `fake` backend serves it. Before torch 2.8 that has no name of its own."""
-    return "fake" in (*_configured_backends(group).values(), backend_name(group, "cpu"))
-
-
-def members_in_this_job(group: Any) -> list[int] | None:
-    """The global ranks in their order in the group, or None if any process is of another job.
-
-    Trainers make such groups with an inference engine, on a store that is not the job's. The
-    "global ranks" that they register for it are made up.
-    """
-    ranks = group_ranks(group) or {}
-    members = sorted(ranks, key=ranks.__getitem__)
-    world = default_group()
-    if len(members) != group.size() or max(members) >= world.size():
-        return None
-    if members[group.rank()] != world.rank():
-        return None
-    own, jobs = (c10d._world.pg_map[each][1] for each in (group, world))
-    if not stores.are_the_same(own, jobs):
-        return None
-    return members
 
 
 def group_title(group: Any) -> str:
@@ -217,16 +182,6 @@ def has_run_a_collective(group: Any, device_type: str) -> bool:
     return bool(backend_of(group, device_type)._get_sequence_number_for_group())
 
 
-def that_may_have_been_used() -> list[Any]:
-    """For a transfer. Gloo counts those with its collectives, and NCCL does not."""
-
-    def is_unused(group: Any) -> bool:
-        is_gloo = {backend_name(group, each) for each in device_types(group)} == {"gloo"}
-        return is_gloo and not has_run_a_collective(group, device_types(group)[0])
-
-    return [group for group in all_groups() if not is_unused(group)]
-
-
 def abort_backend(group: Any, device_type: str) -> None:
     """End every wait on the backend. On Gloo they raise; on NCCL they return, with bad data."""
     backend = backend_of(group, device_type)
@@ -281,49 +236,5 @@ def make_stream_wait(work: Any) -> None:
         work.synchronize()
 
 
-def sender_of(work: Any) -> int:
-    """The group rank from which a finished receive came."""
-    return int(work._source_rank())
-
-
 def wait_tensor(tensor: Tensor) -> None:
     untyped_torch.ops._c10d_functional.wait_tensor(tensor)
-
-
-def is_connection_loss(error: BaseException) -> bool:
-    """Whether a backend raised this because a peer's end of a connection has closed."""
-    return bool(_CONNECTION_LOSS.search(_text_from_a_backend(error)))
-
-
-def is_timeout(error: BaseException) -> bool:
-    """Whether a backend or a store raised this because its timeout had passed."""
-    return bool(_TIMEOUT.search(_text_from_a_backend(error)))
-
-
-def mentions_a_timeout(error: BaseException) -> bool:
-    """As `is_timeout`, for an error that is known to come from torch.distributed."""
-    return bool(_TIMEOUT.search(str(error)))
-
-
-def _text_from_a_backend(error: BaseException) -> str:
-    """It is empty for any other error. The program's own may well mention a connection."""
-    if not (isinstance(error, RuntimeError) and error.args) or "report" in vars(error):
-        return ""
-    text = str(error.args[0])
-    if isinstance(error, _DIST_ERROR) or _GLOOS_SOURCE.search(text):
-        return text
-    return ""
-
-
-def follow_new_groups(changes: Changes, on_new: Callable[[Sequence[int]], None]) -> None:
-    """Pass on the ranks of each group that is named by its place in the order of all."""
-    if not features.NEW_GROUPS.works:
-        return
-    original = c10d._process_group_name
-
-    def naming(ranks: Sequence[int], use_hashed_name: bool, *args: Any, **kwargs: Any) -> Any:
-        if ranks and not use_hashed_name:
-            on_new([int(rank) for rank in ranks])  # They may be NumPy's.
-        return original(ranks, use_hashed_name, *args, **kwargs)
-
-    changes.replace(vars(c10d), "_process_group_name", naming)

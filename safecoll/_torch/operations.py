@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import functools
 import inspect
+import linecache
+import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -134,3 +136,16 @@ def accepts(function: str, keyword: str) -> bool:
 @functools.cache
 def offers_torch_function(function: str) -> bool:
     return "handle_torch_function" in inspect.unwrap(getattr(c10d, function)).__code__.co_names
+
+
+def works_left_by(error: BaseException) -> list[Any]:
+    """What one of torch's functions had sent when an exception ended it: one work or none.
+
+    Older ones keep no name for the work. Their wait is over by then, which None stands for.
+    """
+    for frame, line in traceback.walk_tb(error.__traceback__):
+        if frame.f_globals is vars(c10d):
+            work = frame.f_locals.get("work")
+            if work or ".wait(" in linecache.getline(c10d.__file__, line):
+                return [work]
+    return []

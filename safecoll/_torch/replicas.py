@@ -12,8 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from safecoll._torch import features, find
-from safecoll._torch.living import instances_of
+from safecoll._torch import features, find, instances_of
 
 _norms = find("torch:_foreach_norm", lambda tensors, order: [t.norm(order) for t in tensors])
 _UNUSED = re.compile(r"indices which did not receive grad for rank \d+:([ \d]+)")

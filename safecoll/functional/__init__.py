@@ -20,7 +20,7 @@ from safecoll._core.buffers import reductions
 from safecoll._core.buffers.reductions import Op
 from safecoll._core.buffers.specs import spec_of
 from safecoll._core.collectives.call import Group
-from safecoll._core.collectives.overrides import is_non_member
+from safecoll._core.collectives.general import is_non_member
 from safecoll._core.communicator import for_safe
 from safecoll._torch.compiler import is_compiling, run_eagerly, run_uncompiled_after_graph_break
 from safecoll._torch.groups import NON_MEMBER

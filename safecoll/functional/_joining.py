@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from safecoll._core.collectives.call import Group
-from safecoll._core.collectives.overrides import is_non_member
+from safecoll._core.collectives.general import is_non_member
 from safecoll._torch.compiler import is_compiling, run_eagerly, traced_whole_or_eager
 from safecoll.functional import _agreement as agreement
 from safecoll.functional import _packing as packing

@@ -9,7 +9,7 @@ from typing import Any, TypeVar, overload
 import torch
 
 from safecoll._core.collectives.call import Group
-from safecoll._core.collectives.overrides import is_non_member
+from safecoll._core.collectives.general import is_non_member
 from safecoll._faults import site
 from safecoll._faults.errors import with_message
 from safecoll._faults.text import name_ranks

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from safecoll._core.collectives.call import Group
-from safecoll._core.collectives.overrides import is_non_member
+from safecoll._core.collectives.general import is_non_member
 from safecoll._faults.text import name_ranks
 from safecoll._torch import features, pytree
 from safecoll._torch.compiler import is_compiling, run_eagerly, run_uncompiled_after_graph_break

@@ -9,7 +9,7 @@ import unittest
 from collections.abc import Sequence
 
 from safecoll._faults.errors import with_message
-from safecoll._faults.site import owner_of
+from safecoll._torch.owners import owner_of
 from safecoll.testing._habits import diff_of
 from safecoll.testing._team import Outcome
 

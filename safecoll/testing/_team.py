@@ -24,7 +24,7 @@ import torch
 from typing_extensions import Self
 
 from safecoll._core.settings import read_environment
-from safecoll._faults import threads
+from safecoll._faults import stop
 from safecoll._torch.compiler import IMPORTED_BY_TRAINING
 from safecoll.testing import _habits, _pickling
 
@@ -234,7 +234,7 @@ def _answer(rank: int, request: bytes) -> bytes:
             step = step.tb_next
         text = "".join(traceback.format_exception(type(error), error, step))
         # A mismatch is the fault itself, on whichever rank it is raised.
-        is_consequence = threads.is_due_to_a_peer(error) and not hasattr(error, "calls")
+        is_consequence = stop.is_due_to_a_peer(error) and not hasattr(error, "calls")
         portrait = _pickling.portrait_of(error)
         comparison = _habits.comparison_behind(error)
         failure = Outcome(rank, "raised", portrait, text, when, is_consequence, comparison)

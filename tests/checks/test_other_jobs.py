@@ -11,8 +11,8 @@ from torch.distributed import distributed_c10d as c10d
 
 import safecoll as dist
 from safecoll._checks import running, session
+from safecoll._checks.record import blocking
 from safecoll._core import communicator
-from safecoll._faults import threads
 from tests import ranks
 from tests.ranks import eventually, on_ranks, record_log
 
@@ -122,6 +122,6 @@ def test_peers_are_not_told_of_an_exception_that_safecoll_handles_itself():
     with pytest.raises(AttributeError) as caught:
         communicator.for_safe(None, None)
     error = caught.value
-    assert threads.first_of(error) is error
+    assert blocking.first_of(error) is error
     error.__traceback__ = error.__traceback__.tb_next  # As if safecoll had caught it.
-    assert threads.first_of(error) is None
+    assert blocking.first_of(error) is None

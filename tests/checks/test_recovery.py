@@ -18,6 +18,7 @@ from torch import ones
 
 import safecoll as dist
 from safecoll._checks import session, times
+from safecoll._checks.exchange import tcp
 from safecoll._checks.record.events import Receipt
 from safecoll._checks.record.fingerprint import Fingerprint
 from safecoll._torch import stores
@@ -333,7 +334,7 @@ def test_destroyed_groups_leave_no_files_or_descriptors(rank, join, tmp_path, de
 @on_ranks(1)
 def test_the_tcp_client_speaks_torchs_protocol(join):
     server = torch_dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
-    client, large = stores.connector(server)(5), os.urandom(300_000)
+    client, large = tcp.connector(server)(5), os.urandom(300_000)
     client.set("key", b"a")
     client.append("key", large)
     assert client.compare_set("key", b"other", b"b") == server.get("key") == b"a" + large
@@ -345,4 +346,4 @@ def test_the_tcp_client_speaks_torchs_protocol(join):
         names = re.findall(
             r"\w+", re.search(r"QueryType : uint8_t \{(.*?)\}", header.read_text(), re.S)[1]
         )
-        assert {name: names.index(name) for name in stores.QUERIES} == stores.QUERIES
+        assert {name: names.index(name) for name in tcp.QUERIES} == tcp.QUERIES

@@ -17,7 +17,7 @@ import torch.distributed as torch_dist
 import safecoll as dist
 from safecoll._faults import stop
 from safecoll._nccl import deadline, marks, standby
-from safecoll._torch import groups, nccl
+from safecoll._torch import direct, groups
 from tests import job
 from tests.gpu import gpus
 from tests.gpu.gpus import (
@@ -128,7 +128,7 @@ def test_an_absent_peer_ends_a_barrier():
 @pytest.mark.parametrize("then", ["read", "barrier"])
 def test_a_dead_peer_ends_the_job_long_before_the_timeout(then):
     """A barrier raises. A host that is blocked on its GPU is ended when torch would end it."""
-    left = nccl.seconds_left_after_an_error("nccl" if torch.__version__ < "2.15" else "nccl2")
+    left = direct.seconds_left_after_an_error("nccl" if torch.__version__ < "2.15" else "nccl2")
     least = left if then == "read" else 0
     output = output_of_a_stopped_rank("dead", then, least=least)
     assert re.search(r"rank 1\b.*died", output)

@@ -11,9 +11,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from safecoll._checks import times
+from safecoll._checks.exchange.tcp import TcpClient
 from safecoll._core.signals import is_interruption
-from safecoll._faults.background import OwnThread
-from safecoll._torch.stores import TcpClient
+from safecoll._faults.threads import OwnThread
 
 # Returned by compare_set for a key that does not exist, and never a value.
 _ABSENT = b"?"

@@ -13,11 +13,15 @@ from typing import Any, Literal, NamedTuple
 from safecoll._core.buffers import transfer, work
 from safecoll._core.observer import Turn
 from safecoll._faults import site, stacks
-from safecoll._faults.site import Place, Site, owner_of
+from safecoll._faults.errors import contexts_of
+from safecoll._faults.site import Place, Site
 from safecoll._faults.stacks import Stack
 from safecoll._faults.text import cut
-from safecoll._faults.threads import callers
-from safecoll._torch import frames
+from safecoll._torch import frames, owners
+from safecoll._torch.owners import owner_of
+
+# The threads that have communicated.
+callers: set[int] = set()
 
 # "call" is one that communicates. "wait" is a bare `wait()`, and "torch" any other work of torch's.
 Kind = Literal["call", "turn", "wait", "device", "torch"]
@@ -88,7 +92,7 @@ def kind_of(thread: int, stack: Stack) -> tuple[Kind | None, Stack]:
 
 def _kind_of(place: Place, is_top: bool) -> Kind | None:
     code = place.code
-    if frames.is_marked_as_waiting(code):
+    if owners.is_marked_as_waiting(code):
         return "call"
     if not is_top:
         return None
@@ -162,3 +166,35 @@ def describe(error: BaseException) -> str:
             last = Site(Place(step.tb_frame.f_code, step.tb_lasti))
         step = step.tb_next
     return cut(text, 160) + (f" at {last}" if last else "")
+
+
+def _stacks_of_callers() -> dict[int, stacks.Stack]:
+    wanted = {*callers, threading.main_thread().ident}
+    return {thread: each for thread, each in stacks.of_other_threads().items() if thread in wanted}
+
+
+def stacks_of_callers() -> set[tuple[int, int, int]]:
+    """Every instruction that the threads which communicate are at, or have come from."""
+    return {
+        (thread, id(code), offset)
+        for thread, stack in _stacks_of_callers().items()
+        for code, offset in stack
+    }
+
+
+def first_of(error: BaseException | None) -> BaseException | None:
+    """The exception that began it, leaving out an exit and those that safecoll handled itself."""
+    chain = [
+        each
+        for each in contexts_of(error)
+        if not (isinstance(each, (SystemExit, GeneratorExit)) or _is_internal(each))
+    ]
+    if not chain:
+        return None
+    return chain[-1]
+
+
+def _is_internal(error: BaseException) -> bool:
+    """Whether safecoll both raised and caught it, as it does the `KeyError` of a cache."""
+    files = [frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return set(map(owner_of, files)) - {"python"} == {"safecoll"}

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from safecoll._checks.record.events import Event
-from safecoll._torch import groups
+from safecoll._torch import observing
 
 
 @dataclass(slots=True, eq=False)
@@ -44,7 +44,7 @@ class Wildcards(list[Wildcard]):
             if each.work and each.work.is_completed():
                 try:
                     self.remove(each)
-                    return Ended(each, groups.sender_of(each.work))
+                    return Ended(each, observing.sender_of(each.work))
                 except (ValueError, RuntimeError):  # Another thread has taken it, or it failed.
                     continue
         return None

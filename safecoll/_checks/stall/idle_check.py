@@ -9,10 +9,10 @@ from typing_extensions import override
 from safecoll._checks import times
 from safecoll._checks.exchange.evidence import Evidence, Question
 from safecoll._checks.exchange.messages import Inquiry, Verdict
+from safecoll._checks.record import blocking
 from safecoll._checks.watchdog.check import QuestionCheck, Tick
 from safecoll._checks.watchdog.monitor import Monitor
 from safecoll._core.settings import settings
-from safecoll._faults import threads
 from safecoll._faults.report import Report
 from safecoll._faults.text import table
 
@@ -51,7 +51,7 @@ class IdleCheck(QuestionCheck[IdleAnswer]):
         is_quiet = activity.calls and tick.now - activity.called_at > settings.stall_after
         # A rank that waits for another is a stall's.
         if is_quiet and not monitor.real_waits(monitor.waits.lasting(tick.now, settings.patience)):
-            places = threads.stacks_of_callers()
+            places = blocking.stacks_of_callers()
         if places is None or places != self._places or was_suspended:
             self._moved_at = tick.now
         self._places = places

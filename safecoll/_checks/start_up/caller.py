@@ -9,13 +9,13 @@ from collections.abc import Callable
 from safecoll._checks import times
 from safecoll._checks.devices import gpus
 from safecoll._checks.record import snapshot
-from safecoll._checks.start_up import detector
+from safecoll._checks.start_up import arguments, detector
 from safecoll._checks.start_up.detector import Process
 from safecoll._checks.start_up.roll import Notice, Purpose, Roll, seconds_between_looks
 from safecoll._core.settings import settings
 from safecoll._faults import delivery
 from safecoll._faults.report import Report
-from safecoll._torch import devices, starting
+from safecoll._torch import devices
 
 _MAX_LOOKUPS = 64
 
@@ -142,7 +142,7 @@ class StartUpCheck:
             gpus=gpus.own(devices.gpus_in_use(), ["default"] if own.device else []),
             reuses_the_store=self._own.reuses_the_store,
             network=snapshot.network(),
-            offers_loopback=own.may_use_gloo and starting.does_gloo_offer_loopback(),
+            offers_loopback=own.may_use_gloo and arguments.does_gloo_offer_loopback(),
         )
         roll.answer(notice, own)
         self._busy_until = own.seconds + self.round_seconds

@@ -11,10 +11,10 @@ import time
 from typing import NamedTuple
 
 from safecoll._checks import times
+from safecoll._checks.exchange import tcp
 from safecoll._checks.exchange.store import JobStore
+from safecoll._checks.start_up.arguments import Start
 from safecoll._core.settings import settings
-from safecoll._torch import stores
-from safecoll._torch.starting import Start
 
 _ENDED = "ended"
 
@@ -52,12 +52,12 @@ def wait_for_the_old_server(start: Start) -> None:
     deadline = time.monotonic() + min(start.timeout, settings.patience)
     pause = max(0.005, start.size * times.PAUSE_PER_RANK * 10)
     with contextlib.suppress(OSError):  # The server has closed.
-        client = stores.connect_to(old.address, times.REQUEST)
-        while time.monotonic() < deadline and _has(client, f"{old.prefix}joined/0"):
-            if _has(client, old.prefix + _ENDED):  # The program may keep the server for good.
+        connection = tcp.connect_to(old.address, times.REQUEST)
+        while time.monotonic() < deadline and _has(connection, f"{old.prefix}joined/0"):
+            if _has(connection, old.prefix + _ENDED):  # The program may keep the server for good.
                 deadline = min(deadline, time.monotonic() + times.SERVER_CLOSING)
             time.sleep(pause)
 
 
-def _has(client: stores.TcpClient, key: str) -> bool:
-    return client.compare_set(key, b"?", b"?") != b"?"
+def _has(connection: tcp.TcpClient, key: str) -> bool:
+    return connection.compare_set(key, b"?", b"?") != b"?"

@@ -7,16 +7,19 @@ import functools
 import itertools
 import os
 import secrets
+import socket
+import stat
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Container
 
 import torch
 
 from safecoll._checks import times
-from safecoll._checks.exchange import rounds
+from safecoll._checks.exchange import rounds, tcp
 from safecoll._checks.exchange.store import within
 from safecoll._checks.record import snapshot
+from safecoll._checks.start_up.arguments import Start
 from safecoll._checks.start_up.caller import StartUpCheck
 from safecoll._checks.start_up.detector import Process
 from safecoll._checks.start_up.roll import Roll
@@ -24,11 +27,12 @@ from safecoll._checks.start_up.status import StatusFile
 from safecoll._core.settings import settings
 from safecoll._faults import delivery, site
 from safecoll._faults.alarm import Alarm
-from safecoll._faults.background import OwnThread
 from safecoll._faults.report import Report
 from safecoll._faults.stop import Stop
-from safecoll._torch import groups, stores
-from safecoll._torch.starting import Start
+from safecoll._faults.threads import OwnThread
+from safecoll._torch import failures
+
+_INTERNET = socket.AF_INET, socket.AF_INET6
 
 _starts = itertools.count()
 _LOADED_AT = time.time()
@@ -47,13 +51,13 @@ class RollCall:
         if start.store is not None:  # Jobs may share a store, each under a prefix of its own.
             prefix += within(times.REQUEST, rounds.id_of, start.store) + "/"
         address = start.address
-        connect = stores.connector(start.store)
+        connect = tcp.connector(start.store)
         if address:
-            connect = functools.partial(stores.connect_to, address)
+            connect = functools.partial(tcp.connect_to, address)
         own = _own(start)
         self._address = address
         # Torch has yet to connect, unless it was given a store.
-        self._spared = stores.open_sockets() if start.store is None else {}
+        self._spared = open_sockets() if start.store is None else {}
         self._timeout = start.timeout
         self._serves_the_store = address is not None and start.rank == 0
         self._will_bind = self._serves_the_store and start.store is None
@@ -118,7 +122,7 @@ class RollCall:
         self._alarm.raise_error()
         report = caller.kept
         # Torch's other errors have nothing to do with who is absent.
-        if report and (report.kind == "device" or groups.mentions_a_timeout(error)):
+        if report and (report.kind == "device" or failures.mentions_a_timeout(error)):
             delivery.hand_over(report)
             delivery.announce(report)
 
@@ -181,7 +185,7 @@ class RollCall:
 
     def _interrupt_torch(self) -> None:
         while self._address and self._is_in_torch and self._caller.fatal:
-            stores.break_connections_to(self._address[1], self._spared)
+            break_connections_to(self._address[1], self._spared)
             time.sleep(times.ROLL_CALL_TICK)
 
 
@@ -202,3 +206,23 @@ def _own(start: Start) -> Process:
         has_started_before=earlier_starts > 0,
         may_use_gloo=start.may_use_gloo,
     )
+
+
+def open_sockets() -> dict[int, int]:
+    """This process's, each as its descriptor by its inode."""
+    found = {}
+    for name in os.listdir("/dev/fd") if os.path.isdir("/dev/fd") else ():
+        with contextlib.suppress(OSError):
+            status = os.fstat(int(name))
+            if stat.S_ISSOCK(status.st_mode):
+                found[status.st_ino] = int(name)
+    return found
+
+
+def break_connections_to(port: int, spared: Container[int]) -> None:
+    """Whatever waits on such a store then raises. Torch has no way to interrupt it."""
+    for inode, descriptor in open_sockets().items():
+        if inode not in spared:
+            with contextlib.suppress(OSError), socket.socket(fileno=os.dup(descriptor)) as found:
+                if found.family in _INTERNET and found.getpeername()[1] == port:
+                    found.shutdown(socket.SHUT_RDWR)

@@ -12,19 +12,19 @@ from safecoll._checks.watchdog.inbox import How, Leaving, Request
 from safecoll._checks.watchdog.loop import Watchdog
 from safecoll._checks.watchdog.monitor import Monitor
 from safecoll._checks.watchdog.waits import broken_call
-from safecoll._faults import delivery, threads
+from safecoll._faults import delivery, stop
 from safecoll._faults.report import Report
-from safecoll._torch import groups
+from safecoll._torch import failures
 
 
 def shut_down(watchdog: Watchdog, leaving: Leaving) -> None:
     monitor = watchdog.monitor
-    error = threads.first_of(leaving.error)
+    error = blocking.first_of(leaving.error)
     last = monitor.registry.latest
     # Torch's own error for a closed connection does not say whose it was.
     if error and last and not monitor.verdicts.latest and not _timeout_behind(monitor, error):
-        has_timed_out = groups.is_timeout(error)
-        if has_timed_out or groups.is_connection_loss(error):
+        has_timed_out = failures.is_timeout(error)
+        if has_timed_out or failures.is_connection_loss(error):
             broken = broken_call(last, last.ranges)
             watchdog.receive(Request(last, broken=broken, has_timed_out=has_timed_out))
     _finish_comparing(watchdog, leaving.deadline)
@@ -52,7 +52,7 @@ def _departure(monitor: Monitor, how: How, error: BaseException | None) -> Depar
         delivery.announce(timeout)
         earlier = EarlierFault(timeout.id, timeout.suspects, timeout.summary)
         departure = departure._replace(is_consequence=True, after=earlier)
-    elif error and not threads.is_due_to_a_peer(error):
+    elif error and not stop.is_due_to_a_peer(error):
         departure = departure._replace(exception=blocking.describe(error))
     elif error:
         departure = departure._replace(is_consequence=True)
@@ -67,7 +67,7 @@ def _departure(monitor: Monitor, how: How, error: BaseException | None) -> Depar
 def _timeout_behind(monitor: Monitor, error: BaseException) -> Report | None:
     """Gloo closes its connections at a timeout, so that is behind its peers' errors too."""
     if monitor.verdicts.latest or not (
-        groups.is_timeout(error) or groups.is_connection_loss(error)
+        failures.is_timeout(error) or failures.is_connection_loss(error)
     ):
         return None
     return monitor.verdicts.warnings.get("timeout")

@@ -26,7 +26,7 @@ from safecoll._checks.record.wording import as_users_see_it, shown
 from safecoll._checks.watchdog.inbox import Refusal
 from safecoll._checks.watchdog.registry import Registry
 from safecoll._checks.watchdog.waits import Waits, counter_of, progress_of, text_of
-from safecoll._faults import site, stacks, threads
+from safecoll._faults import site, stacks, stop
 from safecoll._faults.report import EVERY_GROUP, MAX_DESCRIBED_RANKS, RankInfo
 from safecoll._faults.site import Where
 from safecoll._faults.stacks import Stack
@@ -145,9 +145,9 @@ class StatusBuilder:
         return RankInfo(snapshot.host(), os.getpid(), tuple(told[-2 * calls :]), lines)
 
     def _statement(self, counts: Counts, last: CallLog | None, is_wanted: bool) -> Statement:
-        error = threads.first_of(stacks.exception_of_the_main_thread())
+        error = blocking.first_of(stacks.exception_of_the_main_thread())
         exception = None
-        if error and not threads.is_due_to_a_peer(error):
+        if error and not stop.is_due_to_a_peer(error):
             exception = blocking.describe(error)
         info = RankInfo(snapshot.host(), os.getpid())
         said = Statement(self._rank, self.where(), info, counts, self._refusal(), exception)

@@ -16,7 +16,7 @@ from safecoll._checks.record.events import Issued, Route
 from safecoll._checks.record.progress import Position
 from safecoll._checks.record.wording import as_users_see_it
 from safecoll._checks.watchdog.registry import Registry
-from safecoll._faults import site, threads
+from safecoll._faults import site
 from safecoll._faults.ranges import Ranges, to_ranges
 from safecoll._faults.site import Site, Where
 
@@ -282,7 +282,7 @@ def _awaited_by(
     latest = {call_log: _latest_calls(call_log, 1) for call_log in call_logs}
     line = _line_of(blocked.site)
     own = [call for calls in latest.values() for call in calls if _line_of(call.event.site) == line]
-    if last and len(threads.callers) == 1:
+    if last and len(blocking.callers) == 1:
         own = sorted((c for c in own if c.key == last.key), key=Issued.position)[-1:] or own
     if own or blocked.kind != "wait":
         # Other work of torch's may be computing, but a backward pass ends by waiting for its calls.

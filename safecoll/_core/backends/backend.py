@@ -7,7 +7,7 @@ import functools
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -15,13 +15,6 @@ from torch import Tensor
 from safecoll._core.backends.transport import BelowObserver, Methods, ThroughDispatcher, Transport
 from safecoll._core.buffers import pending, reductions
 from safecoll._core.buffers.layout import WIRE_DTYPES, tensors_in
-from safecoll._core.buffers.queued import (
-    PendingCopies,
-    QueuedCollective,
-    QueuedHandle,
-    QueuedTransfer,
-    finish_copies,
-)
 from safecoll._core.buffers.reductions import Reduction
 from safecoll._core.buffers.staging import Stage, Unstaged, shaped
 from safecoll._core.buffers.work import Handle
@@ -29,6 +22,9 @@ from safecoll._core.observer import Observer
 from safecoll._torch import devices, groups
 from safecoll._torch import operations as ops
 from safecoll._torch.operations import Operation, Step
+
+if TYPE_CHECKING:
+    from safecoll._core.buffers.queued import PendingCopies
 
 MAX_TAG = 2**31 - 1
 NO_DTYPES: dict[str | None, frozenset[torch.dtype]] = dict.fromkeys(
@@ -98,10 +94,11 @@ class Backend:
         if group is not None:
             groups.abort_backend(group, self.device_type)
 
-    def finish_copies(self) -> None:
-        """Make the current stream follow the copy-backs of all earlier async collectives."""
-        if self.pending_copies and self.accelerator:
-            finish_copies(self.pending_copies, self.accelerator)
+    def finish_copies(self, tensors: Sequence[Tensor] | None = None) -> None:
+        """Make the current stream follow earlier async calls' copy-backs to these, or to all."""
+
+    def close(self) -> None:
+        """Finish what must not outlive the group, which is being destroyed."""
 
     # Reductions
 
@@ -174,10 +171,7 @@ class Backend:
         return Step(ops.RECV_ANY, ([buffer], tag))
 
     def note_waited_transfer(self, tensor: Tensor) -> None:
-        """On a device it may still be unfinished, which a barrier must know."""
-        if self.accelerator and not self.accelerator.is_capturing():
-            event = self.accelerator.stream(tensor.get_device()).record_event()
-            pending.note_transfer(self.accelerator, self.source, event.query)
+        """Tell barriers of a synchronous send or receive that may be unfinished on the device."""
 
     def handle(
         self, works: Sequence[Any], step: Step, stage: Stage | None, is_observed: bool
@@ -187,20 +181,12 @@ class Backend:
             stage = Unstaged(tensors_in(step.buffers)[0], is_written=False)
         if stage is None or step.operation is ops.BARRIER:
             return works[0]
-        if not self.accelerator:
-            handle = Handle(works, stage)
-            handle.copy_back_unattended(self.abort)
-            return handle
-        index = stage.tensors[0].device.index
-        kind = QueuedTransfer if step.operation in ops.TRANSFERS else QueuedCollective
-        queued = kind(works, stage, self.accelerator, index, self.source)
-        if stage.must_copy_back:
-            self.schedule_copy_back(queued, step, stage)
-        queued.track(self.pending_copies)
-        return queued
+        return self._staged_handle(works, step, stage)
 
-    def schedule_copy_back(self, handle: QueuedHandle, step: Step, stage: Stage) -> None:
-        """Arrange for a result to arrive even if nobody waits for its handle."""
+    def _staged_handle(self, works: Sequence[Any], step: Step, stage: Stage) -> Any:
+        handle = Handle(works, stage)
+        handle.copy_back_unattended(self.abort)
+        return handle
 
     def launching(self, step: Step, stage: Stage) -> AbstractContextManager[object]:
         """A context for the launch of an async call that has to copy back."""

@@ -39,8 +39,6 @@ class Gloo(Backend):
         # It writes to a device with `copy_`, so it needs a stage's untracked aliases.
         if self.accelerator:
             self.native_dtypes = NO_DTYPES
-        else:
-            self.native_dtypes = self.native_dtypes
 
     @override
     @classmethod
@@ -117,10 +115,6 @@ class Gloo(Backend):
     def receive_from_any(self, buffer: Tensor, tag: int) -> Step:
         # It needs room for a byte.
         return super().receive_from_any(buffer if buffer.numel() else buffer.new_empty(1), tag)
-
-    @override
-    def note_waited_transfer(self, tensor: Tensor) -> None:
-        """Its `wait()` blocks the host, so that one is over."""
 
     @override
     def handle(

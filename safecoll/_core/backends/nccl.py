@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, ClassVar
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 from typing_extensions import override
 
-from safecoll._core.backends.backend import Backend
+from safecoll._core.backends import transport
+from safecoll._core.backends.queued import QueuedBackend
 from safecoll._core.backends.transport import Transport
 from safecoll._core.buffers import pending, reductions
 from safecoll._core.buffers.layout import tensors_in
@@ -20,7 +21,7 @@ from safecoll._core.buffers.reductions import Reduction
 from safecoll._core.buffers.staging import CopyKernels, Stage, Unstaged
 from safecoll._core.observer import Observer
 from safecoll._faults.errors import ArgumentValueError
-from safecoll._torch import nccl, switches
+from safecoll._torch import nccl
 from safecoll._torch import operations as ops
 from safecoll._torch.operations import Operation, Step
 
@@ -30,27 +31,23 @@ _loaded: set[CopyKernels] = set()
 _spare_streams: list[Any] = []
 
 
-class Nccl(Backend):
+class Nccl(QueuedBackend):
     """The NCCL backend, whose calls are queued on a stream while the host goes on."""
 
     is_well_known = keeps_reduce_inputs = True
-    # Given the group, the backend and the way through torch, it may return a faster transport.
-    choose_path: ClassVar[Callable[[Any, Backend, Transport], Transport] | None] = None
 
     def __init__(self, group: Any, device_type: str) -> None:
         super().__init__(group, device_type)
         self.has_one_device = self.name in nccl.ONE_DEVICE_BACKENDS
-        self._waits_block_the_host = any(map(switches.is_set, switches.OF_BLOCKING_WAITS))
-        self._shares_one_queue = switches.streams_share_one_queue()
+        self._waits_block_the_host = any(map(nccl.is_set, nccl.OF_BLOCKING_WAITS))
+        self._shares_one_queue = nccl.streams_share_one_queue()
         self._side_streams: dict[tuple[int | None, int | None], Any] = {}
         weakref.finalize(self, _spare_streams.extend, self._side_streams.values()).atexit = False
 
     @override
     def transport(self, group: Any, observer: Observer | None) -> Transport:
         through_torch = super().transport(group, observer)
-        if Nccl.choose_path is None:
-            return through_torch
-        return Nccl.choose_path(group, self, through_torch)
+        return transport.choose_nccl_path(group, self, through_torch)
 
     @override
     @classmethod
@@ -93,13 +90,13 @@ class Nccl(Backend):
             # Off the root, its own future can hold a false error.
             stage = Unstaged(max(buffers, key=len)[0], is_written=operation is ops.SCATTER)
         is_collective = operation not in ops.TRANSFERS and operation is not ops.BARRIER
-        if stage is None and is_collective and self.accelerator:
+        if stage is None and is_collective:
             index = tensors_in(buffers)[0].device.index
             return QueuedWork(works, self.accelerator, index, self.source)
         return super().handle(works, step, stage, is_observed)
 
     @override
-    def schedule_copy_back(self, handle: QueuedHandle, step: Step, stage: Stage) -> None:
+    def _schedule_copy_back(self, handle: QueuedHandle, step: Step, stage: Stage) -> None:
         side = self._side_stream(step, stage)
         if side is None:
             handle.defer()
@@ -111,7 +108,6 @@ class Nccl(Backend):
     def launching(self, step: Step, stage: Stage) -> Iterator[None]:
         """A kernel's first launch may wait for the whole GPU, so that comes before NCCL's."""
         device = self.accelerator
-        assert device
         new = stage.kernels() - _loaded
         if new and not (device.is_capturing() or pending.may_wait_for_a_peer(None)):
             for kernels in new:
@@ -130,7 +126,6 @@ class Nccl(Backend):
     def _side_stream(self, step: Step, stage: Stage) -> Any:
         """Where the copy-back can be queued at once. None if that could hold up other work."""
         device = self.accelerator
-        assert device
         if not device.is_capturing() and (self._shares_one_queue or stage.kernels() - _loaded):
             return None
         # A group's collectives end in order, and so do its transfers with one peer.

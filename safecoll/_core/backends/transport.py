@@ -6,7 +6,7 @@ import functools
 import operator
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from itertools import starmap
 from typing import Any, NamedTuple
 
@@ -18,11 +18,11 @@ from safecoll._core.buffers.work import Handle
 from safecoll._core.observer import Description, Observer
 from safecoll._core.signals import keep_result
 from safecoll._faults.alarm import Alarm
-from safecoll._torch import c10d, dispatcher, frames, groups
+from safecoll._torch import c10d, dispatcher, groups, operations
 from safecoll._torch import operations as ops
 from safecoll._torch.dispatcher import is_profiling
-from safecoll._torch.frames import waits_for_peers
 from safecoll._torch.operations import Operation, Step
+from safecoll._torch.owners import waits_for_peers
 
 _SECOND = operator.itemgetter(1)
 
@@ -41,6 +41,11 @@ class Transport(ABC):
 
         Whatever is raised, `works` must show what was sent. `signals.py` says how.
         """
+
+
+# Given an NCCL group, its backend and its way through torch, this returns the transport to use.
+# `_lifecycle.py` puts the direct path here.
+choose_nccl_path: Callable[[Any, Any, Transport], Transport] = lambda _, __, usual: usual  # noqa: E731
 
 
 @functools.cache  # Groups only read their options, so one object serves every call.
@@ -201,7 +206,7 @@ class TorchFunctions(Transport):
                 launch()
         except BaseException as error:
             if len(works) == before:
-                works += frames.works_left_by(error)
+                works += operations.works_left_by(error)
             raise
 
     def _send(self, works: list[Any], step: Step, async_op: bool) -> None:

@@ -30,8 +30,8 @@ from safecoll._core.buffers.work import Future, Handle, waits
 from safecoll._core.signals import is_interruption
 from safecoll._faults import exiting
 from safecoll._faults.errors import DistBackendError
-from safecoll._torch.frames import waits_for_peers
 from safecoll._torch.groups import NO_TIMEOUT
+from safecoll._torch.owners import waits_for_peers
 
 # A Gloo wait that times out closes the group's connections, so background waits must not.
 _FOREVER = timedelta(days=3650)

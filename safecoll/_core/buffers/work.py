@@ -21,8 +21,8 @@ from safecoll._core.observer import Observer
 from safecoll._core.signals import is_interruption
 from safecoll._torch import Work, groups
 from safecoll._torch.devices import Accelerator, keep_alive
-from safecoll._torch.frames import waits_for_peers
 from safecoll._torch.groups import NO_TIMEOUT
+from safecoll._torch.owners import waits_for_peers
 
 Future: TypeAlias = "torch.futures.Future[list[Tensor]]"
 

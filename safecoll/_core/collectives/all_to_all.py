@@ -10,7 +10,7 @@ from torch import Tensor
 from safecoll._core.buffers.specs import is_safe_pair, spec_of
 from safecoll._core.collectives.arguments import byte_size, entries
 from safecoll._core.collectives.call import Call, Group, MaybeWork, traced
-from safecoll._core.collectives.overrides import overridden
+from safecoll._core.collectives.general import general_route
 from safecoll._core.communicator import Communicator, for_safe
 from safecoll._core.observer import Description
 from safecoll._faults.errors import ArgumentTypeError
@@ -54,17 +54,29 @@ def all_to_all_single(
             step = Step(ALL_TO_ALL_FLAT, (output, input, *given))
             return fast.send(step, _described(output, input, *given), async_op)
 
-    answer = overridden("all_to_all_single", locals())
-    if answer:
-        return answer.value
-    with Call("all_to_all_single", group, async_op, kwargs) as call:
-        call.tensor("input", input)
-        call.tensor("output", output)
-        splits = _both_splits(call, output, input, output_split_sizes, input_split_sizes)
-        stage = call.writes({"output": output})
-        staged = stage.written(output, "output"), stage.read(input, "input")
-        step = Step(ALL_TO_ALL_FLAT, (*staged, *splits))
-        return call.send([step], _described(output, input, *splits))
+    return general_route(
+        "all_to_all_single",
+        _all_to_all_single,
+        group,
+        async_op,
+        kwargs,
+        input=input,
+        output=output,
+        output_split_sizes=output_split_sizes,
+        input_split_sizes=input_split_sizes,
+    )
+
+
+def _all_to_all_single(
+    call: Call, input: Tensor, output: Tensor, output_split_sizes: Any, input_split_sizes: Any
+) -> MaybeWork:
+    call.tensor("input", input)
+    call.tensor("output", output)
+    splits = _both_splits(call, output, input, output_split_sizes, input_split_sizes)
+    stage = call.writes({"output": output})
+    staged = stage.written(output, "output"), stage.read(input, "input")
+    step = Step(ALL_TO_ALL_FLAT, (*staged, *splits))
+    return call.send([step], _described(output, input, *splits))
 
 
 def _described(
@@ -149,16 +161,26 @@ def all_to_all(
     if is_compiling():
         args = output_tensor_list, input_tensor_list, group, async_op
         return traced(all_to_all, "output_tensor_list", args, kwargs)
-    answer = overridden("all_to_all", locals())
-    if answer:
-        return answer.value
-    with Call("all_to_all", group, async_op, kwargs) as call:
-        lists = {"input_tensor_list": input_tensor_list, "output_tensor_list": output_tensor_list}
-        for name, tensors in lists.items():
-            call.tensors(name, tensors, exact=True)
-            call.one_per_rank(name, tensors)
-        inputs, outputs = (entries(name, tensors) for name, tensors in lists.items())
-        call.same_size(*list(outputs.items())[call.rank], *list(inputs.items())[call.rank])
-        steps = call.backend.all_to_all(call.writes(outputs), outputs, inputs)
-        description = Description(ALL_TO_ALL, input_tensor_list, outputs=output_tensor_list)
-        return call.send(steps, description)
+    return general_route(
+        "all_to_all",
+        _all_to_all,
+        group,
+        async_op,
+        kwargs,
+        input_tensor_list=input_tensor_list,
+        output_tensor_list=output_tensor_list,
+    )
+
+
+def _all_to_all(
+    call: Call, input_tensor_list: Sequence[Tensor], output_tensor_list: Sequence[Tensor]
+) -> MaybeWork:
+    lists = {"input_tensor_list": input_tensor_list, "output_tensor_list": output_tensor_list}
+    for name, tensors in lists.items():
+        call.tensors(name, tensors, exact=True)
+        call.one_per_rank(name, tensors)
+    inputs, outputs = (entries(name, tensors) for name, tensors in lists.items())
+    call.same_size(*list(outputs.items())[call.rank], *list(inputs.items())[call.rank])
+    steps = call.backend.all_to_all(call.writes(outputs), outputs, inputs)
+    description = Description(ALL_TO_ALL, input_tensor_list, outputs=output_tensor_list)
+    return call.send(steps, description)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from safecoll._core.buffers import reductions
 from safecoll._core.buffers.overlap import Region, overlapping_pair, overlaps_itself, region_of
-from safecoll._core.communicator import Communicator, communicator_of
+from safecoll._core.communicator import communicator_of
 from safecoll._faults.errors import ArgumentTypeError, ArgumentValueError, DtypeError
 from safecoll._torch import groups, operations
 from safecoll._torch.tensors import address_of
@@ -44,17 +44,26 @@ def byte_size(tensor: Tensor) -> int:
     return tensor.numel() * tensor.element_size()
 
 
+def _device_type_of(argument: Any) -> str:
+    """That of a tensor, or of a list's first one. Anything else is about to be refused."""
+    if isinstance(argument, (list, tuple)) and argument:
+        argument = argument[0]
+    return argument.device.type if isinstance(argument, Tensor) else "cpu"
+
+
 class Arguments:
-    """The first tensor checked chooses the communicator, and the others must match it."""
+    """Checks the arguments of one call against each other and against its group."""
 
-    communicator: Communicator
-
-    def __init__(self, name: str, group: Any, keywords: Mapping[str, Any]) -> None:
+    def __init__(self, name: str, group: Any, keywords: Mapping[str, Any], first: Any) -> None:
+        """`first` is the argument that will be checked first, whose device chooses the backend."""
         self.name = name
         self._keywords = keywords
         self.group = resolve_group(name, group)
-        self._lead: tuple[str, Tensor] | None = None
-        self._tensors: list[Tensor] = []
+        self.communicator = communicator_of(self.group, _device_type_of(first))
+        self.backend = self.communicator.backend
+        self.rank = self.communicator.rank
+        self.size = self.communicator.size
+        # The tensors that have been checked, by the names of their arguments.
         self.named: dict[str, Tensor] = {}
 
     def refuse(self, problem: str, error: type[Exception] = ArgumentValueError) -> NoReturn:
@@ -67,13 +76,12 @@ class Arguments:
         """
         if not isinstance(value, Tensor):
             self.refuse(f"{name} is {_kind(value)}. Pass a torch.Tensor.", ArgumentTypeError)
-        self._tensors.append(value)
         self.named[name] = value
-        if self._lead is None:
-            self._lead = name, value
-            self._choose_communicator(name, value)
+        if len(self.named) == 1:
+            check_keywords(self.name, self._keywords)
+            self._require_a_backend_for(name, value)
             return
-        lead_name, lead = self._lead
+        lead_name, lead = next(iter(self.named.items()))
         dtypes = {value.dtype, lead.dtype}
         if len(dtypes if exact else set(map(reductions.real_dtype, dtypes))) > 1:
             problem = f"{name} is {value.dtype}, but {lead_name} is {lead.dtype}. Use one dtype."
@@ -180,12 +188,7 @@ class Arguments:
             )
         return regions
 
-    def _choose_communicator(self, name: str, tensor: Tensor) -> None:
-        check_keywords(self.name, self._keywords)
-        self.communicator = found = communicator_of(self.group, tensor.device.type)
-        self.backend = found.backend
-        self.rank = found.rank
-        self.size = found.size
+    def _require_a_backend_for(self, name: str, tensor: Tensor) -> None:
         if not self.backend.is_served and address_of(tensor) is not None:
             served = " or ".join(groups.device_types(self.group))
             self.refuse(

@@ -17,7 +17,7 @@ from safecoll._core.buffers.work import Handle
 from safecoll._core.collectives import own_device
 from safecoll._core.collectives.arguments import check_keywords, resolve_group
 from safecoll._core.collectives.call import Group, MaybeWork, traced
-from safecoll._core.collectives.overrides import is_non_member
+from safecoll._core.collectives.general import is_non_member
 from safecoll._core.communicator import (
     Communicator,
     Staged,

@@ -13,7 +13,6 @@ from safecoll._core.backends.transport import TorchFunctions
 from safecoll._core.buffers import reductions
 from safecoll._core.buffers.layout import PLAIN_TYPES
 from safecoll._core.buffers.overlap import Region
-from safecoll._core.buffers.queued import finish_copies_to
 from safecoll._core.buffers.staging import Stage, StagePlan
 from safecoll._core.buffers.work import Handle
 from safecoll._core.collectives import gradients
@@ -24,7 +23,7 @@ from safecoll._faults.logs import warn_user
 from safecoll._torch import ProcessGroup, ReduceOp, Work, coalescing
 from safecoll._torch.compiler import is_tracing, run_eagerly, run_uncompiled_after_graph_break
 from safecoll._torch.dispatcher import has_torch_function
-from safecoll._torch.operations import COALESCIBLE, Step
+from safecoll._torch.operations import COALESCIBLE, Operation, Step
 from safecoll._torch.tensors import owns_plain_memory
 
 Group: TypeAlias = ProcessGroup | Any | None
@@ -67,8 +66,10 @@ class Call(Arguments):
     # If it is set, it sees each call that is about to be sent. What it returns is called after.
     inspector: ClassVar[Callable[[Call, Description], Callable[[], None] | None] | None] = None
 
-    def __init__(self, name: str, group: Any, async_op: bool, keywords: Mapping[str, Any]) -> None:
-        super().__init__(name, group, keywords)
+    def __init__(
+        self, name: str, group: Any, async_op: bool, keywords: Mapping[str, Any], first: Any
+    ) -> None:
+        super().__init__(name, group, keywords, first)
         self.async_op = bool(async_op)
         self._queue = coalescing.queue_of(self.group)
         self.is_deferred = self._queue is not None
@@ -76,6 +77,10 @@ class Call(Arguments):
         self.op_name: str | None = None
         self.op: Any = None
         self._plan: reductions.Reduction | None = None
+
+    @property
+    def _tensors(self) -> list[Tensor]:
+        return list(self.named.values())
 
     def __enter__(self) -> Self:
         return self
@@ -100,6 +105,15 @@ class Call(Arguments):
         self._plan = plan
         self.op = op if name == "PREMUL_SUM" else plan.op
 
+    def describe_reduction(
+        self,
+        operation: Operation,
+        tensors: Sequence[Tensor],
+        root: int | None = None,
+        inputs: Sequence[Tensor] = (),
+    ) -> Description:
+        return Description(operation, tensors, root, self.op_name, self._plan, inputs)
+
     def writes(self, destinations: Mapping[str, Tensor]) -> Stage:
         """Check the tensors that the call writes to, and open its stage."""
         return self.open_stage(self.separate_regions(destinations))
@@ -107,8 +121,8 @@ class Call(Arguments):
     def open_stage(self, regions: Sequence[Region | None]) -> Stage:
         if self.op_name == "AVG" and reductions.is_integer(self._tensors[0].dtype):
             _warn_of_truncation(self.name)
-        if self.backend.pending_copies and self.backend.accelerator:
-            finish_copies_to(self.backend.pending_copies, self.backend.accelerator, self._tensors)
+        if self.backend.pending_copies:
+            self.backend.finish_copies(self._tensors)
         plan = StagePlan(self.name, regions)
         if self._plan:
             divisor = self.size if self._plan.divides else 1
@@ -122,8 +136,6 @@ class Call(Arguments):
 
     def send(self, steps: Sequence[Step], description: Description) -> Any:
         """The description is of the user's tensors, and the steps are of their buffers."""
-        description.op = self.op_name
-        description.plan = self._plan
         gradients.warn_at_backward(self.name, description, self.stage.results)
         afterwards = Call.inspector(self, description) if Call.inspector else None
         returned = self._send(steps, description)

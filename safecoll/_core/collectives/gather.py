@@ -11,7 +11,7 @@ from safecoll._core.buffers.specs import is_safe_list, safe_whole, spec_of
 from safecoll._core.buffers.staging import shaped
 from safecoll._core.collectives.arguments import byte_size, entries
 from safecoll._core.collectives.call import Call, Group, MaybeWork, as_future, traced
-from safecoll._core.collectives.overrides import overridden
+from safecoll._core.collectives.general import general_route
 from safecoll._core.communicator import for_safe
 from safecoll._core.observer import Description
 from safecoll._torch.compiler import is_compiling, run_uncompiled_after_graph_break
@@ -47,17 +47,19 @@ def all_gather(
     if fast and not kwargs and is_safe_list(tensor_list, fast.size, tensor, spec, fast.rank):
         return fast.send(Step(ALL_GATHER, ([tensor_list], [tensor])), spec, async_op)
 
-    answer = overridden("all_gather", locals())
-    if answer:
-        return answer.value
-    with Call("all_gather", group, async_op, kwargs) as call:
-        call.tensor("tensor", tensor)
-        call.tensors("tensor_list", tensor_list)
-        call.one_per_rank("tensor_list", tensor_list)
-        call.same_size(f"tensor_list[{call.rank}]", tensor_list[call.rank], "tensor", tensor)
-        outputs, source = _stage_list(call, entries("tensor_list", tensor_list), tensor)
-        steps = call.backend.all_gather(call.stage, outputs, source, call.rank)
-        return call.send(steps, Description(ALL_GATHER, tensor_list))
+    return general_route(
+        "all_gather", _all_gather, group, async_op, kwargs, tensor=tensor, tensor_list=tensor_list
+    )
+
+
+def _all_gather(call: Call, tensor: Tensor, tensor_list: Sequence[Tensor]) -> MaybeWork:
+    call.tensor("tensor", tensor)
+    call.tensors("tensor_list", tensor_list)
+    call.one_per_rank("tensor_list", tensor_list)
+    call.same_size(f"tensor_list[{call.rank}]", tensor_list[call.rank], "tensor", tensor)
+    outputs, source = _stage_list(call, entries("tensor_list", tensor_list), tensor)
+    steps = call.backend.all_gather(call.stage, outputs, source, call.rank)
+    return call.send(steps, Description(ALL_GATHER, tensor_list))
 
 
 def _stage_list(
@@ -148,14 +150,22 @@ def _all_gather_flat(
         whole = safe_whole(output_tensor, input_tensor, spec, fast.size, fast.rank)
         if whole and not whole.is_tracked:
             return fast.send(Step(ALL_GATHER_FLAT, (output_tensor, input_tensor)), spec, async_op)
-    answer = overridden(name, locals())
-    if answer:
-        return answer.value
-    with Call(name, group, async_op, kwargs) as call:
-        call.tensor("input_tensor", input_tensor)
-        buffers = _stage_whole(call, "output_tensor", output_tensor, "input_tensor", input_tensor)
-        step = Step(ALL_GATHER_FLAT, buffers)
-        return call.send([step], Description(ALL_GATHER_FLAT, [input_tensor]))
+    return general_route(
+        name,
+        _all_gather_into,
+        group,
+        async_op,
+        kwargs,
+        input_tensor=input_tensor,
+        output_tensor=output_tensor,
+    )
+
+
+def _all_gather_into(call: Call, input_tensor: Tensor, output_tensor: Tensor) -> MaybeWork:
+    call.tensor("input_tensor", input_tensor)
+    buffers = _stage_whole(call, "output_tensor", output_tensor, "input_tensor", input_tensor)
+    step = Step(ALL_GATHER_FLAT, buffers)
+    return call.send([step], Description(ALL_GATHER_FLAT, [input_tensor]))
 
 
 def _stage_whole(
@@ -193,19 +203,29 @@ def all_gather_coalesced(
     if is_compiling():
         args = output_tensor_lists, input_tensor_list, group, async_op
         return traced(all_gather_coalesced, "output_tensor_lists", args, kwargs)
-    answer = overridden("all_gather_coalesced", locals())
-    if answer:
-        return answer.value
-    with Call("all_gather_coalesced", group, async_op, kwargs) as call:
-        call.tensors("input_tensor_list", input_tensor_list)
-        inputs = entries("input_tensor_list", input_tensor_list)
-        rows = _rows(call, output_tensor_lists, inputs)
-        stage = call.writes({name: output for row in rows for name, output in row.items()})
-        sources = [stage.read(tensor, name) for name, tensor in inputs.items()]
-        written = [[stage.written(output, name) for name, output in row.items()] for row in rows]
-        buffers = [list(map(shaped, row, (source.shape for source in sources))) for row in written]
-        steps = call.backend.all_gather_many(buffers, sources)
-        return as_future(call.send(steps, Description(ALL_GATHER_MANY, input_tensor_list)))
+    return general_route(
+        "all_gather_coalesced",
+        _all_gather_coalesced,
+        group,
+        async_op,
+        kwargs,
+        input_tensor_list=input_tensor_list,
+        output_tensor_lists=output_tensor_lists,
+    )
+
+
+def _all_gather_coalesced(
+    call: Call, input_tensor_list: Sequence[Tensor], output_tensor_lists: Any
+) -> Any:
+    call.tensors("input_tensor_list", input_tensor_list)
+    inputs = entries("input_tensor_list", input_tensor_list)
+    rows = _rows(call, output_tensor_lists, inputs)
+    stage = call.writes({name: output for row in rows for name, output in row.items()})
+    sources = [stage.read(tensor, name) for name, tensor in inputs.items()]
+    written = [[stage.written(output, name) for name, output in row.items()] for row in rows]
+    buffers = [list(map(shaped, row, (source.shape for source in sources))) for row in written]
+    steps = call.backend.all_gather_many(buffers, sources)
+    return as_future(call.send(steps, Description(ALL_GATHER_MANY, input_tensor_list)))
 
 
 def _rows(call: Call, lists: Any, inputs: Mapping[str, Tensor]) -> list[dict[str, Tensor]]:
@@ -265,16 +285,28 @@ def gather(
         elif is_safe_list(gather_list, fast.size, tensor, spec, root) and not spec.requires_grad:
             return fast.send(Step(GATHER, ([gather_list], [tensor]), None, root), spec, async_op)
 
-    answer = overridden("gather", locals())
-    if answer:
-        return answer.value
-    with Call("gather", group, async_op, kwargs) as call:
-        call.tensor("tensor", tensor)
-        root = call.peer("dst", dst, group_dst)
-        destinations = call.list_on_root("gather_list", gather_list, root, "destination", tensor)
-        outputs, source = _stage_list(call, destinations, tensor)
-        step = Step(GATHER, ([outputs] if outputs else [], [source]), None, root)
-        return call.send([step], Description(GATHER, [tensor], root))
+    return general_route(
+        "gather",
+        _gather,
+        group,
+        async_op,
+        kwargs,
+        tensor=tensor,
+        gather_list=gather_list,
+        dst=dst,
+        group_dst=group_dst,
+    )
+
+
+def _gather(
+    call: Call, tensor: Tensor, gather_list: Any, dst: int | None, group_dst: int | None
+) -> MaybeWork:
+    call.tensor("tensor", tensor)
+    root = call.peer("dst", dst, group_dst)
+    destinations = call.list_on_root("gather_list", gather_list, root, "destination", tensor)
+    outputs, source = _stage_list(call, destinations, tensor)
+    step = Step(GATHER, ([outputs] if outputs else [], [source]), None, root)
+    return call.send([step], Description(GATHER, [tensor], root))
 
 
 def gather_single(
@@ -307,21 +339,33 @@ def gather_single(
     if is_compiling():
         args = tensor, gather_tensor, dst, group, async_op, group_dst
         return traced(gather_single, "gather_tensor", args, kwargs)
-    answer = overridden("gather_single", locals())
-    if answer:
-        return answer.value
-    with Call("gather_single", group, async_op, kwargs) as call:
-        call.tensor("tensor", tensor)
-        root = call.peer("dst", dst, group_dst)
-        if root != call.rank:
-            whole = None
-            source = call.writes({}).read(tensor, "tensor").view(-1)
-        elif gather_tensor is None:
-            call.refuse("gather_tensor must be specified on the destination rank.")
-        else:
-            whole, source = _stage_whole(call, "gather_tensor", gather_tensor, "tensor", tensor)
-        steps = call.backend.gather_flat(whole, source, root, call.size)
-        return call.send(steps, Description(GATHER, [tensor], root))
+    return general_route(
+        "gather_single",
+        _gather_single,
+        group,
+        async_op,
+        kwargs,
+        tensor=tensor,
+        gather_tensor=gather_tensor,
+        dst=dst,
+        group_dst=group_dst,
+    )
+
+
+def _gather_single(
+    call: Call, tensor: Tensor, gather_tensor: Tensor | None, dst: int | None, group_dst: int | None
+) -> MaybeWork:
+    call.tensor("tensor", tensor)
+    root = call.peer("dst", dst, group_dst)
+    if root != call.rank:
+        whole = None
+        source = call.writes({}).read(tensor, "tensor").view(-1)
+    elif gather_tensor is None:
+        call.refuse("gather_tensor must be specified on the destination rank.")
+    else:
+        whole, source = _stage_whole(call, "gather_tensor", gather_tensor, "tensor", tensor)
+    steps = call.backend.gather_flat(whole, source, root, call.size)
+    return call.send(steps, Description(GATHER, [tensor], root))
 
 
 def gather_into_tensor(

@@ -12,7 +12,7 @@ import torch
 
 from safecoll._core.buffers import pending
 from safecoll._core.communicator import finish_all_copies
-from safecoll._faults.background import has_the_program_several_threads
+from safecoll._faults.threads import has_the_program_several_threads
 from safecoll._torch import c10d, groups
 from safecoll._torch.devices import Accelerator
 

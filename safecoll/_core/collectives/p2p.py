@@ -17,7 +17,7 @@ from safecoll._core.buffers.specs import spec_of
 from safecoll._core.buffers.staging import Unstaged
 from safecoll._core.collectives.arguments import check_keywords
 from safecoll._core.collectives.call import Call, Group, MaybeWork, traced
-from safecoll._core.collectives.overrides import is_non_member, overridden
+from safecoll._core.collectives.general import general_route, is_non_member
 from safecoll._core.communicator import Staged, for_safe
 from safecoll._core.observer import Description
 from safecoll._faults.errors import ArgumentTypeError, ArgumentValueError
@@ -59,8 +59,9 @@ def send(
     if fast and peer is not None and not kwargs:
         fast.send(Step(SEND, ([tensor], peer, tag), None, peer), spec, False)
         fast.note_waited_transfer(tensor)
-    elif not overridden("send", locals()):
-        _staged(Call("send", group, False, kwargs), tensor, dst, group_dst, tag)
+        return
+    arguments = {"tensor": tensor, "dst": dst, "group_dst": group_dst, "tag": tag}
+    general_route("send", _send, group, False, kwargs, **arguments)
 
 
 def recv(
@@ -102,15 +103,9 @@ def recv(
         if src is None:
             return _global_rank(group, src, group_src)
         return src
-    answer = overridden("recv", locals())
-    if answer:
-        return answer.value  # type: ignore[no-any-return]
-    sender = _staged(Call("recv", group, False, kwargs), tensor, src, group_src, tag)
-    if sender is None and src is None and group_src is None:  # The group has one other rank.
-        group_src = 1 - c10d.get_rank(group)
-    if sender is None:
-        return _global_rank(group, src, group_src)
-    return int(sender)
+    arguments = {"tensor": tensor, "src": src, "group_src": group_src, "tag": tag}
+    sender: int = general_route("recv", _receive, group, False, kwargs, **arguments)
+    return sender
 
 
 def _global_rank(group: Group, rank: Any, group_rank: Any) -> int:
@@ -152,10 +147,8 @@ def isend(
         return fast.send(Step(SEND, ([tensor], peer, tag), None, peer), spec, True)
     if "group_src" in kwargs and sys._getframe(1).f_code is c10d.batch_isend_irecv.__code__:
         group_dst = kwargs.pop("group_src")  # It takes any function but its own isend for irecv.
-    answer = overridden("isend", locals())
-    if answer:
-        return answer.value
-    return _staged(Call("isend", group, True, kwargs), tensor, dst, group_dst, tag)
+    arguments = {"tensor": tensor, "dst": dst, "group_dst": group_dst, "tag": tag}
+    return general_route("isend", _send, group, True, kwargs, **arguments)
 
 
 def irecv(
@@ -192,22 +185,33 @@ def irecv(
         kept = Unstaged(tensor, is_written=True)
         kept.note_first_bytes(tensor, is_plain=True)
         return fast.send(Step(RECV, ([tensor], peer, tag), None, peer), spec, True, kept=kept)
-    answer = overridden("irecv", locals())
-    if answer:
-        return answer.value
-    return _staged(Call("irecv", group, True, kwargs), tensor, src, group_src, tag)
+    arguments = {"tensor": tensor, "src": src, "group_src": group_src, "tag": tag}
+    return general_route("irecv", _receive, group, True, kwargs, **arguments)
 
 
-def _staged(call: Call, tensor: Tensor, rank: Any, group_rank: Any, tag: Any) -> Any:
-    with call:
-        is_send = "send" in call.name
-        peer = _check(call, is_send, tensor, rank, group_rank, tag, call.is_deferred)
-        call.writes({} if is_send else {"tensor": tensor})
-        step = _step(call, is_send, tensor, peer, operator.index(tag))
-        returned = call.send([step], Description(step.operation, [tensor], peer))
-        if not (call.async_op or call.is_deferred):
-            call.communicator.note_waited_transfer(tensor)
+def _send(call: Call, tensor: Tensor, dst: Any, group_dst: Any, tag: Any) -> MaybeWork:
+    peer = _check(call, True, tensor, dst, group_dst, tag, call.is_deferred)
+    call.writes({})
+    return _launch(call, tensor, _step(call, True, tensor, peer, operator.index(tag)))
+
+
+def _receive(call: Call, tensor: Tensor, src: Any, group_src: Any, tag: Any) -> Any:
+    """Return the work of an async call, and otherwise the sender's global rank."""
+    peer = _check(call, False, tensor, src, group_src, tag, call.is_deferred)
+    call.writes({"tensor": tensor})
+    returned = _launch(call, tensor, _step(call, False, tensor, peer, operator.index(tag)))
+    if call.async_op:
         return returned
+    if returned is None:
+        return _global_rank(call.group, src, peer)
+    return int(returned)
+
+
+def _launch(call: Call, tensor: Tensor, step: Step) -> Any:
+    returned = call.send([step], Description(step.operation, [tensor], step.root))
+    if not (call.async_op or call.is_deferred):
+        call.communicator.note_waited_transfer(tensor)
+    return returned
 
 
 def _check(
@@ -370,13 +374,13 @@ def _stage_batch(group: Any, batch: Sequence[Any]) -> tuple[list[Call], list[Ste
     transfers = []
     destinations = {}
     for index, entry in enumerate(batch):
-        call = Call(f"{name}: p2p_op_list[{index}]", group, True, {})
+        call = Call(f"{name}: p2p_op_list[{index}]", group, True, {}, entry.tensor)
         is_send = entry.op in (isend, c10d.isend)
         peer = _check(call, is_send, entry.tensor, entry.peer, None, entry.tag, batched=True)
         transfers.append((call, is_send, entry.tensor, peer, entry.tag))
         if not is_send:
             destinations[f"p2p_op_list[{index}].tensor"] = entry.tensor
-    regions = Call(name, group, True, {}).separate_regions(destinations)
+    regions = Call(name, group, True, {}, batch[0].tensor).separate_regions(destinations)
     for call, *_ in transfers:
         call.open_stage(regions)
     return [call for call, *_ in transfers], [_step(*transfer) for transfer in transfers]

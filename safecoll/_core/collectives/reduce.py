@@ -12,9 +12,8 @@ from safecoll._core.buffers.reductions import SUM, Op, known_op_name
 from safecoll._core.buffers.specs import is_safe_list, spec_of
 from safecoll._core.collectives.arguments import entries
 from safecoll._core.collectives.call import Call, Group, MaybeWork, as_future, traced
-from safecoll._core.collectives.overrides import overridden
+from safecoll._core.collectives.general import general_route
 from safecoll._core.communicator import for_safe
-from safecoll._core.observer import Description
 from safecoll._torch import ReduceOp
 from safecoll._torch.compiler import is_compiling
 from safecoll._torch.operations import ALL_REDUCE, ALL_REDUCE_INTO, ALL_REDUCE_MANY, REDUCE, Step
@@ -58,14 +57,16 @@ def all_reduce(
         if is_safe_list([out], 1, tensor, spec, 0):
             return fast.send(Step(ALL_REDUCE_INTO, (out, tensor), name), spec, async_op)
 
-    answer = overridden("all_reduce", locals())
-    if answer:
-        return answer.value
-    with Call("all_reduce", group, async_op, kwargs) as call:
-        call.tensor("tensor", tensor)
-        call.reducing(op)
-        step = _into(call, tensor, tensor if out is None else out)
-        return call.send([step], Description(ALL_REDUCE, [tensor]))
+    return general_route(
+        "all_reduce", _all_reduce, group, async_op, kwargs, tensor=tensor, op=op, out=out
+    )
+
+
+def _all_reduce(call: Call, tensor: Tensor, op: Op, out: Tensor | None) -> MaybeWork:
+    call.tensor("tensor", tensor)
+    call.reducing(op)
+    step = _into(call, tensor, tensor if out is None else out)
+    return call.send([step], call.describe_reduction(ALL_REDUCE, [tensor]))
 
 
 def _into(call: Call, tensor: Tensor, out: Tensor) -> Step:
@@ -117,20 +118,28 @@ def all_reduce_coalesced(
         tensors = [tensors]
     if is_compiling():
         return traced(all_reduce_coalesced, "tensors", (tensors, op, group, async_op), kwargs)
-    answer = overridden("all_reduce_coalesced", locals())
-    if answer:
-        return answer.value
-    with Call("all_reduce_coalesced", group, async_op, kwargs) as call:
-        call.tensors("tensors", tensors)
-        call.reducing(op)
-        named = entries("tensors", tensors)
-        regions = call.regions(named)
-        stage = call.open_stage(regions)
-        # A tensor listed twice must be reduced once, not twice over.
-        repeats = overlapping_pair(regions) is not None
-        buffers = [stage.updated(tensor, name, copy=repeats) for name, tensor in named.items()]
-        step = Step(ALL_REDUCE_MANY, (buffers,), call.op)
-        return as_future(call.send([step], Description(ALL_REDUCE_MANY, tensors)))
+    return general_route(
+        "all_reduce_coalesced",
+        _all_reduce_coalesced,
+        group,
+        async_op,
+        kwargs,
+        tensors=tensors,
+        op=op,
+    )
+
+
+def _all_reduce_coalesced(call: Call, tensors: Sequence[Tensor], op: Op) -> Any:
+    call.tensors("tensors", tensors)
+    call.reducing(op)
+    named = entries("tensors", tensors)
+    regions = call.regions(named)
+    stage = call.open_stage(regions)
+    # A tensor listed twice must be reduced once, not twice over.
+    repeats = overlapping_pair(regions) is not None
+    buffers = [stage.updated(tensor, name, copy=repeats) for name, tensor in named.items()]
+    step = Step(ALL_REDUCE_MANY, (buffers,), call.op)
+    return as_future(call.send([step], call.describe_reduction(ALL_REDUCE_MANY, tensors)))
 
 
 def reduce(
@@ -168,16 +177,28 @@ def reduce(
         if root == fast.rank or (root is not None and fast.backend.keeps_reduce_inputs):
             return fast.send(Step(REDUCE, ([tensor],), name, root), spec, async_op)
 
-    answer = overridden("reduce", locals())
-    if answer:
-        return answer.value
-    with Call("reduce", group, async_op, kwargs) as call:
-        call.tensor("tensor", tensor)
-        call.reducing(op)
-        root = call.peer("dst", dst, group_dst)
-        if root == call.rank:
-            buffer = call.writes({"tensor": tensor}).updated(tensor, "tensor")
-        else:
-            buffer = call.backend.reduce_input(call.writes({}), tensor)
-        step = Step(REDUCE, ([buffer],), call.op, root)
-        return call.send([step], Description(REDUCE, [tensor], root))
+    return general_route(
+        "reduce",
+        _reduce,
+        group,
+        async_op,
+        kwargs,
+        tensor=tensor,
+        op=op,
+        dst=dst,
+        group_dst=group_dst,
+    )
+
+
+def _reduce(
+    call: Call, tensor: Tensor, op: Op, dst: int | None, group_dst: int | None
+) -> MaybeWork:
+    call.tensor("tensor", tensor)
+    call.reducing(op)
+    root = call.peer("dst", dst, group_dst)
+    if root == call.rank:
+        buffer = call.writes({"tensor": tensor}).updated(tensor, "tensor")
+    else:
+        buffer = call.backend.reduce_input(call.writes({}), tensor)
+    step = Step(REDUCE, ([buffer],), call.op, root)
+    return call.send([step], call.describe_reduction(REDUCE, [tensor], root))

@@ -11,9 +11,8 @@ from safecoll._core.buffers.reductions import Op, known_op_name
 from safecoll._core.buffers.specs import TensorSpec, is_safe_list, safe_whole, spec_of
 from safecoll._core.collectives.arguments import entries
 from safecoll._core.collectives.call import Call, Group, MaybeWork, traced
-from safecoll._core.collectives.overrides import overridden
+from safecoll._core.collectives.general import general_route
 from safecoll._core.communicator import Communicator, for_safe
-from safecoll._core.observer import Description
 from safecoll._torch import ReduceOp
 from safecoll._torch.compiler import is_compiling, run_uncompiled_after_graph_break
 from safecoll._torch.operations import REDUCE_SCATTER, REDUCE_SCATTER_FLAT, Step
@@ -51,19 +50,28 @@ def reduce_scatter(
     if fast and not kwargs and is_safe_list(input_list, fast.size, output, spec, fast.rank):
         return fast.send(Step(REDUCE_SCATTER, ([output], [input_list]), name), spec, async_op)
 
-    answer = overridden("reduce_scatter", locals())
-    if answer:
-        return answer.value
-    with Call("reduce_scatter", group, async_op, kwargs) as call:
-        call.tensor("output", output)
-        call.tensors("input_list", input_list, exact=True)
-        call.one_per_rank("input_list", input_list)
-        call.same_size("output", output, f"input_list[{call.rank}]", input_list[call.rank])
-        call.reducing(op)
-        stage = call.writes({"output": output})
-        inputs = entries("input_list", input_list)
-        steps = call.backend.reduce_scatter(stage, output, inputs, call.op, call.rank)
-        return call.send(steps, Description(REDUCE_SCATTER, input_list))
+    return general_route(
+        "reduce_scatter",
+        _reduce_scatter,
+        group,
+        async_op,
+        kwargs,
+        output=output,
+        input_list=input_list,
+        op=op,
+    )
+
+
+def _reduce_scatter(call: Call, output: Tensor, input_list: Sequence[Tensor], op: Op) -> MaybeWork:
+    call.tensor("output", output)
+    call.tensors("input_list", input_list, exact=True)
+    call.one_per_rank("input_list", input_list)
+    call.same_size("output", output, f"input_list[{call.rank}]", input_list[call.rank])
+    call.reducing(op)
+    stage = call.writes({"output": output})
+    inputs = entries("input_list", input_list)
+    steps = call.backend.reduce_scatter(stage, output, inputs, call.op, call.rank)
+    return call.send(steps, call.describe_reduction(REDUCE_SCATTER, input_list))
 
 
 def reduce_scatter_single(
@@ -150,18 +158,20 @@ def _reduce_scatter_flat(
         whole = safe_whole(input, output, spec, fast.size, fast.rank)
         if whole and not whole.requires_grad:
             return fast.send(Step(REDUCE_SCATTER_FLAT, (output, input), name), spec, async_op)
-    answer = overridden(function, locals())
-    if answer:
-        return answer.value
-    with Call(function, group, async_op, kwargs) as call:
-        call.tensor("output", output)
-        call.tensor("input", input, exact=True)
-        call.same_size("input", input, "output", output, call.size)
-        call.reducing(op)
-        steps = call.backend.reduce_scatter_flat(
-            call.writes({"output": output}), output, input, call.op, call.rank, call.is_deferred
-        )
-        return call.send(steps, Description(REDUCE_SCATTER_FLAT, [output], inputs=[input]))
+    return general_route(
+        function, _reduce_scatter_from, group, async_op, kwargs, output=output, input=input, op=op
+    )
+
+
+def _reduce_scatter_from(call: Call, output: Tensor, input: Tensor, op: Op) -> MaybeWork:
+    call.tensor("output", output)
+    call.tensor("input", input, exact=True)
+    call.same_size("input", input, "output", output, call.size)
+    call.reducing(op)
+    steps = call.backend.reduce_scatter_flat(
+        call.writes({"output": output}), output, input, call.op, call.rank, call.is_deferred
+    )
+    return call.send(steps, call.describe_reduction(REDUCE_SCATTER_FLAT, [output], inputs=[input]))
 
 
 def _for_safe_output(

@@ -10,7 +10,7 @@ from torch import Tensor, is_grad_enabled
 from safecoll._core.buffers.specs import is_safe_list, spec_of
 from safecoll._core.buffers.staging import shaped
 from safecoll._core.collectives.call import Call, Group, MaybeWork, traced
-from safecoll._core.collectives.overrides import overridden
+from safecoll._core.collectives.general import general_route
 from safecoll._core.communicator import for_safe
 from safecoll._core.observer import Description
 from safecoll._torch.compiler import is_compiling
@@ -48,19 +48,28 @@ def broadcast(
     if fast and root is not None and not (kwargs or (spec.requires_grad and is_grad_enabled())):
         return fast.send(Step(BROADCAST, ([tensor],), None, root), spec, async_op)
 
-    answer = overridden("broadcast", locals())
-    if answer:
-        return answer.value
-    with Call("broadcast", group, async_op, kwargs) as call:
-        call.tensor("tensor", tensor)
-        root = call.peer("src", src, group_src)
-        if root == call.rank:
-            buffer = call.writes({}).read(tensor, "tensor")
-            call.stage.results.append(tensor)
-        else:
-            buffer = call.writes({"tensor": tensor}).written(tensor, "tensor")
-        step = Step(BROADCAST, ([buffer],), None, root)
-        return call.send([step], Description(BROADCAST, [tensor], root))
+    return general_route(
+        "broadcast",
+        _broadcast,
+        group,
+        async_op,
+        kwargs,
+        tensor=tensor,
+        src=src,
+        group_src=group_src,
+    )
+
+
+def _broadcast(call: Call, tensor: Tensor, src: int | None, group_src: int | None) -> MaybeWork:
+    call.tensor("tensor", tensor)
+    root = call.peer("src", src, group_src)
+    if root == call.rank:
+        buffer = call.writes({}).read(tensor, "tensor")
+        call.stage.results.append(tensor)
+    else:
+        buffer = call.writes({"tensor": tensor}).written(tensor, "tensor")
+    step = Step(BROADCAST, ([buffer],), None, root)
+    return call.send([step], Description(BROADCAST, [tensor], root))
 
 
 def scatter(
@@ -103,17 +112,29 @@ def scatter(
         elif is_safe_list(scatter_list, fast.size, tensor, spec, root):
             return fast.send(Step(SCATTER, ([tensor], [scatter_list]), None, root), spec, async_op)
 
-    answer = overridden("scatter", locals())
-    if answer:
-        return answer.value
-    with Call("scatter", group, async_op, kwargs) as call:
-        call.tensor("tensor", tensor)
-        root = call.peer("src", src, group_src)
-        inputs = call.list_on_root("scatter_list", scatter_list, root, "source", tensor)
-        output = call.writes({"tensor": tensor}).written(tensor, "tensor")
-        sources = []
-        for rank, (name, entry) in enumerate(inputs.items()):
-            in_place = (output, 0) if rank == root else None
-            sources.append(shaped(call.stage.read(entry, name, in_place), output.shape))
-        step = Step(SCATTER, ([output], [sources] if sources else []), None, root)
-        return call.send([step], Description(SCATTER, [tensor], root))
+    return general_route(
+        "scatter",
+        _scatter,
+        group,
+        async_op,
+        kwargs,
+        tensor=tensor,
+        scatter_list=scatter_list,
+        src=src,
+        group_src=group_src,
+    )
+
+
+def _scatter(
+    call: Call, tensor: Tensor, scatter_list: Any, src: int | None, group_src: int | None
+) -> MaybeWork:
+    call.tensor("tensor", tensor)
+    root = call.peer("src", src, group_src)
+    inputs = call.list_on_root("scatter_list", scatter_list, root, "source", tensor)
+    output = call.writes({"tensor": tensor}).written(tensor, "tensor")
+    sources = []
+    for rank, (name, entry) in enumerate(inputs.items()):
+        in_place = (output, 0) if rank == root else None
+        sources.append(shaped(call.stage.read(entry, name, in_place), output.shape))
+    step = Step(SCATTER, ([output], [sources] if sources else []), None, root)
+    return call.send([step], Description(SCATTER, [tensor], root))

@@ -13,7 +13,6 @@ from types import FrameType
 from safecoll._core import collectives
 from safecoll._core.collectives.call import Call
 from safecoll._core.observer import Description
-from safecoll._core.patched import patched
 from safecoll._core.signals import is_interruption
 from safecoll._diagnostics.audit.mistakes import mistake_of
 from safecoll._diagnostics.audit.rules import Hazard, hazard_of
@@ -21,7 +20,8 @@ from safecoll._faults import delivery, exiting, site
 from safecoll._faults.logs import Warnings, say
 from safecoll._faults.report import Report, new_id
 from safecoll._faults.text import aligned
-from safecoll._torch import c10d, stores
+from safecoll._torch import c10d, owners, stores
+from safecoll._torch.changes import patched
 
 # By line and outcome.
 _counts: collections.Counter[tuple[str, str]] = collections.Counter()
@@ -65,7 +65,7 @@ def _inspect(call: Call, description: Description) -> Callable[[], None] | None:
 def _caller_of_a_drop_in_call() -> FrameType | None:
     """None for the calls that `functional` and the helpers make, which torch does not have."""
     entry = sys._getframe()
-    while entry.f_back and site.owner_of(entry.f_back.f_code.co_filename) == "safecoll":
+    while entry.f_back and owners.owner_of(entry.f_back.f_code.co_filename) == "safecoll":
         entry = entry.f_back
     is_a_collective = entry.f_globals["__package__"] == collectives.__name__
     return entry.f_back if is_a_collective or id(entry.f_code) in patched else None

@@ -12,7 +12,7 @@ from safecoll._checks.record.events import Issued
 from safecoll._checks.watchdog.registry import Registry
 from safecoll._diagnostics.slow_ranks.gpu_waits import GpuState
 from safecoll._diagnostics.slow_ranks.wait_timer import WaitTimer, is_in_wait_tensor
-from safecoll._faults import site, stacks, threads
+from safecoll._faults import site, stacks
 from safecoll._faults.site import Site
 from safecoll._faults.stacks import Stack
 from safecoll._torch import frames
@@ -118,6 +118,6 @@ def _training_thread() -> tuple[int, Stack]:
     """The main one, unless only another makes calls."""
     by_thread = stacks.of_other_threads()
     thread = threading.main_thread().ident or 0
-    if thread not in threads.callers:
-        thread = min(threads.callers.copy() & by_thread.keys(), default=thread)
+    if thread not in blocking.callers:
+        thread = min(blocking.callers.copy() & by_thread.keys(), default=thread)
     return thread, by_thread.get(thread, ())

@@ -23,8 +23,8 @@ from safecoll._diagnostics.slow_ranks.times import (
     SHORT_WINDOW,
 )
 from safecoll._diagnostics.slow_ranks.wait_timer import WaitTimer
-from safecoll._faults.background import OwnThread
 from safecoll._faults.site import Site
+from safecoll._faults.threads import OwnThread
 
 # That puts a window's share within about 0.03.
 _SAMPLES_IN_A_SLICE = 128

@@ -13,7 +13,7 @@ from safecoll._core.settings import settings
 from safecoll._diagnostics.slow_ranks.gpu_waits import GpuWaits
 from safecoll._faults.site import Place
 from safecoll._faults.stacks import Stack
-from safecoll._torch import dispatcher, features, frames
+from safecoll._torch import features, frames, observing
 from safecoll._torch.compiler import traced_whole_or_eager
 
 # The kernel can outlive the checks that installed it, so it looks this up.
@@ -93,9 +93,9 @@ def _install_the_kernel() -> None:
     """The functional collectives, and so DTensor and compiled code, wait in an operator."""
     if not kernel.changes or "wait_tensor" in kernel.changes or not features.FUNCTIONAL_WAITS.works:
         return
-    library = dispatcher.library_of_functional_collectives()
-    kernel.changes.note("wait_tensor", lambda: dispatcher.destroy_library(library))
-    below = dispatcher.below_wait_tensor(), dispatcher.keys_below_backend_select()
+    library = observing.library_of_functional_collectives()
+    kernel.changes.note("wait_tensor", lambda: observing.destroy_library(library))
+    below = observing.below_wait_tensor(), observing.keys_below_backend_select()
     timed = functools.partial(traced_whole_or_eager(_timed_wait), *below)
     library.impl("wait_tensor", timed, "BackendSelect", with_keyset=True)
 

@@ -1,0 +1,53 @@
+"""A backend that only queues its calls on a device's stream, while the host goes on."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+from typing_extensions import override
+
+from safecoll._core.backends.backend import Backend
+from safecoll._core.buffers import pending, queued
+from safecoll._core.buffers.queued import QueuedCollective, QueuedHandle, QueuedTransfer
+from safecoll._core.buffers.staging import Stage
+from safecoll._torch import operations as ops
+from safecoll._torch.devices import Accelerator
+from safecoll._torch.operations import Step
+
+
+class QueuedBackend(Backend):
+    """Keeps track of the calls and copies that may still be unfinished on the device."""
+
+    accelerator: Accelerator
+
+    @override
+    def finish_copies(self, tensors: Sequence[Tensor] | None = None) -> None:
+        if self.pending_copies and tensors is None:
+            queued.finish_copies(self.pending_copies, self.accelerator)
+        elif self.pending_copies and tensors:
+            queued.finish_copies_to(self.pending_copies, self.accelerator, tensors)
+
+    @override
+    def close(self) -> None:
+        queued.finish_deferred_copies(self.group_id)
+
+    @override
+    def note_waited_transfer(self, tensor: Tensor) -> None:
+        if not self.accelerator.is_capturing():
+            event = self.accelerator.stream(tensor.get_device()).record_event()
+            pending.note_transfer(self.accelerator, self.source, event.query)
+
+    @override
+    def _staged_handle(self, works: Sequence[Any], step: Step, stage: Stage) -> Any:
+        index = stage.tensors[0].device.index
+        kind = QueuedTransfer if step.operation in ops.TRANSFERS else QueuedCollective
+        handle = kind(works, stage, self.accelerator, index, self.source)
+        if stage.must_copy_back:
+            self._schedule_copy_back(handle, step, stage)
+        handle.track(self.pending_copies)
+        return handle
+
+    def _schedule_copy_back(self, handle: QueuedHandle, step: Step, stage: Stage) -> None:
+        """Arrange for a result to arrive even if nobody waits for it."""

@@ -63,8 +63,6 @@ class Simulation:
         self.store, self.now = SimulatedStore(), 0.0
         boards = [Board(rank) for rank in range(size)]
         self.watchdogs = [Watchdog(Channel(size, b, self.store, Warnings())) for b in boards]
-        for watchdog in self.watchdogs:
-            watchdog.follow_settings()
         self._prechecks = [Precheck(watchdog) for watchdog in self.watchdogs]
         for precheck in self._prechecks:  # One loop runs all ranks, so none can wait for another.
             precheck._hold = functools.partial(_hold_without_waiting, precheck)

@@ -4,7 +4,6 @@ Simulated ranks come within 10 s of each other, and make their first calls 20 s 
 real `StartUpCheck`, on a simulated clock and store. Then two real ranks start with and without it.
 """
 
-import functools
 import heapq
 import logging
 import random
@@ -18,26 +17,19 @@ import torch.multiprocessing
 import safecoll
 from benchmarks.harness import heading, report, say, serve_store
 from benchmarks.many_ranks import SimulatedStore, seconds_per_request
-from safecoll._checks.start_up.caller import StartUpCheck
+from safecoll._checks.start_up.check import StartUpCheck
 from safecoll._checks.start_up.detector import Process
-from safecoll._checks.start_up.roll import Roll
-
-
-class Client:
-    def __init__(self, store):
-        for method in ("set", "append", "compare_set", "delete_key"):
-            setattr(self, method, functools.partial(store.request, method))
 
 
 def simulate(places, seconds=30):
     """`places` has each process's rank and world size. Returns the requests, and the callers."""
     store, chance = SimulatedStore(), random.Random(0)
-    client, callers, due = Client(store), [], []
+    callers, due = [], []
     for index, (rank, size) in enumerate(places):
         own = Process(
             rank, size, f"node{rank // 8}", index + 1, "", "2", str(index), "0", "train.py"
         )
-        callers.append(StartUpCheck(own, None, 1800, functools.partial(Roll, client, "", own)))
+        callers.append(StartUpCheck(own, None, 1800, lambda: store))
         arrival = chance.uniform(0, 10)
         heapq.heappush(due, (arrival, arrival, index))
     while due and due[0][0] < seconds:

@@ -20,8 +20,7 @@ import safecoll
 from benchmarks import harness, steps
 from benchmarks.harness import heading, say
 from benchmarks.many_ranks import Simulation, seconds_per_request
-from safecoll._checks.watchdog import table
-from safecoll._diagnostics.slow_ranks import sampler
+from safecoll._diagnostics.slow_ranks import check, sampler
 from safecoll._diagnostics.slow_ranks.detector import Spot
 from safecoll._diagnostics.slow_ranks.sampler import CloseSample, Slice
 from safecoll.testing import run
@@ -207,13 +206,14 @@ class SlowSimulation(Simulation):
     tick_seconds = 2.5
 
     def __init__(self, size, slow, transfer=0.02):
-        rows = [row for row in table.CHECKS if row.topic == "slow"]
         # For the rest of this process.
         safecoll.configure(slow_after=300)
-        table.CHECKS = rows
         sampler.Sampler.start = lambda each: None
         sampler.Sampler.look_closely = lambda each: self._look(each)
         super().__init__(size)
+        for watchdog in self.watchdogs:
+            watchdog.checks = {}
+            check.start(watchdog)
         self.slow = slow
         self.transfer = transfer
         self.most_statements = 0
@@ -227,9 +227,9 @@ class SlowSimulation(Simulation):
     def tick(self):
         super().tick()
         for key, value in self.store.values.items():
-            if key.endswith("statements"):
+            if key.endswith("answers"):
                 self.most_statements = max(self.most_statements, value.count(b"\n"))
-        samplers = [each.checks["slow"].sampler for each in self.watchdogs]
+        samplers = [each.monitor.registry.listeners["slow"].sampler for each in self.watchdogs]
         seconds = samplers[0].slice_seconds
         if self.now - self._sliced_at >= seconds:
             self._sliced_at += seconds

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import pkgutil
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
@@ -39,7 +38,20 @@ def _choose_nccl_path(group: Any, backend: Backend, through_torch: Transport) ->
 def _choose_the_inspector() -> None:
     Call.inspector = None
     if settings.audit:
-        Call.inspector = pkgutil.resolve_name("safecoll._diagnostics.audit.findings:inspect")
+        from safecoll._diagnostics.audit.findings import inspect
+
+        Call.inspector = inspect
+
+
+def _start_the_diagnostics() -> None:
+    from safecoll._checks import session
+
+    running = session.current
+    if running and settings.wants_diagnostics:
+        from safecoll import _diagnostics
+
+        _diagnostics.start_those_wanted(running.watchdog)
+        settings.revision = object()
 
 
 transport.choose_nccl_path = _choose_nccl_path
@@ -111,6 +123,7 @@ def _start(*, is_new: bool) -> None:
         from safecoll._checks import session
 
         session.start(group, is_new)
+        _start_the_diagnostics()
     except Exception as error:
         if is_interruption(error):
             raise
@@ -155,6 +168,7 @@ def apply_settings() -> None:
         from safecoll._checks import session
 
         session.follow_settings()
+        _start_the_diagnostics()
     if settings.nccl == "torch":
         for_the_direct_path.undo()
     _choose_the_inspector()

@@ -114,9 +114,9 @@ def test_only_the_lifecycle_and_the_command_line_import_the_checks():
     assert outside == {"safecoll._lifecycle", "safecoll._cli.status", "safecoll._cli.supervisor"}
 
 
-def test_nothing_imports_the_optional_checks():
+def test_only_the_lifecycle_imports_the_optional_checks():
     importing = {m for m in SOURCES for other in imports_of(m) if "._diagnostics" in other}
-    assert importing and all(module.startswith("safecoll._diagnostics") for module in importing)
+    assert {each for each in importing if "._diagnostics" not in each} == {"safecoll._lifecycle"}
 
 
 def lines_in(modules):

@@ -104,7 +104,8 @@ class _Kernel:
         group = unbox_group(args[self._group_at])
         announced = announcement.take(group)
         op = boxed_op_name(args[self._op_at]) if self._op_at else None
-        observer, call, is_sound, onward = self._plan(keys, group, args, op, announced)
+        tensors = args[0] if self._has_one_list else tensors_in(args[: self._group_at])
+        observer, call, is_sound, onward = self._plan(keys, group, args, tensors, op, announced)
         redispatch = self._operator.redispatch
         if kwargs:
             redispatch = functools.partial(redispatch, **kwargs)
@@ -119,16 +120,14 @@ class _Kernel:
         receipt = Receipt()
         tag = args[self._tag_at] if self._is_transfer else 0
         is_async = self._is_async(args, call_log)
-        gpu = self._gpu_of(args) if call_log.progress else None
+        gpu = tensors[0].device.index if call_log.progress else None
         postponed = None
         try:
             if is_sound:
                 try:
-                    observer.record(call, receipt, is_async, tag, gpu)
+                    observer.record(call, receipt, is_async, tag, gpu, args[self._group_at - 1])
                 except Postponed as interruption:
                     postponed = interruption.error
-                if observer.registry.input_listener and self._op_at:
-                    observer.trace(receipt, tensors_in([args[self._group_at - 1]]), op)
             keep_result(results, redispatch, (onward, *args))
             if not is_sound:
                 observer.record(call, receipt, True, tag, gpu)
@@ -146,9 +145,14 @@ class _Kernel:
         return result
 
     def _plan(
-        self, keys: Any, group: Any, args: Any, op: str | None, announced: Announcement | None
+        self,
+        keys: Any,
+        group: Any,
+        args: Any,
+        tensors: Any,
+        op: str | None,
+        announced: Announcement | None,
     ) -> _Plan:
-        tensors = args[0] if self._has_one_list else tensors_in(args[: self._group_at])
         if not tensors or (announced and not announced.fingerprint):
             return None, None, True, keys & self._keys_below
         specs = tuple(map(spec_of, tensors))
@@ -177,11 +181,6 @@ class _Kernel:
                     self._known.clear()
                 self._known[signature] = known
         return observer, *known
-
-    def _gpu_of(self, args: Any) -> int | None:
-        tensors = args[0] if self._has_one_list else tensors_in(args[: self._group_at])
-        index: int | None = tensors[0].device.index
-        return index
 
     def _is_async(self, args: Any, call_log: CallLog) -> bool:
         if not self._is_transfer:  # The dispatcher leaves out arguments that have their defaults.
@@ -221,11 +220,11 @@ class _Kernel:
                 caller.f_locals["_safecoll_work"] = work
                 is_done = functools.partial(_is_done_or_dropped, weakref.ref(work))
                 pending.note_collective(call_log.device, pending.Source(group), is_done)
-        listener = observer.wait_listener
-        if listener and (self._is_transfer or async_op is not None):
-            listener.note_unseen_wait()
-        elif listener and not is_async:
-            listener.after_wait()
+        for listener in observer.wait_listeners:
+            if self._is_transfer or async_op is not None:
+                listener.on_unseen_wait()
+            elif not is_async:
+                listener.after_wait()
 
 
 def _is_done_or_dropped(reference: weakref.ref[Any]) -> bool:

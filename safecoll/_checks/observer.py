@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import sys
 import time
 from collections.abc import Callable, Sequence
@@ -13,7 +12,7 @@ from typing import Any
 from torch import Tensor
 
 from safecoll._checks import announcement, times
-from safecoll._checks.mismatch.pairing import conflict_of_pair
+from safecoll._checks.mismatch.window import conflict_of_pair
 from safecoll._checks.precheck import Precheck
 from safecoll._checks.record import fingerprint
 from safecoll._checks.record.blocking import callers
@@ -27,12 +26,11 @@ from safecoll._checks.record.events import (
     Receipt,
     Route,
 )
-from safecoll._checks.record.extensions import Stager, WaitListener
-from safecoll._checks.record.fingerprint import Fingerprint
-from safecoll._checks.record.wording import as_users_see_it
+from safecoll._checks.record.fingerprint import Fingerprint, as_users_see_it
+from safecoll._checks.watchdog import snapshots
 from safecoll._checks.watchdog.inbox import Request
+from safecoll._checks.watchdog.registry import Listener
 from safecoll._checks.watchdog.waits import broken_call
-from safecoll._core.buffers.layout import tensors_in
 from safecoll._core.buffers.specs import TensorSpec
 from safecoll._core.buffers.staging import Stage, StagePlan
 from safecoll._core.buffers.work import Handle
@@ -74,18 +72,20 @@ class GroupObserver:
         return self._stager is not None
 
     @property
-    def _stager(self) -> Stager | None:
-        return self.registry.stager if settings.checks == "debug" else None
+    def _stager(self) -> Listener | None:
+        return next(
+            (each for each in self.registry.listeners.values() if each.wants_stages()), None
+        )
 
     @property
     def follows_every_wait(self) -> bool:
-        return self.wait_listener is not None
+        return bool(self.wait_listeners)
 
     @property
-    def wait_listener(self) -> WaitListener | None:
-        if self.call_log.progress and settings.finds_slow_ranks:
-            return self.registry.wait_listener
-        return None
+    def wait_listeners(self) -> list[Listener]:
+        if not (self.registry.listeners and self.call_log.progress):
+            return []
+        return [each for each in self.registry.listeners.values() if each.follows_every_wait()]
 
     def before(
         self, step: Step, subject: TensorSpec | Description, async_op: bool, caller: FrameType
@@ -96,19 +96,13 @@ class GroupObserver:
         key = site.key_of(caller), step.operation, step.op, step.root, subject
         event = self._events.get(key) or self._learn(key, fingerprint.of_safe(step, subject))
         tag = step.tag if event.size_code else 0
-        self._record(event, step, async_op, tag, subject.device_index)
-        if self.registry.input_listener and step.op:
-            self.trace(step, tensors_in(step.buffers[-1:]), step.op)
+        self._record(event, step, async_op, tag, subject.device_index, step.buffers[-1])
 
     def _before_described(self, step: Step, call: Description, async_op: bool) -> None:
-        stager = self._stager
-        if stager and step.operation is ops.BARRIER:
-            stager.before_barrier()
         found = fingerprint.of_description(call, len(self.call_log.members))
+        tag = step.tag if found.is_transfer else 0
         gpu = call.tensors[0].device.index if call.tensors else None
-        self.record(found, step, async_op, step.tag if found.is_transfer else 0, gpu)
-        if call.op:
-            self.trace(step, call.inputs or call.tensors, call.op)
+        self.record(found, step, async_op, tag, gpu, list(call.inputs or call.tensors))
 
     def record(
         self,
@@ -117,25 +111,26 @@ class GroupObserver:
         async_op: bool = True,
         tag: int = 0,
         gpu: int | None = None,
+        inputs: object = None,
     ) -> None:
         """Count a call that is about to be sent. Raises if a peer's is known to differ."""
         key = site.key_of(sys._getframe(1)), call
         event = self._events.get(key) or self._learn(key, call)
-        self._record(event, receipt, async_op, tag, gpu)
+        self._record(event, receipt, async_op, tag, gpu, inputs)
 
     def _learn(self, key: tuple[Any, ...], call: Fingerprint) -> Event:
         if self.call_log.progress:
-            self.registry.gpus.update()
+            self.call_log.progress.look_at_gpus()
         return self.call_log.learn(key, call)
 
-    def trace(self, receipt: Receipt | Step, inputs: Sequence[Tensor], op: str | None) -> None:
-        """Look for NaNs in a reduction that has just been recorded, if that is wanted."""
-        listener = self.registry.input_listener
-        if listener and receipt.ticket and settings.traces_nans:
-            listener(self.call_log, inputs, op)
-
     def _record(
-        self, event: Event, receipt: Receipt | Step, async_op: bool, tag: int, gpu: int | None
+        self,
+        event: Event,
+        receipt: Receipt | Step,
+        async_op: bool,
+        tag: int,
+        gpu: int | None,
+        inputs: object,
     ) -> None:
         call_log = self.call_log
         if call_log.error or unraised:
@@ -154,8 +149,6 @@ class GroupObserver:
             if not call_log.device.is_on_default_stream(gpu) and call_log.device.is_capturing():
                 call_log.add_replayable(event)
                 return
-        if event.origin.thread is None:
-            self._follow_the_backward_pass(event, async_op)
         if event.size_code:
             self._record_transfer(event, tag, receipt, async_op, gpu)
         else:
@@ -167,12 +160,9 @@ class GroupObserver:
                 self._compare_off_the_board(receipt.ticket, event, async_op)
         if call_log.is_disputed or call_log.error:
             self._precheck.raise_if_at_fault(Request(call_log))
-
-    def _follow_the_backward_pass(self, event: Event, async_op: bool) -> None:
-        is_fsdps = event.origin.is_fsdps
-        listener = self.registry.wait_listener
-        if listener and (async_op or is_fsdps) and settings.finds_slow_ranks:
-            listener.note_call_in_backward(is_fsdps, self.call_log.progress is not None)
+        if self.registry.listeners:
+            for listener in self.registry.listeners.values():
+                listener.on_call(call_log, event, async_op, inputs)
 
     def _with_its_module(self, event: Event) -> Event:
         """Modules of one size make calls that are alike, from one line."""
@@ -187,22 +177,17 @@ class GroupObserver:
     # Collectives
 
     def _compare_neighbours(self, number: int, event: Event, async_op: bool) -> None:
-        for index, theirs in self.call_log.calls_of_neighbours(number, event):
-            self._compare(number, event, True, index, theirs)
-        if self.call_log.unread == number:
-            self._precheck.check_new_call(self.call_log, None, may_wait=not async_op)
-
-    def _compare(
-        self, number: int, event: Event, is_certain: bool, index: int, theirs: PeerCall
-    ) -> None:
-        """Raise if the call of the group rank `index` proves to differ."""
         call_log = self.call_log
-        if not call_log.is_compared:
-            return
-        if fingerprint.difference(event.fingerprint, call_log.index, theirs.fingerprint, index):
-            peer = call_log.members[index]
-            conflict = Conflict(number, peer, theirs, is_certain, is_held_back=True)
-            self._precheck.raise_if_at_fault(Request(call_log, conflict))
+        for index, theirs in call_log.calls_of_neighbours(number, event):
+            differs = fingerprint.difference(
+                event.fingerprint, call_log.index, theirs.fingerprint, index
+            )
+            if differs and call_log.is_compared:
+                peer = call_log.members[index]
+                conflict = Conflict(number, peer, theirs, is_certain=True, is_held_back=True)
+                self._precheck.raise_if_at_fault(Request(call_log, conflict))
+        if call_log.unread == number:
+            self._precheck.check_new_call(call_log, None, may_wait=not async_op)
 
     def _compare_off_the_board(self, number: int, event: Event, async_op: bool) -> None:
         previous = self._latest_kind
@@ -218,7 +203,7 @@ class GroupObserver:
             call_log.latest_with_splits = number
         is_new = False
         if is_unseen and is_strict:
-            self._compare_strictly(number, event)
+            self._precheck.check_strictly(call_log, Issued(call_log.key, event, number))
         if is_unseen:
             is_new = self._is_new(previous, event.kind)
             if not event.needs_more and event.balance is None:
@@ -228,13 +213,6 @@ class GroupObserver:
         elif is_new:
             is_blocking = not async_op or event.origin.is_ddps_own
             self._precheck.check_new_call(call_log, None, may_wait=is_blocking)
-
-    def _compare_strictly(self, number: int, event: Event) -> None:
-        group = self.registry.get(self.call_log.key)
-        if group and self.call_log.is_compared:
-            group.strict.compare(
-                number, event, functools.partial(self._compare, number, event, False)
-            )
 
     def _is_new(self, *succession: object) -> bool:
         """Whether a kind of call has never followed the one before it."""
@@ -256,11 +234,11 @@ class GroupObserver:
             self._precheck.pair_wildcards(call_log)
         theirs = call_log.add_transfer(event, tag, receipt, not async_op, gpu)
         if theirs:
-            self._pair(receipt.ticket, theirs, is_certain=True)
+            self._pair(receipt.ticket, theirs)
         if not call_log.is_on_one_host:
             self._pair_off_the_board(receipt.ticket, async_op)
 
-    def _pair(self, ours: Issued, theirs: PeerCall, is_certain: bool) -> None:
+    def _pair(self, ours: Issued, theirs: PeerCall) -> None:
         """Raise if the other half of a transfer proves to differ."""
         call_log = self.call_log
         assert call_log.transfers
@@ -269,7 +247,7 @@ class GroupObserver:
             call_log, ours, theirs, earlier, self._precheck.channel.warnings
         )
         if conflict:
-            conflict = conflict._replace(is_certain=is_certain, is_held_back=True)
+            conflict = conflict._replace(is_certain=True, is_held_back=True)
             self._precheck.raise_if_at_fault(Request(call_log, conflict))
 
     def _pair_off_the_board(self, ours: Issued, async_op: bool) -> None:
@@ -281,10 +259,7 @@ class GroupObserver:
         if not ours.number or call_log.members[route.peer] in self._precheck.channel.board.peers:
             return
         if settings.checks in STRICT_LEVELS:
-            group = self.registry.get(call_log.key)
-            theirs = group and group.strict.other_half(ours)
-            if theirs:
-                self._pair(ours, theirs, is_certain=False)
+            self._precheck.check_strictly(call_log, ours)
             return
         previous = self._latest_kinds.get(route)
         self._latest_kinds[route] = ours.event.kind
@@ -310,14 +285,13 @@ class GroupObserver:
             self._explain(error, step.root if step.operation in ops.TRANSFERS else None)
 
     def new_stage(self, plan: StagePlan, tensors: Sequence[Tensor], async_op: bool) -> Stage:
-        assert self.registry.stager
-        return self.registry.stager.new_stage(plan, tensors, async_op, self.call_log)
+        return (self._stager or Listener()).new_stage(plan, tensors, async_op, self.call_log)
 
     def handed_out(self, handle: Any, step: Step, stage: Stage | None) -> Any:
         if isinstance(handle, Handle):
             handle.observer = self
             handle.ticket = self._issued(step)
-        stager = self._stager
+        stager = self._stager if self.registry.listeners else None
         if not stager:
             return handle
 
@@ -338,16 +312,17 @@ class GroupObserver:
 
     def before_wait(self, ticket: Issued | None) -> None:
         progress = self.call_log.progress
-        listener = self.wait_listener
         if progress and ticket and ticket.route:
             progress.note_wait(ticket)
-        elif listener:
+            return
+        for listener in self.wait_listeners:
             listener.before_wait()
 
     def after_wait(self) -> None:
         call_log = self.call_log
-        listener = self.wait_listener
-        is_marked = listener and listener.after_wait()
+        is_marked = False
+        for listener in self.wait_listeners:
+            is_marked |= listener.after_wait()
         if call_log.transfers:
             if call_log.progress and not is_marked:
                 call_log.progress.note_wait(None)
@@ -360,19 +335,17 @@ class GroupObserver:
     def _explain(self, failure: BaseException, peer: int | None) -> None:
         """A call failed, perhaps for the group rank `peer`. Raise the fault behind that, if any."""
         call_log = self.call_log
-        request = Request(call_log)
-        request.has_timed_out = failures.is_timeout(failure)
-        if not call_log.error and (request.has_timed_out or failures.is_connection_loss(failure)):
+        has_timed_out = failures.is_timeout(failure)
+        broken = None
+        if not call_log.error and (has_timed_out or failures.is_connection_loss(failure)):
             raise_unraised()  # The peer may have left because of that.
-            if peer is None:
-                peers = call_log.ranges
-            else:
-                peers = to_ranges([call_log.members[peer]])
-            request.broken = broken_call(call_log, peers)
-        self._precheck.raise_if_at_fault(request)
+            peers = call_log.ranges if peer is None else to_ranges([call_log.members[peer]])
+            broken = broken_call(call_log, peers)
+        self._precheck.raise_if_at_fault(Request(call_log, None, broken, has_timed_out))
 
     def is_ahead_of_a_peer(self, may_wait: bool) -> bool:
-        self.registry.gpus.update()
+        if self.registry.progress:
+            self.registry.progress.look_at_gpus()
         return self._precheck.is_ahead_of_a_peer(self.call_log, may_wait)
 
     # For the deadline of direct calls
@@ -391,7 +364,7 @@ class GroupObserver:
 
     def account_of(self, kind: str, ticket: Any) -> Account:
         call_log = self.call_log
-        own = self._precheck.monitor.status.info(call_log)
+        own = snapshots.info(self._precheck.monitor, call_log)
         event = call_log.event_at(ticket or 0)
         if not (event and event.fingerprint.call == kind):
             return Account(kind, own=own)

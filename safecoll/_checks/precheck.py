@@ -17,7 +17,7 @@ from safecoll._checks.mismatch.answers import Finding, shortest_pause
 from safecoll._checks.mismatch.budget import Budget, Hold, longest_hold
 from safecoll._checks.mismatch.comparison import dispute_of
 from safecoll._checks.mismatch.gate import Gate
-from safecoll._checks.mismatch.pairing import conflicts_of_wildcards
+from safecoll._checks.mismatch.window import conflicts_of_wildcards
 from safecoll._checks.record import leads
 from safecoll._checks.record.call_log import CallLog
 from safecoll._checks.record.events import Conflict, Issued
@@ -102,6 +102,17 @@ class Precheck:
         if group:
             check = lambda hold: self.gate.check_new_call(hold, group, transfer)  # noqa: E731
             self._hold(call_log, check, may_wait)
+
+    def check_strictly(self, call_log: CallLog, call: Issued) -> None:
+        """Under "strict", compare a call with no wait for a peer, and outside the budget."""
+        group = self.registry.get(call_log.key)
+        if group and (call_log.is_compared or call.route):
+            finding = self._finding_of(lambda: self.gate.check_strictly(group, call))
+            if finding:
+                conflict = finding.conflict._replace(
+                    is_held_back=finding.conflict.number == call.number
+                )
+                self.raise_if_at_fault(Request(call_log, conflict))
 
     def announce_wildcards(self, call_log: CallLog) -> None:
         """Other hosts' senders must not wait to see a receive that names its sender only later."""

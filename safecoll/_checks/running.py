@@ -61,15 +61,14 @@ class Session:
         board = Board(group.rank())
         # Torch's own `destroy_process_group` would otherwise close it before the last comparison.
         store = self._store = stores.default_store()
-        self._seat, first_inquiry = within(times.JOINING_THE_STORE, rounds.join, store, board.rank)
+        job, first_inquiry = within(times.JOINING_THE_STORE, rounds.join, store, board.rank)
         try:
-            board.share(settings.shm_dir, self._seat.job)
+            board.share(settings.shm_dir, job.job)
         except (OSError, ValueError) as error:
             self._warn_of_shared_memory(error)
         connect = tcp.connector(store)
-        job_store = JobStore(connect, self._seat.prefix, stores.is_served_by_rank_0(store))
-        self.channel = Channel(group.size(), board, job_store, self._warnings)
-        self.channel.report_id = self._seat.report_id
+        job_store = JobStore(connect, job.prefix, stores.is_served_by_rank_0(store))
+        self.channel = Channel(group.size(), board, job_store, self._warnings, job)
         self.watchdog = Watchdog(self.channel, first_inquiry, self._follow_restart)
         self.registry = self.watchdog.monitor.registry
         self.alarm: Alarm = self.registry.outside_groups
@@ -88,8 +87,7 @@ class Session:
         self._is_closing = False
         self._thread = OwnThread("watchdog", self._run)
         try:
-            kernel.install(observer_of)  # First, since an optional check may add a kernel too.
-            self.watchdog.follow_settings()
+            kernel.install(observer_of)
             observing.follow_new_groups(self._changes, self._note_new_group)
             nccl.follow_aborts(self._changes, self._note_abort)
             finalizer = weakref.finalize(group, on_gone, weakref.ref(self))
@@ -109,7 +107,6 @@ class Session:
 
     def follow_settings(self) -> None:
         with self._groups_lock:
-            self.watchdog.follow_settings()
             for (_, backend), observer in list(self._by_backend.items()):
                 _note_nccl_setting(observer.call_log, backend)
 
@@ -261,13 +258,9 @@ class Session:
             self._follows_until = min(self._follows_until, now + times.FOLLOWING_A_RESTART)
         with self._seat_lock:
             add = functools.partial(channel.store.request, "add")
-            seat = rounds.later_seat(self._seat, channel.board.rank, add)
-            if seat:
-                self._seat = seat
-                channel.report_id = seat.report_id
-                channel.store.prefix = seat.prefix
-                channel.store.put(f"joined/{channel.board.rank}", rounds.whereabouts())
-                channel.board.move_to(seat.job)
+            later = rounds.later_seat(channel.job, channel.board.rank, add)
+            if later:
+                channel.move_to(later)
                 self._precheck.start_afresh()
 
     def close(self, how: How) -> None:
@@ -276,7 +269,8 @@ class Session:
         is_watched = self._thread.is_alive() and threading.current_thread() is not self._thread
         try:
             if is_watched and how != "unchecked" and not blocking.first_of(error):
-                self.watchdog.before_leaving()
+                for name, listener in self.registry.listeners.items():
+                    self.watchdog.safely(name, listener.before_leaving)
                 self._precheck.check_at_the_end()
         finally:
             self._shut_down(Leaving(how, error, time.monotonic() + times.SHUTDOWN))
@@ -290,7 +284,11 @@ class Session:
             self._run()
         elif threading.current_thread() is not self._thread:
             self._thread.join(times.SHUTDOWN + 1)
-        self.watchdog.close()
+        self.watchdog.inbox.close()
+        listeners = self.registry.listeners.values()
+        self.registry.listeners = {}
+        for listener in listeners:
+            listener.close()
         if leaving.how != "exited":
             address = stores.address_of(self._store)
             restart.note_the_end(self.channel.store, address, self.channel.board.rank)

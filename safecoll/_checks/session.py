@@ -13,7 +13,7 @@ from safecoll._checks.observer import GroupObserver
 from safecoll._checks.running import Session, can_be_observed
 from safecoll._checks.start_up import arguments, restart
 from safecoll._checks.start_up.arguments import Start
-from safecoll._checks.start_up.roll_call import RollCall
+from safecoll._checks.start_up.thread import RollCall
 from safecoll._checks.watchdog.inbox import How
 from safecoll._core import observer
 from safecoll._core.signals import is_interruption

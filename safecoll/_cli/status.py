@@ -10,12 +10,11 @@ import os
 import statistics
 from typing import Any
 
-from safecoll._checks import times
-from safecoll._checks.record import folder, snapshot
+from safecoll._checks import status, times
+from safecoll._checks.record import folder, summary
 from safecoll._checks.record.board import File
-from safecoll._checks.record.snapshot import Count, RankStatus
-from safecoll._checks.start_up import roll
-from safecoll._checks.status import status_request
+from safecoll._checks.start_up.check import seconds_between_looks
+from safecoll._checks.status import Count, RankStatus
 from safecoll._faults.ranges import includes
 from safecoll._faults.text import aligned, name_ranks
 
@@ -54,7 +53,7 @@ def running_jobs(shm_dir: str) -> list[dict[str, Any]]:
         for name, path in folder.jobs_in(shm_dir).items():
             files = _files_in(path)
             if any(file.state == "alive" for file in files.values()):
-                size = max(snapshot.note_of(file).size for file in files.values())
+                size = max(summary.note_of(file).size for file in files.values())
                 ranks = ranks_of(_sightings(path, files, size))
                 jobs.append({"job": name, "world_size": size, "ranks": ranks})
     return jobs
@@ -74,9 +73,9 @@ def _files_in(path: str) -> dict[int, File]:
 
 def _sightings(path: str, files: dict[int, File], size: int) -> dict[int, RankStatus]:
     """Only a rank can tell where it is. Those of this host that are frozen are read directly."""
-    seconds = times.ASKING_FOR_THE_STATUS + 3 * roll.seconds_between_looks(size)
-    told = status_request.ask(path, seconds)
-    local = {rank: snapshot.sighting_of(file, file.state) for rank, file in files.items()}
+    seconds = times.ASKING_FOR_THE_STATUS + 3 * seconds_between_looks(size)
+    told = status.ask(path, seconds)
+    local = {rank: status.sighting_of(file, file.state) for rank, file in files.items()}
     is_starting = any(each.state == "starting" for each in told.values())
     unseen = RankStatus("absent" if is_starting else "unknown")
     # The answers are of one moment, so their counts can be compared.

@@ -71,6 +71,10 @@ class Settings:
     def traces_nans(self) -> bool:
         return self.trace_nans or self.checks == "debug"
 
+    @property
+    def wants_diagnostics(self) -> bool:
+        return bool(self.replica_steps or self.traces_nans or self.finds_slow_ranks)
+
 
 def _one_of(choices: Mapping[str, object]) -> Callable[[str, object], object]:
     def parse(name: str, value: object) -> object:

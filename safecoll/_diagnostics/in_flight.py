@@ -11,10 +11,13 @@ import torch
 from torch import Tensor
 from typing_extensions import override
 
-from safecoll._checks.watchdog.check import Check
-from safecoll._checks.watchdog.monitor import Monitor
+from safecoll._checks.record.call_log import CallLog
+from safecoll._checks.record.events import Event
+from safecoll._checks.watchdog.loop import Watchdog
+from safecoll._checks.watchdog.registry import Listener
 from safecoll._core.buffers.staging import Stage, StagePlan
 from safecoll._core.buffers.work import CheckedWork, Future
+from safecoll._core.settings import settings
 from safecoll._faults import site
 from safecoll._faults.logs import Warnings
 from safecoll._torch.groups import NO_TIMEOUT
@@ -179,13 +182,18 @@ def copy_back_finished() -> None:
             work.watched.copy_back_if_due()
 
 
-class InFlightCheck(Check):
-    """The `Stager` under "debug". It finds its faults in the calls, and asks no other rank."""
+def start(watchdog: Watchdog) -> None:
+    watchdog.add("in flight", _InFlight())
 
-    def __init__(self, monitor: Monitor) -> None:
-        super().__init__(monitor)
-        monitor.registry.stager = self
 
+class _InFlight(Listener):
+    """Gives each async call a stage and a handle that watch it. It asks no other rank."""
+
+    @override
+    def wants_stages(self) -> bool:
+        return settings.checks == "debug"
+
+    @override
     def new_stage(
         self, plan: StagePlan, tensors: Sequence[Tensor], async_op: bool, queue: object
     ) -> Stage:
@@ -198,9 +206,11 @@ class InFlightCheck(Check):
         stage.after_waiting(copy_back_finished)
         return stage
 
+    @override
     def wrap_handle(self, handle: Any, stage: Stage | None, name: str, queue: object) -> Any:
         return WatchedWork(handle, stage, name, queue)
 
-    def before_barrier(self) -> None:
-        for work in list(_open):
+    @override
+    def on_call(self, call_log: CallLog, event: Event, async_op: bool, inputs: Any) -> None:
+        for work in list(_open) if event.fingerprint.call == "barrier" else ():
             work.land(is_waited_for=False)

@@ -11,8 +11,7 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Callable
-from ctypes import c_uint32
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from safecoll._core.observer import observer_of
@@ -28,10 +27,8 @@ from safecoll._nccl.overdue import Account, Explainer
 from safecoll._nccl.standby import MAX_STREAMS, Slot
 from safecoll._torch import devices, direct, groups, nccl
 from safecoll._torch.changes import Changes
-from safecoll._torch.operations import BARRIER, Operation
 
 TICK_SECONDS = 0.2
-RING = 4096
 # After a longer gap between two looks the process may have been suspended, and its peers with it.
 # A call then gets that long again to finish.
 _LONGEST_GAP_SECONDS = 2.0
@@ -41,7 +38,7 @@ _LEAVING_SECONDS = 1.0
 class UnfinishedCall(NamedTuple):
     """A direct call whose mark has not landed."""
 
-    # Its place among those of its stream.
+    # The number of its mark.
     number: int
     kind: str
     ticket: Any
@@ -55,19 +52,18 @@ class _Promise(NamedTuple):
 
 
 class Track:
-    """The direct calls on one stream. Marks on two streams may land in either order.
+    """One group's direct calls on one stream. Marks on two streams may land in either order.
 
-    Callers add to `calls` and `count`. The rest is guarded by the `Deadline`.
+    A caller adds the entry `(track, operation, ticket)` to the log, and sets `latest`. The rest is
+    guarded by the `Deadline`.
     """
 
-    def __init__(self, communicator: int, stream: int, page: marks.Page, slot: Slot) -> None:
+    def __init__(self, communicator: int, log: marks.MarkLog, slot: Slot) -> None:
         self.communicator = communicator
+        self.log = log
         self.slot = slot
-        self.word = c_uint32.from_buffer(slot)
-        self.write_mark = page.writer(stream, self.word)
-        self.count = 0
-        # A ring of each call's operation and ticket. A GPU queues fewer than fit.
-        self.calls: list[tuple[Operation, Any]] = [(BARRIER, None)] * RING
+        self.latest = slot.issued = log.landed()
+        slot.place = log.place
         # The number of the oldest unfinished call, and when it was first seen to be that.
         self.waiting = 0
         self.waiting_since = 0.0
@@ -77,12 +73,14 @@ class Track:
         self.spared_until = 0.0
 
     def oldest(self) -> UnfinishedCall | None:
-        count = self.count
-        landed = marks.landed(self.word, count)
-        if landed >= count:
-            return None
-        operation, ticket = self.calls[(landed + 1) % RING]
-        return UnfinishedCall(landed + 1, operation.kind, ticket)
+        return next(self.calls_between(self.log.landed(), self.latest), None)
+
+    def calls_between(self, after: int, last: int) -> Iterator[UnfinishedCall]:
+        for number in range(after + 1, min(last, after + marks.REMEMBERED) + 1):
+            owner, *call = self.log.entry_at(number)
+            if owner is self:
+                operation, ticket = call
+                yield UnfinishedCall(number, operation.kind, ticket)
 
 
 class _Failure(NamedTuple):
@@ -133,17 +131,20 @@ class Deadline:
         with self._lock:
             if len(self.tracks) >= MAX_STREAMS:
                 raise OSError(f"the group is used on more than {MAX_STREAMS} streams")
+            log = marks.log_of(device, stream)
+            if log is None:
+                return False
             self._kill_timer = self._kill_timer or KillTimer(
+                log.page,
                 f"safecoll: ending this process, because a direct NCCL call on {self._title} is "
                 "unfinished after the group's timeout, and Python is blocked: a thread holds the "
                 "GIL, or the process is exiting. It may be waiting for a peer.",
                 nccl.may_end_the_process(),
             )
-            page = self._kill_timer.marks
-            if not page.takes_marks(device, stream):
-                return False
-            slot = self._kill_timer.page.slots[len(self.tracks)]
-            self.tracks.setdefault((communicator, stream), Track(communicator, stream, page, slot))
+            page = self._kill_timer.page
+            track = Track(communicator, log, page.slots[len(self.tracks)])
+            self.tracks.setdefault((communicator, stream), track)
+            page.streams = len(self.tracks)
             return True
 
     def arm(self) -> None:
@@ -172,10 +173,10 @@ class Deadline:
             tracks = list(self.tracks.values())
             for track in tracks:
                 if track.oldest():
-                    track.promises.append(_Promise(track.count, self.timeout))
+                    track.promises.append(_Promise(track.latest, self.timeout))
             if is_extension:
                 self._extension += seconds
-                self._extended_at = {track: track.count for track in tracks}
+                self._extended_at = {track: track.log.count for track in tracks}
             else:
                 self._timeout = seconds
             if self.is_armed:
@@ -204,8 +205,8 @@ class Deadline:
 
     def _look(self, now: float) -> None:
         oldest = {track: track.oldest() for track in list(self.tracks.values())}
-        landed = {track: call.number - 1 if call else track.count for track, call in oldest.items()}
-        if self._extension and any(n > self._extended_at.get(t, 0) for t, n in landed.items()):
+        landed = {track: track.log.landed() for track in oldest}
+        if self._extension and any(map(self._has_outlived_the_extension, oldest)):
             self.change_timeout(-self._extension, is_extension=True)
         was_suspended = now - self._looked_at > _LONGEST_GAP_SECONDS
         for track, call in oldest.items():
@@ -227,6 +228,12 @@ class Deadline:
                 self._end_if_overdue(self._failure, now)
             else:
                 self._judge(track, call, now)
+
+    def _has_outlived_the_extension(self, track: Track) -> bool:
+        """Whether a call that was made since the timeout was extended has finished."""
+        extended_at = self._extended_at.get(track, 0)
+        finished = min(track.log.landed(), track.latest)
+        return any(track.calls_between(max(extended_at, finished - marks.REMEMBERED), finished))
 
     def _end_if_overdue(self, failure: _Failure, now: float) -> None:
         is_told = self.alarm.was_raised.is_set() or self.alarm.was_aborted

@@ -12,12 +12,12 @@ import torch
 from typing_extensions import override
 
 from safecoll._core.backends.transport import Transport
-from safecoll._faults.logs import log
+from safecoll._faults import logs
 from safecoll._nccl import libnccl, marks
 from safecoll._nccl.calls import Batch, NcclCalls
-from safecoll._nccl.deadline import RING, Track, deadline_of
+from safecoll._nccl.deadline import Track, deadline_of
 from safecoll._nccl.libnccl import IN_PROGRESS, SUCCESS, Bound
-from safecoll._nccl.marks import MASK
+from safecoll._nccl.marks import MASK, REMEMBERED
 from safecoll._torch import devices, direct, driver, groups, hooks, nccl, owners
 from safecoll._torch.changes import is_through_the_patch, patched
 from safecoll._torch.dispatcher import is_profiling
@@ -131,9 +131,10 @@ class Direct(Transport):
         self.why_not_direct = result = None
         try:
             if track:  # Before the call, which blocks while NCCL connects to a peer.
-                count = track.count + 1
-                track.calls[count % RING] = step.operation, step.ticket
-                track.count = track.slot.issued = count
+                log = track.log
+                count = log.count + 1
+                log.entries[count % REMEMBERED] = track, step.operation, step.ticket
+                log.count = track.latest = track.slot.issued = count
                 if not self._deadline.is_armed:
                     self._deadline.arm()
             try:
@@ -143,10 +144,11 @@ class Direct(Transport):
                 if result:  # Success is 0.
                     self._settle(works, result, next(iter(symbols)))
         finally:
-            if track:
-                result = track.write_mark(track.count & MASK, 0)
-                if result:
-                    self._mark_again(result, track)
+            if track:  # Not in a function, on whose entry a signal handler could raise.
+                with log.lock:
+                    result = log.write(log.count & MASK, 0)
+                    if result:
+                        self._mark_again(result, track)
 
     def _send_group(
         self, works: list[Any], batch: Batch, bound_stream: _BoundStream, step: Step
@@ -201,15 +203,15 @@ class Direct(Transport):
 
     def _mark_again(self, result: int, track: Track) -> None:
         try:
-            marks.write_again(result, track.write_mark, track.count & MASK)
-        except OSError as error:
-            track.count = track.slot.issued = track.count - 1
+            marks.write_again(result, track.log.write, track.log.count & MASK)
+        except OSError as error:  # The call gets no deadline, rather than one that it cannot meet.
+            track.log.count = track.latest = track.slot.issued = track.latest - 1
             self._give_up(error)
 
     def _give_up(self, error: Exception) -> None:
         self.why_not_direct = f"the self-check failed: {error}"
         self._calls = {}
-        log.info("safecoll: NCCL calls go through torch, because %s.", self.why_not_direct)
+        logs.log.info("safecoll: NCCL calls go through torch, because %s.", self.why_not_direct)
 
     @waits_for_peers
     def _settle(self, works: list[Any], result: int, symbol: str) -> None:

@@ -1,7 +1,8 @@
 """Ends a process whose direct call is stuck while Python cannot run, as when the GIL is held.
 
 If the deadline's thread misses its turn, a kernel timer starts `standby.py` as a process. That
-needs neither the GIL nor a thread of ours, and reads the GPU's marks from a page that both share.
+needs neither the GIL nor a thread of ours. It maps the GPU's marks, and a page that says which of
+them the group's calls wait for.
 """
 
 from __future__ import annotations
@@ -22,8 +23,8 @@ from safecoll._nccl.standby import PageLayout
 _SIGEV_THREAD = 2
 STANDBY_AFTER_SECONDS = 2
 
-# Those of groups that have ended.
-_spare: list[marks.Page] = []
+# The files of groups that have ended. None is closed, because a standby process may be opening it.
+_spare: list[int] = []
 
 
 class _Event(ctypes.Structure):
@@ -40,36 +41,25 @@ def _libc() -> Any:
     return ctypes.PyDLL("librt.so.1", use_errno=True)  # Nothing that is called here blocks.
 
 
-def _new_page() -> marks.Page:
-    """One in a file, which `standby.py` can map too."""
-    if not hasattr(os, "memfd_create"):
-        raise OSError("this Python has no os.memfd_create")
-    descriptor = os.memfd_create("safecoll-marks")
-    try:
-        os.ftruncate(descriptor, mmap.PAGESIZE)
-        return marks.Page(descriptor)
-    except OSError:
-        os.close(descriptor)
-        raise
-
-
 class KillTimer:
     """Ends the process when a call is overdue and Python cannot run. A `Deadline` guards it."""
 
-    def __init__(self, message: str, may_kill: bool) -> None:
-        """Raises OSError, saying why, if there can be none. Not while a graph is being captured."""
+    def __init__(self, marks_page: marks.Page, message: str, may_kill: bool) -> None:
+        """Raises OSError, saying why, if there can be none."""
+        if marks_page.descriptor < 0:
+            raise OSError("this Python has no os.memfd_create")
         if not sys.executable:
             raise OSError("Python does not know its own executable")
-        self.marks = _spare.pop() if _spare else _new_page()
-        self.page = PageLayout.from_buffer(self.marks.memory)
+        self._descriptor = _spare.pop() if _spare else marks.new_file()
+        self.page = PageLayout.from_buffer(mmap.mmap(self._descriptor, mmap.PAGESIZE))
         ctypes.memset(ctypes.addressof(self.page), 0, ctypes.sizeof(self.page))
         self._pid = os.getpid()
         self._timer = c_void_p()
         self._has_timer = False
         if not may_kill:
             return
-        descriptor = self.marks.descriptor
-        words = sys.executable, "-I", "-S", standby.__file__, self._pid, descriptor, message
+        files = self._descriptor, marks_page.descriptor
+        words = sys.executable, "-I", "-S", standby.__file__, self._pid, *files, message
         # In the background, because `system` ignores Ctrl-C for as long as it waits.
         self._command = ctypes.create_string_buffer(os.fsencode(shlex.join(map(str, words)) + " &"))
         system = ctypes.cast(_libc().system, c_void_p)
@@ -89,13 +79,12 @@ class KillTimer:
         self._set(0)
 
     def discard(self) -> None:
-        """No mark may be queued for its page."""
         if os.getpid() == self._pid:  # A forked child has no timers.
             self.cancel()
             if self._has_timer:
                 _libc().timer_delete(self._timer)
             self._has_timer = False
-            _spare.append(self.marks)
+            _spare.append(self._descriptor)
 
     def _set(self, seconds: int) -> None:
         if self._has_timer:

@@ -7,9 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.many_ranks import Simulation
-from safecoll._checks.exchange.evidence import Evidence
-from safecoll._checks.exchange.messages import Inquiry
+from safecoll._checks.exchange.evidence import Evidence, Inquiry
+from safecoll._checks.watchdog.loop import CHECKS
 from safecoll._core.settings import settings
 
 SAVED = sorted(Path(__file__).with_name("evidence").glob("*.json"))
@@ -39,13 +38,10 @@ def test_the_report_of(path, monkeypatch):
     saved = json.loads(path.read_text("utf-8"))
     for name, value in saved["settings"].items():
         monkeypatch.setattr(settings, name, value)
-    simulation = Simulation(1)
-    simulation.tick()
-    if saved["store_has_ended"]:
-        simulation.store.is_served_by_rank_0, simulation.store.failure = True, "it has ended"
     inquiry, evidence = build(Inquiry, saved["inquiry"]), build(Evidence, saved["evidence"])
+    evidence = evidence._replace(store_has_ended=saved["store_has_ended"])
 
-    verdict = simulation.watchdogs[0].checks[inquiry.topic].judge(inquiry, evidence)
-    report = evidence.completed(verdict.report).as_dict()
+    [check] = (each for each in CHECKS if each.topic == inquiry.topic)
+    report = evidence.completed(check.detect(inquiry, evidence).report).as_dict()
     assert report.pop("text") + "\n" == path.with_suffix(".txt").read_text("utf-8")
     assert report.pop("id") and report == saved["report"]

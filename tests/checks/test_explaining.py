@@ -17,7 +17,7 @@ from torch import nn, ones
 
 import safecoll as dist
 from safecoll._checks import session
-from safecoll._checks.record.snapshot import Count, RankStatus
+from safecoll._checks.status import Count, RankStatus
 from safecoll._cli import status as command
 from tests import job, ranks
 from tests.checks.test_acting import status

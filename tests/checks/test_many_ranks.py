@@ -69,9 +69,9 @@ def test_another_rank_concludes_if_the_opener_dies(join):
     simulation = Simulation(8)
     for rank, observer in enumerate(simulation.observers):
         simulation.record_as_familiar(observer, Fingerprint("barrier") if rank == 0 else GRADIENTS)
-    while not (busy := [each for each in simulation.watchdogs if each.inquiries.current]):
+    while not (busy := [each for each in simulation.watchdogs if each._current]):
         simulation.tick()
-    opener = busy[0].inquiries.current.opener
+    opener = busy[0]._current.inquiry.opener
     del simulation.watchdogs[opener]
     while simulation.now < 10:
         simulation.tick()

@@ -12,8 +12,9 @@ def test_one_file_and_one_row_give_a_report(tmp_path):
     file, table = (tmp_path / path for path in re.findall(r"`(safecoll/\S+\.py)`:", recipe))
     source, diff = re.findall(r"```(?:py|diff)\n(.*?)```", recipe, re.DOTALL)
     file.write_text(source)
-    added, beside = (line[1:] for line in diff.splitlines(keepends=True))
-    table.write_text(table.read_text().replace(beside, added + beside))
+    lines = [line[1:] for line in diff.splitlines(keepends=True) if line.strip()]
+    for added, beside in zip(lines[::2], lines[1::2], strict=True):
+        table.write_text(table.read_text().replace(beside, added + beside))
 
     python(
         """

@@ -101,15 +101,14 @@ def test_an_observer_that_cannot_be_set_up_costs_only_its_group(rank, join):
         dist.all_reduce(ones(1 + rank))
 
 
-@pytest.mark.parametrize("method", ["look", "suspect"])
 @on_ranks(2)
-def test_a_bug_in_one_check_leaves_the_later_ones_running(rank, join, method):
+def test_a_bug_in_one_check_leaves_the_later_ones_running(rank, join):
     lines, reports = record_log(), []
     dist.configure(stall_after=1, on_report=reports.append)
     join()
     dist.barrier()
-    checks = eventually(lambda: session.current.watchdog.checks)
-    with mock.patch.object(checks["mismatch"], method, lambda _: 1 / 0):
+    checks = session.current.watchdog.checks
+    with mock.patch.dict(checks, mismatch=checks["mismatch"]._replace(suspect=lambda _: 1 / 0)):
         if rank:
             eventually(lambda: reports)
         dist.barrier()

@@ -21,11 +21,11 @@ from torch.nn.parallel import DistributedDataParallel
 
 import safecoll
 from benchmarks.slow_ranks import SlowSimulation
-from safecoll._checks.record.snapshot import RankStatus
+from safecoll._checks.status import RankStatus
 from safecoll._cli import status
 from safecoll._core.settings import settings
 from safecoll._diagnostics.slow_ranks import sampler
-from safecoll._diagnostics.slow_ranks.collector import CollectorClock
+from safecoll._diagnostics.slow_ranks.occupation import CollectorClock
 from tests.ranks import eventually, on_ranks, record_log
 from tests.slow_jobs import WINDOW, assert_blames, decode, percent_in, start, steps_for, steps_until
 

@@ -19,7 +19,7 @@ import torch.distributed as torch_dist
 
 import safecoll as dist
 from benchmarks import hosts, roll_call
-from safecoll._checks.devices.gpus import RankGpus
+from safecoll._checks.devices import RankGpus
 from safecoll._checks.start_up import detector
 from tests import job, programs, ranks
 from tests.checks.test_acting import status

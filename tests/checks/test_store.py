@@ -105,8 +105,8 @@ def test_a_job_starts_again_on_its_port_whichever_rank_ends_first(
 def test_another_version_finds_none_of_this_ones_records(join, tmp_path):
     join(shm_dir=tmp_path, store=(store := dist.HashStore()))
     assert not list(tmp_path.glob(f"safecoll-{os.getuid()}-*"))  # Those of version 0.4.0.
-    assert list(tmp_path.glob("safecoll-v2-*/0.board"))
-    assert session.current.channel.store.prefix.startswith("safecoll/v2/")
+    assert list(tmp_path.glob("safecoll-v3-*/0.board"))
+    assert session.current.channel.store.prefix.startswith("safecoll/v3/")
     assert store.check([f"{session.current.channel.store.prefix}joined/0"])
 
 
@@ -119,7 +119,8 @@ def stall_once(simulation):
         observer.record(Fingerprint("barrier"), Receipt())
     while not inquiry_keys(simulation):
         simulation.tick()
-    for _ in range(8):
+    # The first inquiry may be rank 0's, about the suspended rank, and come too soon for a warning.
+    for _ in range(20):
         simulation.tick()
     simulation.observers[0].record(Fingerprint("barrier"), Receipt())
     for _ in range(30):

@@ -56,6 +56,11 @@ def tracks():
     return list(deadline.deadline_of(dist.group.WORLD).tracks.values())
 
 
+def count_from(number):
+    [track] = tracks()
+    track.log.count = track.log.word.value = track.latest = track.slot.issued = number
+
+
 def hold_the_gil(seconds):
     ctypes.PyDLL(None).sleep(seconds)
 
@@ -81,7 +86,7 @@ def rank_1_fails(rank, join, fault, then):
     torch.cuda.synchronize()
     set_timeout(TIMEOUT if fault == "absent" else 600)
     if then == "wrap around":
-        tracks()[0].count = tracks()[0].word.value = marks.MASK
+        count_from(marks.MASK)
     if rank == 1 and fault == "absent":
         wait_for_the_end_of(pid.item())
     if rank == 1:
@@ -240,7 +245,7 @@ def test_a_long_queue_that_keeps_moving(rank, join):
 @on_gpus(2)
 def test_several_streams_and_a_count_that_wraps_around(rank, join):
     with healthy(join):
-        tracks()[0].count = tracks()[0].word.value = marks.MASK - 2
+        count_from(marks.MASK - 2)
         for stream in [torch.cuda.Stream(), None, torch.cuda.Stream()] * 4:
             with torch.cuda.stream(stream):
                 reduce_directly(ones(1))

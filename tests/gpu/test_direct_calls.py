@@ -16,6 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import safecoll as dist
 from safecoll._checks import session
+from safecoll._torch import direct as torch_direct
 from safecoll._torch import groups, nccl
 from tests.gpu.gpus import (
     needs_a_gpu,
@@ -383,7 +384,7 @@ def test_calls_that_need_torch():
 
 
 OBSTACLES = {
-    "torch before 2.8": lambda: mock.patch.object(nccl, "SHOWS_COMMUNICATOR", False),
+    "torch before 2.8": lambda: mock.patch.object(torch_direct, "SHOWS_COMMUNICATOR", False),
     "ncclx backend": lambda: mock.patch.object(groups, "backend_name", lambda *_: "ncclx"),
     "TORCH_NCCL_BLOCKING_WAIT is set": lambda: mock.patch.dict(
         os.environ, TORCH_NCCL_BLOCKING_WAIT="1"

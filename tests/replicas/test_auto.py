@@ -73,9 +73,7 @@ def test_replicas_that_part_get_one_warning(rank, join, build, hosts):
 
 
 def series():
-    return list(
-        eventually(lambda: session.current.watchdog.checks)["replicas"].sampler.series.values()
-    )
+    return list(session.current.registry.listeners["replicas"].sampler.series.values())
 
 
 def flipping(model, rank, *steps):

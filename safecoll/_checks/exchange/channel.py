@@ -12,11 +12,11 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from safecoll._checks.exchange import messages
+from safecoll._checks.exchange.rounds import NO_JOB, Registration, whereabouts
 from safecoll._checks.exchange.store import JobStore
 from safecoll._checks.record import folder
 from safecoll._checks.record.board import Board
 from safecoll._faults.logs import Warnings
-from safecoll._faults.report import new_id
 
 _M = TypeVar("_M")
 
@@ -83,14 +83,27 @@ def _link_unless_taken(source: str, target: str) -> None:
 class Channel:
     """Sends and reads messages between this rank and the others. Any thread may use it."""
 
-    def __init__(self, size: int, board: Board, store: JobStore, warnings: Warnings) -> None:
+    def __init__(
+        self,
+        size: int,
+        board: Board,
+        store: JobStore,
+        warnings: Warnings,
+        job: Registration = NO_JOB,
+    ) -> None:
         self.size = size
         self.board = board
         self.store = store
         self.warnings = warnings
-        # For a report that hosts make each by itself, because the store has gone.
-        self.report_id: Callable[[object], str] = lambda subject: new_id()
+        self.job = job
         self._folder = _JobFolder(board, warnings)
+
+    def move_to(self, job: Registration) -> None:
+        """The job has restarted under another name."""
+        self.job = job
+        self.store.prefix = job.prefix
+        self.store.put(f"joined/{self.board.rank}", whereabouts())
+        self.board.move_to(job.job)
 
     @property
     def spans_hosts(self) -> bool:

@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import collections
+import math
+from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple
 
-from safecoll._checks.exchange import parting
-from safecoll._checks.exchange.parting import Frame
 from safecoll._checks.record.blocks import Block, Line
 from safecoll._checks.record.events import PeerCall, Route
 from safecoll._checks.record.fingerprint import Fingerprint
-from safecoll._checks.record.wording import about_unused
 from safecoll._faults.ranges import Ranges
 from safecoll._faults.report import EVERY_GROUP, RankEntry, RankInfo, Report, new_id
 from safecoll._faults.site import Where
+from safecoll._faults.text import section
+
+REMEDY_FOR_UNUSED = "give DDP find_unused_parameters=True, or use every parameter on every rank."
+_MAX_PARAMETERS = 6
+_CALLS_ON_OBJECTS = ("_object", "_object_list")
 
 # The key of a wait for other ranks' turn, as in `run_on_main`.
 TURN = "turn"
@@ -137,7 +141,7 @@ NO_COUNTS = Counts({}, {})
 
 
 class Question(NamedTuple):
-    """What a `QuestionCheck` asks every rank. It knows what the key and the number mean."""
+    """What a check asks every rank about. Only that check knows what the two fields mean."""
 
     key: str = ""
     number: int = 0
@@ -161,10 +165,10 @@ class Statement(NamedTuple):
     # In a stall:
     waits: tuple[Wait, ...] = ()
     has_other_threads: bool = False
-    # To a question:
-    # Its check's own message, encoded. It is empty if the rank has nothing to say, and None if it
-    # has to be asked again.
-    answer: str | None = None
+    # What only the inquiry's check needs, encoded. It is empty if the rank has nothing to say.
+    answer: str = ""
+    # Whether the rank may yet have more to say, and so takes another snapshot at each step.
+    is_provisional: bool = False
     # The program's lines that it is in, the outermost first.
     frames: tuple[Frame, ...] = ()
     # Whether it waits for a DataLoader.
@@ -252,6 +256,11 @@ class Evidence(NamedTuple):
 
     statements: Mapping[int, Statement]
     silent: Mapping[int, Silence]
+    # What the judging rank knows besides: whether rank 0 has taken the store with it, the latest
+    # warning of a stall, and the shortest timeout of its groups.
+    store_has_ended: bool = False
+    last_stall: Report | None = None
+    shortest_timeout: float = math.inf
 
     def of(self, rank: int) -> Statement | Silence:
         return self.statements.get(rank) or self.silent.get(rank) or Silence("does not answer")
@@ -270,6 +279,96 @@ class Evidence(NamedTuple):
 
         if report.kind in ("mismatch", "deadlock", "stall", "timeout"):
             stacks = {rank: said.frames for rank, said in self.statements.items() if said.frames}
-            lines = [report.text, *parting.of(stacks, report.suspects)]
+            lines = [report.text, *_where_stacks_part(stacks, report.suspects)]
             report = report._replace(text="\n".join(lines))
         return report._replace(id=new_id()).with_ranks([*self.statements, *self.silent], entry_of)
+
+
+def shown(call: object, where: Where) -> tuple[str, str]:
+    """A call on objects goes by its own name, and not by those of the calls that it makes."""
+    if where.inside.endswith(_CALLS_ON_OBJECTS):
+        return where.inside, where.line
+    return str(call), str(where)
+
+
+def about_unused(parameters: Sequence[str]) -> str:
+    names = ", ".join(parameters[:_MAX_PARAMETERS])
+    if len(parameters) > _MAX_PARAMETERS:
+        names += ", ..."
+    return f"its last backward pass gave no gradient to {names}"
+
+
+class Frame(NamedTuple):
+    """One line of a stack."""
+
+    text: str
+    is_in_a_package: bool
+    source: str = ""
+
+
+def _where_stacks_part(
+    stacks: Mapping[int, tuple[Frame, ...]], suspects: Sequence[int]
+) -> list[str]:
+    """Inside a trainer all ranks are on one line of the user's, so show where they differ."""
+    others = [stack for rank, stack in stacks.items() if rank not in suspects]
+    for usual, _ in collections.Counter(others or stacks.values()).most_common(1):
+        odd = next((stacks[rank] for rank in suspects if stacks.get(rank, usual) != usual), ())
+        for depth, (ours, theirs) in enumerate(zip(odd, usual, strict=False)):
+            if ours.text == theirs.text:
+                continue
+            if not (ours.is_in_a_package or theirs.is_in_a_package):
+                break
+            rows = {
+                rank: tuple(filter(None, (stack[depth].text, stack[depth].source)))
+                for rank, stack in stacks.items()
+                if stack[:depth] == usual[:depth] and len(stack) > depth
+            }
+            return section("Their stacks part at:", rows)
+    return []
+
+
+class BrokenCall(NamedTuple):
+    """A rank's call that has lost a connection."""
+
+    rank: int
+    need: AwaitedCall
+
+
+class Inquiry(NamedTuple):
+    """One check's request for the snapshots of other ranks."""
+
+    # The watchdog fills in this and `topic`.
+    opener: int = 0
+    # None stands for every rank. One without members only tells who is `gone`.
+    members: Ranges | None = None
+    topic: str = ""
+    dispute: Dispute | None = None
+    broken: BrokenCall | None = None
+    gone: tuple[Departure, ...] = ()
+    # Without this, a stall is reported only if it is fatal.
+    may_warn: bool = False
+    # If it is set, snapshots include each rank's counts, and its waits of at least so many seconds.
+    shortest_wait: float | None = None
+    question: Question = Question()
+    # The answers that the opener already knows, for ranks that may end before they can answer.
+    hearsay: dict[int, str] = {}  # noqa: RUF012
+    # If it has any, only these members answer. All members read the verdict.
+    panel: tuple[int, ...] = ()
+
+    def is_asked(self, rank: int) -> bool:
+        return not self.panel or rank in self.panel
+
+
+class Verdict(NamedTuple):
+    """The outcome of an inquiry, which all of its members read."""
+
+    report: Report | None = None
+    # The seconds after which the question is worth asking again, as when a deadlock is young.
+    again_in: float | None = None
+    # The departures that a report of a lost rank has confirmed.
+    gone: tuple[Departure, ...] = ()
+    # A question that has to be asked before there can be a report.
+    follow_up: Question | None = None
+    # Whether the report says only that the check could not be made. It is then only logged.
+    is_caveat: bool = False
+    author: int = 0

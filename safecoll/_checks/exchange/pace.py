@@ -13,8 +13,6 @@ _FOR_NEWS = 2048
 # So many neighbours publish at one moment, and a large group takes turns in such blocks.
 _BLOCK = 64
 _FOR_PAUSES = 512
-# Ranks a second that look for a slow one among them, with a few requests each.
-_FOR_SLOW_RANKS = 48
 
 
 class Pace:
@@ -28,7 +26,6 @@ class Pace:
         self._before = self._now = -1.0
         self.news_seconds = max(times.SHORTEST_PERIOD, size / _FOR_NEWS)
         self.window_seconds = times.SHORTEST_PERIOD
-        self.slow_rank_seconds = size / _FOR_SLOW_RANKS
 
     @property
     def is_slowed(self) -> bool:

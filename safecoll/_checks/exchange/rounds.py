@@ -15,7 +15,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from safecoll._checks.exchange import messages
-from safecoll._checks.record import folder, snapshot
+from safecoll._checks.record import folder, summary
 from safecoll._faults.report import RankInfo, id_from
 from safecoll._torch import stores
 
@@ -44,6 +44,8 @@ class Registration(NamedTuple):
         return id_from(int(self.store_id[:8], 16), digest[:8])
 
 
+# For a channel that is used before the job has a name.
+NO_JOB = Registration("0", 0, 0)
 # By process and store.
 _seats: dict[tuple[int, str], Registration] = {}
 
@@ -63,7 +65,7 @@ def join(store: Any, rank: int) -> tuple[Registration, int]:
 
 def whereabouts() -> bytes:
     """What a rank leaves in the store as it joins, for when it can no longer say."""
-    return messages.encode(RankInfo(snapshot.host(), os.getpid()))
+    return messages.encode(RankInfo(summary.host(), os.getpid()))
 
 
 def later_seat(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import math
 import threading
 import time
@@ -28,7 +29,7 @@ def within(seconds: float, function: Callable[..., Any], *args: Any) -> Any:
         try:
             results.append(function(*args))
         except Exception as error:  # A store written in Python can raise anything.
-            failures.append(OSError(str(error) or repr(error)))
+            failures.append(_detached(error))
 
     thread = OwnThread("request", call)
     if _has_started(thread):
@@ -38,6 +39,11 @@ def within(seconds: float, function: Callable[..., Any], *args: Any) -> Any:
     if not results:
         raise failures.pop()
     return results[0]
+
+
+def _detached(error: BaseException) -> OSError:
+    """Return the error without its traceback, whose frames would keep the store alive."""
+    return copy.copy(error) if isinstance(error, OSError) else OSError(str(error) or repr(error))
 
 
 def _has_started(thread: threading.Thread) -> bool:
@@ -72,12 +78,18 @@ class JobStore:
     """
 
     def __init__(
-        self, connect: Callable[[float], Any], prefix: str, is_served_by_rank_0: bool = False
+        self,
+        connect: Callable[[float], Any],
+        prefix: str,
+        is_served_by_rank_0: bool = False,
+        *,
+        reconnects: bool = True,
     ) -> None:
         """`connect` is given the seconds that it may take."""
         self.prefix = prefix
         self.is_served_by_rank_0 = is_served_by_rank_0
-        self.failure: str | None = None
+        self.failure: OSError | None = None
+        self._reconnects = reconnects
         self._connect: Callable[[float], Any] | None = connect
         self._client: Any = None
         self._lock = threading.Lock()
@@ -146,7 +158,7 @@ class JobStore:
                 raise
             is_cut_short = isinstance(error, TimeoutError) and _seconds_left(limit) < 0.01
             if not is_cut_short:
-                self.failure = str(error) or repr(error)
+                self.failure = _detached(error)
                 self._reconnect()
             return None
         finally:
@@ -166,7 +178,7 @@ class JobStore:
 
     def _reconnect(self) -> None:
         thread = OwnThread("store", self._keep_trying)
-        if _has_started(thread):
+        if self._reconnects and _has_started(thread):
             self._connecting = thread
 
     def _keep_trying(self) -> None:
@@ -179,7 +191,7 @@ class JobStore:
                 self.failure = None
                 return
             except Exception as error:
-                self.failure = str(error) or repr(error)
+                self.failure = _detached(error)
             self._closed.wait(pause)
             pause = min(2 * pause, times.LONGEST_RETRY)
 

@@ -1,28 +1,23 @@
-"""Looks into closed connections and missing ranks, and stops what needs a rank that is lost."""
+"""Looks into closed connections and missing ranks, and stops the groups that need a lost rank."""
 
 from __future__ import annotations
 
-import math
-
-from typing_extensions import override
+from dataclasses import dataclass, field
 
 from safecoll._checks import times
 from safecoll._checks.exchange.evidence import (
     TURN,
     AwaitedCall,
+    BrokenCall,
     Departure,
-    Evidence,
-    Statement,
+    Inquiry,
     Wait,
 )
-from safecoll._checks.exchange.messages import Inquiry, Verdict
-from safecoll._checks.lost_rank import detector, timeout
-from safecoll._checks.lost_rank.detector import BrokenCall
+from safecoll._checks.lost_rank import detector
 from safecoll._checks.record.call_log import CallLog
-from safecoll._checks.watchdog.check import Answers, Check, Tick
-from safecoll._checks.watchdog.graph import Graph
+from safecoll._checks.watchdog.check import Check, Heard
 from safecoll._checks.watchdog.inbox import Request
-from safecoll._checks.watchdog.monitor import Monitor
+from safecoll._checks.watchdog.monitor import Monitor, Outcome
 from safecoll._checks.watchdog.verdicts import Fault
 from safecoll._checks.watchdog.waits import broken_call
 from safecoll._core.settings import settings
@@ -31,213 +26,173 @@ from safecoll._faults.alarm import Alarm
 from safecoll._faults.ranges import Ranges, from_ranges, includes, to_ranges
 
 
-class LossCheck(Check):
-    """A loss stops only the groups that wait for the lost rank."""
+@dataclass
+class _DeviceCalls:
+    """The calls that were unfinished on the device at the latest look, after a rank had died."""
 
-    gives_way = True  # A mismatch may be what ended the rank.
+    by_call_log: dict[CallLog, set[object]] = field(default_factory=dict)
+    next_look: float = 0.0
 
-    def __init__(self, monitor: Monitor) -> None:
-        super().__init__(monitor)
-        # For each call log, a call that lost a connection and has yet to be inquired into.
-        self._broken: dict[CallLog, AwaitedCall] = {}
-        self._timed_out: AwaitedCall | None = None
-        self._put_off_until = 0.0
-        self._quiet_until = 0.0
-        self._next_look_at_devices = 0.0
-        self._unfinished: dict[CallLog, set[object]] = {}
 
-    @override
-    def look(self, tick: Tick) -> None:
-        monitor = self.monitor
-        if not (tick.is_time_for_news and monitor.channel.spans_hosts):
-            return
-        lasting = monitor.waits.lasting(tick.now, monitor.pace.window_seconds)
-        for wait in monitor.real_waits(lasting).values():
-            for need in wait.needs[:1]:
-                monitor.departures.ask_about(_around(from_ranges(need.ranks), monitor.rank))
-        if tick.now - monitor.activity.called_at >= monitor.pace.window_seconds:
-            monitor.departures.ask_about(self._peers_of_the_last_transfer())
-
-    def _peers_of_the_last_transfer(self) -> list[int]:
-        """This rank may be waiting for one of them, which only a look at its stack would show."""
-        call_log = self.monitor.registry.latest
-        if not (call_log and call_log.transfers):
-            return []
-        peers = [each.peer for each in call_log.transfers.last(2) if each.after == call_log.count]
-        return [call_log.members[peer] for peer in set(peers) if peer is not None]
-
-    @override
-    def hear(self, request: Request) -> None:
-        if request.broken and not self._loss_of(request.broken.ranks):
-            self._broken[request.call_log] = request.broken
-            if request.has_timed_out:
-                self._timed_out = request.broken
-
-    @override
-    def is_looking_into(self, call_log: CallLog) -> bool:
-        return call_log in self._broken
-
-    @override
-    def reply(self, request: Request) -> None:
-        if not request.broken or request.call_log.error:
-            return
-        request.loss = self._loss_of(request.broken.ranks)
-        # Without the store, only closed connections tell the group's other hosts.
-        is_cut_off = self.monitor.channel.store.failure is not None
-        if request.loss and is_cut_off and request.broken.ranks == request.call_log.ranges:
-            self.monitor.verdicts.stop(request.loss, [request.call_log])
-        elif request.loss and settings.only_warns:
-            delivery.announce(request.loss.report)
-
-    @override
-    def release_callers(self) -> None:
-        self._broken.clear()
-
-    @override
-    def is_busy(self) -> bool:
-        return bool(self._broken)
-
-    @override
-    def suspect(self, now: float) -> Inquiry | None:
-        gone = self.monitor.departures.known
-        is_needed = bool(gone) and self._stop_what_needs_the_lost(now)
-        for call_log in self._cut_off_by_a_death(now):
-            self._broken[call_log] = broken_call(call_log, call_log.ranges)
-        for call_log, need in list(self._broken.items()):
-            if call_log.error or self._loss_of(need.ranks):
-                del self._broken[call_log]
-        is_due = self._broken or (is_needed and now >= self._quiet_until)
-        if not is_due or now < self._put_off_until:
-            return None
-        rank = self.monitor.rank
-        broken = next((BrokenCall(rank, need) for need in self._broken.values()), None)
-        known = tuple(sorted(gone.values(), key=_is_blameless)[: detector.MAX_GONE])
-        return Inquiry(rank, self.monitor.everyone, broken=broken, gone=known)
-
-    def _loss_of(self, ranks: Ranges) -> Fault | None:
-        """The report of one of these ranks' end, or of the fault that ended one."""
-        gone = self.monitor.departures.known
-        earlier = [each.after.id for r, each in gone.items() if each.after and includes(ranks, r)]
-        for held in self.monitor.verdicts.losses:
-            if held.report.id in earlier or any(includes(ranks, rank) for rank in held.gone):
-                return held
+def suspect(monitor: Monitor) -> Inquiry | None:
+    if monitor.tick.is_time_for_news and monitor.channel.spans_hosts:
+        _ask_about_awaited_ranks(monitor)
+    gone = monitor.departures.known
+    is_needed = bool(gone) and _stop_what_needs_the_lost(monitor)
+    for call_log in _cut_off_by_a_death(monitor):
+        monitor.requests.append(Request(call_log, broken=broken_call(call_log, call_log.ranges)))
+    broken = None
+    for request in monitor.requests:
+        if request.broken and _loss_of(monitor, request.broken.ranks):
+            _reply(monitor, request)
+        elif request.broken and not (broken or request.call_log.error):
+            broken = BrokenCall(monitor.rank, request.broken)
+    if not (broken or is_needed) or _is_too_soon(monitor, is_urgent=broken is not None):
         return None
+    known = tuple(sorted(gone.values(), key=_is_blameless)[: detector.MAX_GONE])
+    return Inquiry(broken=broken, gone=known, shortest_wait=0.0)
 
-    def _stop_what_needs_the_lost(self, now: float) -> bool:
-        """Returns whether this rank waits for one that is gone, and that no report names."""
-        is_unreported = False
-        for wait in self.monitor.waits.lasting(now, 0).values():
-            for need in wait.needs:
-                alarm = self._alarm_of(need)
-                if alarm is None or alarm.error:
-                    continue
-                ranks = detector.lost_to(wait, need, self.monitor.departures.known)
-                held = self._loss_of(to_ranges(ranks)) or self._broken_by(wait, need)
-                if held:
-                    self._free(now, wait, need, alarm, held)
-                elif ranks:
-                    is_unreported = True
-        return is_unreported
 
-    def _alarm_of(self, need: AwaitedCall) -> Alarm | None:
-        registry = self.monitor.registry
-        if need.key == TURN:
-            return registry.outside_groups
-        group = registry.get(need.key)
-        if not group:
-            return None
-        return group.call_log
-
-    def _broken_by(self, wait: Wait, need: AwaitedCall) -> Fault | None:
-        """A rank may have been lost in the middle of a call that it had made."""
-        if not need.is_collective or (wait.kind == "ahead" and not need.is_on_device):
-            return None
-        return next(
-            (held for held in self.monitor.verdicts.losses if need.key in held.report.keys), None
-        )
-
-    def _free(self, now: float, wait: Wait, need: AwaitedCall, alarm: Alarm, held: Fault) -> None:
-        """An abort closes all of a Gloo group's connections, which the others may still use."""
-        has_had_time = now - held.since >= times.GLOO_RAISING
-        is_stuck = has_had_time and wait.kind != "ahead" and wait.seconds >= times.GLOO_RAISING
-        if need.is_on_device or need.key == TURN or is_stuck:
-            self.monitor.verdicts.stop(held, [alarm])
-        elif has_had_time and not alarm.is_attended:
-            self.monitor.verdicts.tell(held)
-
-    def _cut_off_by_a_death(self, now: float) -> list[CallLog]:
-        """Those with a call that stays unfinished on the device after a member has died.
-
-        The dead rank may have queued the call too. Within a host NCCL then sets no error.
-        """
-        gone = self.monitor.departures.known
-        dead = [rank for rank, each in gone.items() if each.is_final and each.how == "died"]
-        if not dead or now < self._next_look_at_devices:
-            return []
-        self._next_look_at_devices = now + times.UNFINISHED_CALL
-        before = self._unfinished
-        self._unfinished = {
-            call_log: call_log.traits.unfinished_calls()
-            for call_log in self.monitor.registry.call_logs
-            if not call_log.error and any(includes(call_log.ranges, rank) for rank in dead)
-        }
-        return [each for each, calls in self._unfinished.items() if calls & before.get(each, set())]
-
-    @override
-    def statement(self, inquiry: Inquiry, now: float) -> Statement:
-        waits = self.monitor.waits
-        own = list(waits.lasting(now, 0).values())
-        said = self.monitor.status.of_waits(own, waits.has_other_threads(now, 0))
-        return said._replace(timed_out=self._timed_out)
-
-    @override
-    def is_ripe(self, inquiry: Inquiry, answers: Answers) -> bool:
-        gone = self.monitor.departures.known
-        if gone and not self.monitor.channel.spans_hosts:
-            return answers.is_complete or answers.waited > times.ANSWERING_OF_A_LOSS
-        # Gloo aborts a rank that is sent too much. The survivors' windows may show who sent it.
-        if any(each.how == "died" for each in gone.values()):
-            return answers.is_overdue
-        return answers.is_complete
-
-    @override
-    def judge(self, inquiry: Inquiry, evidence: Evidence) -> Verdict:
-        monitor = self.monitor
-        shortest = min(
-            (each.traits.timeout for each in monitor.registry.call_logs), default=math.inf
-        )
-        stall = monitor.verdicts.warnings.get("stall")
-        graph = Graph(timeout.with_victims(evidence, stall, shortest))
-        report = timeout.detect(graph)
-        if report:
-            return Verdict(monitor.rank, report)
-        loss = detector.detect(graph, inquiry.broken, monitor.channel.store.has_ended_with_rank_0)
-        if loss is None:
-            return Verdict(self.monitor.rank)
-        return Verdict(self.monitor.rank, loss.report, gone=loss.gone)
-
-    @override
-    def conclude(self, now: float, inquiry: Inquiry, verdict: Verdict) -> None:
-        if verdict.again_in:
-            self._put_off_until = now + verdict.again_in
-            return
-        self._quiet_until = now
-        if not verdict.report:
-            self._quiet_until += 4 * self.monitor.pace.news_seconds
-        if verdict.report or inquiry.opener == self.monitor.rank:
-            self._timed_out = None
-        asked = inquiry.broken and inquiry.broken.need
-        for call_log, need in list(self._broken.items()):
-            if asked and need.key == asked.key and need.ranks == asked.ranks:
-                del self._broken[call_log]
-        super().conclude(now, inquiry, verdict)
+def _is_too_soon(monitor: Monitor, is_urgent: bool) -> bool:
+    last = monitor.outcomes.get(CHECK.topic)
+    if last is None or last.verdict.report:
+        return False
+    pause = 0 if is_urgent else 4 * monitor.pace.news_seconds
+    return monitor.now < last.ended_at + (last.verdict.again_in or pause)
 
 
 def _is_blameless(departure: Departure) -> bool:
     return departure.is_consequence or not (departure.exception or departure.how == "died")
 
 
+def _ask_about_awaited_ranks(monitor: Monitor) -> None:
+    lasting = monitor.waits.lasting(monitor.now, monitor.pace.window_seconds)
+    for wait in monitor.real_waits(lasting).values():
+        for need in wait.needs[:1]:
+            monitor.departures.ask_about(_around(from_ranges(need.ranks), monitor.rank))
+    # It may also be waiting for a send or a receive, which only a look at its stack would show.
+    call_log = monitor.registry.latest
+    is_quiet = monitor.now - monitor.activity.called_at >= monitor.pace.window_seconds
+    if is_quiet and call_log and call_log.transfers:
+        peers = {each.peer for each in call_log.transfers.last(2) if each.after == call_log.count}
+        monitor.departures.ask_about(call_log.members[each] for each in peers if each is not None)
+
+
 def _around(ranks: list[int], own: int) -> set[int]:
-    """A rank's two neighbours among them, so that each is asked about by some rank."""
+    """Return a rank's two neighbours among `ranks`, so that some rank asks about each."""
     at = ranks.index(own) if own in ranks else 0
     return {ranks[(at + step) % len(ranks)] for step in (-1, 0, 1)} - {own}
+
+
+def _loss_of(monitor: Monitor, ranks: Ranges) -> Fault | None:
+    """Return the report of one of these ranks' end, or of the fault that ended one."""
+    gone = monitor.departures.known
+    earlier = [each.after.id for r, each in gone.items() if each.after and includes(ranks, r)]
+    for fault in monitor.verdicts.losses:
+        if fault.report.id in earlier or any(includes(ranks, rank) for rank in fault.gone):
+            return fault
+    return None
+
+
+def _reply(monitor: Monitor, request: Request) -> None:
+    """Tell a caller whose connection broke which loss is behind that, if any."""
+    call_log = request.call_log
+    broken = request.broken
+    if not broken or call_log.error or call_log.is_disputed:  # A mismatch is the better error.
+        return
+    request.broken = None
+    request.loss = _loss_of(monitor, broken.ranks)
+    # Without the store, only closed connections tell the group's other hosts.
+    if request.loss and monitor.channel.store.failure and broken.ranks == call_log.ranges:
+        monitor.verdicts.stop(request.loss, [call_log])
+    elif request.loss and settings.only_warns:
+        delivery.announce(request.loss.report)
+
+
+def _stop_what_needs_the_lost(monitor: Monitor) -> bool:
+    """Also return whether this rank waits for one that is gone, and that no report names yet."""
+    is_unreported = False
+    for wait in monitor.waits.lasting(monitor.now, 0).values():
+        for need in wait.needs:
+            alarm = _alarm_of(monitor, need)
+            if alarm is None or alarm.error:
+                continue
+            ranks = detector.lost_to(wait, need, monitor.departures.known)
+            fault = _loss_of(monitor, to_ranges(ranks)) or _loss_during(monitor, wait, need)
+            if fault:
+                _free(monitor, wait, need, alarm, fault)
+            elif ranks:
+                is_unreported = True
+    return is_unreported
+
+
+def _alarm_of(monitor: Monitor, need: AwaitedCall) -> Alarm | None:
+    if need.key == TURN:
+        return monitor.registry.outside_groups
+    group = monitor.registry.get(need.key)
+    return group.call_log if group else None
+
+
+def _loss_during(monitor: Monitor, wait: Wait, need: AwaitedCall) -> Fault | None:
+    """A rank may have been lost in the middle of a call that it had made."""
+    if not need.is_collective or (wait.kind == "ahead" and not need.is_on_device):
+        return None
+    return next((each for each in monitor.verdicts.losses if need.key in each.report.keys), None)
+
+
+def _free(monitor: Monitor, wait: Wait, need: AwaitedCall, alarm: Alarm, fault: Fault) -> None:
+    """An abort closes all of a Gloo group's connections, so Gloo first gets time to raise."""
+    has_had_time = monitor.now - fault.since >= times.GLOO_RAISING
+    is_stuck = has_had_time and wait.kind != "ahead" and wait.seconds >= times.GLOO_RAISING
+    if need.is_on_device or need.key == TURN or is_stuck:
+        monitor.verdicts.stop(fault, [alarm])
+    elif has_had_time and not alarm.is_attended:
+        monitor.verdicts.tell(fault)
+
+
+def _cut_off_by_a_death(monitor: Monitor) -> list[CallLog]:
+    """Return the groups with a call that stays unfinished on the device after a member has died.
+
+    The dead rank may have queued the call too. Within a host NCCL then sets no error.
+    """
+    gone = monitor.departures.known
+    dead = [rank for rank, each in gone.items() if each.is_final and each.how == "died"]
+    calls = monitor.memory(_DeviceCalls)
+    if not dead or monitor.now < calls.next_look:
+        return []
+    calls.next_look = monitor.now + times.UNFINISHED_CALL
+    before = calls.by_call_log
+    calls.by_call_log = {
+        call_log: call_log.traits.unfinished_calls()
+        for call_log in monitor.registry.call_logs
+        if not call_log.error and any(includes(call_log.ranges, rank) for rank in dead)
+    }
+    return [each for each, now in calls.by_call_log.items() if now & before.get(each, set())]
+
+
+def is_ready(monitor: Monitor, inquiry: Inquiry, heard: Heard) -> bool:
+    gone = monitor.departures.known
+    if gone and not monitor.channel.spans_hosts:
+        return heard.is_complete or heard.waited > times.ANSWERING_OF_A_LOSS
+    # Gloo aborts a rank that is sent too much. The calls of the others may show who sent it.
+    if any(each.how == "died" for each in gone.values()):
+        return heard.is_overdue
+    return heard.is_complete
+
+
+def conclude(monitor: Monitor, outcome: Outcome) -> None:
+    if outcome.verdict.again_in or not outcome.inquiry.broken:
+        return
+    asked = outcome.inquiry.broken.need
+    for request in monitor.requests:
+        if request.broken and (request.broken.key, request.broken.ranks) == (
+            asked.key,
+            asked.ranks,
+        ):
+            _reply(monitor, request)
+
+
+# A mismatch may be what ended the rank.
+CHECK = Check(
+    "loss", suspect, detector.detect, None, is_ready, conclude, gives_way_to=("mismatch",)
+)

@@ -3,15 +3,28 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import NamedTuple
 
 from safecoll._checks import times
-from safecoll._checks.exchange.evidence import AwaitedCall, Departure, Evidence, Wait
-from safecoll._checks.record.wording import REMEDY_FOR_UNUSED, about_unused
+from safecoll._checks.exchange.evidence import (
+    REMEDY_FOR_UNUSED,
+    AwaitedCall,
+    BrokenCall,
+    Departure,
+    EarlierFault,
+    Evidence,
+    Inquiry,
+    Verdict,
+    Wait,
+    about_unused,
+    shown,
+)
 from safecoll._checks.watchdog.graph import Edge, Graph, MissingRanks, Node, rows_of
 from safecoll._faults.ranges import from_ranges, includes, to_ranges
 from safecoll._faults.report import Report
-from safecoll._faults.text import name_ranks, section
+from safecoll._faults.text import name_ranks, section, table
+
+# A host begins to wait a little after it has queued its call.
+_NEARLY = 0.9
 
 MAX_GONE = 8
 
@@ -35,28 +48,19 @@ def lost_to(wait: Wait, need: AwaitedCall, gone: Mapping[int, Departure]) -> lis
     return ranks
 
 
-class BrokenCall(NamedTuple):
-    """A rank's call that has lost a connection."""
-
-    rank: int
-    need: AwaitedCall
+def detect(inquiry: Inquiry, evidence: Evidence) -> Verdict | Report | None:
+    graph = Graph(_with_victims_of_timeouts(evidence))
+    return _detect_timeout(graph) or detect_loss(graph, inquiry.broken)
 
 
-class Loss(NamedTuple):
-    """The report of a lost rank, and the departures that are now beyond doubt."""
-
-    report: Report
-    gone: tuple[Departure, ...]
-
-
-def detect(graph: Graph, broken: BrokenCall | None, store_has_ended: bool) -> Loss | None:
+def detect_loss(graph: Graph, broken: BrokenCall | None) -> Verdict | None:
     evidence = graph.evidence
     gone = {rank: each.departure for rank, each in evidence.silent.items() if each.departure}
     edges = [e for e in (*graph.edges, *graph.leads) if e.need and lost_to(e.wait, e.need, gone)]
     needed = {r: gone[r] for e in edges if e.need for r in lost_to(e.wait, e.need, gone)}
     if broken:
         rank, need = broken
-        closed = _closed(evidence, need, gone, store_has_ended)
+        closed = _closed(evidence, need, gone)
         if closed:
             lack = MissingRanks([Node(peer, False) for peer in closed], True)
             edges.append(Edge(Node(rank, False), Wait("call", (need,), need.site, 0.0), need, lack))
@@ -89,11 +93,11 @@ def detect(graph: Graph, broken: BrokenCall | None, store_has_ended: bool) -> Lo
     report = Report("lost_rank", "\n".join(lines), waiting, tuple(causes), is_fatal=True, keys=keys)
     if after:
         report = report._replace(suspects=after.suspects, earlier_fault=after.summary)
-    return Loss(report, tuple(listed))
+    return Verdict(report, gone=tuple(listed))
 
 
 def _closed(
-    evidence: Evidence, need: AwaitedCall, gone: Mapping[int, Departure], store_has_ended: bool
+    evidence: Evidence, need: AwaitedCall, gone: Mapping[int, Departure]
 ) -> dict[int, Departure]:
     """The ranks whose end may have closed one of the call's connections."""
     left = {r: d for r, d in gone.items() if includes(need.ranks, r) and d.how != "unchecked"}
@@ -109,6 +113,46 @@ def _closed(
         for rank, silence in evidence.silent.items()
         if includes(need.ranks, rank) and not (silence.is_unchecked or silence.is_on_this_host)
     }
-    if store_has_ended and len(unheard) > 1:  # Then nobody can answer, and rank 0 served it.
+    if (
+        evidence.store_has_ended and len(unheard) > 1
+    ):  # Then nobody can answer, and rank 0 served it.
         unheard = {0: unheard[0]} if 0 in unheard else {}
     return {rank: Departure(rank, "vanished", each.info) for rank, each in unheard.items()}
+
+
+def _detect_timeout(graph: Graph) -> Report | None:
+    """Torch's timeout ends the rank that has waited longest, so name those that it waited for."""
+    evidence = graph.evidence
+    needs = {rank: said.timed_out for rank, said in evidence.statements.items() if said.timed_out}
+    for need in needs.values():
+        late = [rank for rank in graph.lack_of(need).ranks if rank not in needs]
+        if not late or any(_has_ended(evidence, rank) for rank in late):
+            continue
+        rows = {rank: shown(each.call, each.site) for rank, each in needs.items()}
+        lines = [
+            f"{name_ranks(late)} did not come to a call on {need.title} within torch's timeout",
+            *table(rows),
+            *section("Not arrived:", {rank: (evidence.state_of(rank),) for rank in late}),
+        ]
+        return Report("timeout", "\n".join(lines), need.ranks, tuple(late))
+    return None
+
+
+def _has_ended(evidence: Evidence, rank: int) -> bool:
+    return rank in evidence.silent and evidence.silent[rank].departure is not None
+
+
+def _with_victims_of_timeouts(evidence: Evidence) -> Evidence:
+    """On NCCL the timeout kills a rank outright. The stall's warning says whom it waited for."""
+    stall = evidence.last_stall
+    timeout = evidence.shortest_timeout
+    silent = dict(evidence.silent)
+    for rank, silence in evidence.silent.items():
+        departure = silence.departure
+        has_timed_out = departure is not None and departure.waited >= _NEARLY * timeout
+        if departure and has_timed_out and stall and stall.suspects and includes(stall.ranks, rank):
+            summary = f"{name_ranks(stall.suspects)} did not come to a call within torch's timeout"
+            after = EarlierFault(stall.id, stall.suspects, summary)
+            victim: Departure = departure._replace(is_consequence=True, after=after)
+            silent[rank] = silence._replace(departure=victim)
+    return evidence._replace(silent=silent)

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 from safecoll._checks import times
 from safecoll._checks.exchange.channel import Channel
-from safecoll._checks.exchange.messages import Window
 from safecoll._checks.mismatch.budget import Hold, Use
 from safecoll._checks.mismatch.comparison import Comparison
+from safecoll._checks.mismatch.window import Window
 from safecoll._checks.record.call_log import CallLog
 from safecoll._checks.record.events import Conflict, Issued
 from safecoll._faults.alarm import unraised
@@ -127,7 +127,7 @@ class PeerWait:
         posted = self._posted_by(group, partner)
         if posted:
             self.presence.note_post(query.rank)
-            conflict = group.conflict_in(partner, posted, is_posted=True)
+            conflict = group.conflict_in(partner, posted, "call")
             if conflict:
                 return conflict
             query.was_late = query.is_answered()
@@ -158,7 +158,7 @@ class PeerWait:
         window = group.read(partner)
         conflict = group.conflict_in(partner, window) if window else None
         if posted and not conflict:
-            return group.conflict_in(partner, posted, is_posted=True)
+            return group.conflict_in(partner, posted, "call")
         return conflict
 
     def _is_on_the_board_now(self, query: Query) -> bool:

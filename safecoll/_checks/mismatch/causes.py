@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from safecoll._checks.exchange.evidence import PastCall, Statement
+from safecoll._checks.exchange.evidence import REMEDY_FOR_UNUSED, PastCall, Statement, about_unused
 from safecoll._checks.record.blocks import Block
 from safecoll._checks.record.events import PeerCall
-from safecoll._checks.record.wording import REMEDY_FOR_UNUSED, about_unused
 from safecoll._faults.text import name_ranks
 
 _CONDITION = "look for a collective under a condition that differs by rank, such as `if rank == 0`."

@@ -12,22 +12,21 @@ import collections
 import itertools
 import threading
 import time
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Literal, NamedTuple
 
 from safecoll._checks import times
 from safecoll._checks.exchange.channel import Channel
-from safecoll._checks.exchange.evidence import Dispute
-from safecoll._checks.exchange.messages import PostedTransfer, Window
-from safecoll._checks.mismatch.pairing import WINDOW, Pairing
-from safecoll._checks.mismatch.splits import SplitSums
-from safecoll._checks.mismatch.strict import Strict
-from safecoll._checks.mismatch.swaps import Swaps
+from safecoll._checks.exchange.evidence import Dispute, shown
+from safecoll._checks.mismatch.window import WINDOW, Pairing, PostedTransfer, Window
 from safecoll._checks.record import fingerprint
 from safecoll._checks.record.call_log import CallLog
-from safecoll._checks.record.events import Conflict, Event, PeerCall, indexed
+from safecoll._checks.record.events import Conflict, Event, Issued, PeerCall, indexed
+from safecoll._checks.record.fingerprint import as_users_see_it
 from safecoll._checks.record.transfers import LONGEST_SWAP
-from safecoll._checks.record.wording import as_users_see_it, shown
+from safecoll._faults.site import Where
+
+_MAX_OPEN = 8192
 
 # A window reaches this many publications back, so that a slow reader misses nothing.
 _OVERLAP = 5
@@ -36,6 +35,19 @@ _REACH = 3
 # In one step of the watchdog: the peers read for transfers, and for splits.
 _TRANSFER_PEERS = 2
 _SPLIT_PEERS = 64
+
+
+# Who has put a window in the store: a rank's watchdog, one of its calls, or a call under "strict".
+Source = Literal["watchdog", "call", "strict"]
+
+
+class Crossing(NamedTuple):
+    """A call that agrees with a peer's, which was made from another line."""
+
+    peer: int
+    number: int
+    ours: Event
+    theirs: Where
 
 
 class _State(NamedTuple):
@@ -60,11 +72,11 @@ class Comparison:
         self.call_log = call_log
         self._channel = channel
         self.pairing = Pairing(call_log, channel)
-        self.swaps = Swaps()
-        self.strict = Strict(call_log, channel, self.is_trusted)
+        self.crossings: collections.deque[Crossing] = collections.deque(maxlen=1024)
         # By group rank: the number up to which its collectives have been compared.
         self.compared: collections.Counter[int] = collections.Counter()
-        self.has_posted = False
+        # The keys that this rank is to erase once the group has ended.
+        self.own_keys: set[str] = set()
         # Set when its group is destroyed. It stays a while, for peers that have yet to read it.
         self.is_retired = False
         self._sums = SplitSums(call_log)
@@ -90,11 +102,8 @@ class Comparison:
 
     def erase(self) -> None:
         """Remove what this rank has published."""
-        self.strict.erase()
-        if any(self._published_state):
-            self._channel.delete(self.key_of("window", self.call_log.index))
-        if self.has_posted:
-            self._channel.delete(self.key_of("posted", self.call_log.index))
+        while self.own_keys:
+            self._channel.delete(self.own_keys.pop())
 
     def key_of(self, kind: str, index: int) -> str:
         return f"{self.call_log.key}/{kind}/{index}"
@@ -108,7 +117,9 @@ class Comparison:
             return
         window = self._window(self._published[0] - 1, WINDOW)
         to_store = not call_log.is_on_one_host and bool(window.order or window.halves)
-        if self._channel.put(self.key_of("window", call_log.index), window, to_store=to_store):
+        key = self.key_of("window", call_log.index)
+        self.own_keys.add(key)
+        if self._channel.put(key, window, to_store=to_store):
             self._published.append(window.last)
             self._published_state = state
 
@@ -122,10 +133,16 @@ class Comparison:
         """What the watchdog has yet to publish, and at least the latest call."""
         count, _, transfers = self._state()
         after = min(self._published[-1], count - 1)
-        at_least = (
-            LONGEST_SWAP if self.call_log.device else 1
-        )  # A swap shows only in a run of them.
+        # On a device, tags that are swapped show only in a run of sends and receives.
+        at_least = LONGEST_SWAP if self.call_log.device else 1
         return self._window(after, max(transfers - self._published_state.transfers, at_least))
+
+    def window_of(self, call: Issued) -> Window:
+        """Return a window with only this call, whose split sizes it spells out."""
+        if call.route:
+            return self._window_with(0, [], [call])
+        window = self._window_with(call.number, [call.event], [])
+        return window._replace(calls=[call.event.encoded.decode()])
 
     def _state(self) -> _State:
         call_log = self.call_log
@@ -133,8 +150,9 @@ class Comparison:
         return _State(call_log.count, call_log.retractions, transfers)
 
     def _window(self, after: int, transfers: int) -> Window:
-        last, events = self.call_log.recent(after)
-        own = self.pairing.remote(transfers)
+        return self._window_with(*self.call_log.recent(after), self.pairing.remote(transfers))
+
+    def _window_with(self, last: int, events: Sequence[Event], own: Sequence[Issued]) -> Window:
         known = self.call_log.transfers
         distinct, order = indexed([*events, *(each.event for each in own)])
         sites, site_of = indexed([event.origin.text for event in distinct])
@@ -213,21 +231,25 @@ class Comparison:
         return None
 
     def conflict_in(
-        self, index: int, window: Window, *, is_posted: bool = False
+        self, index: int, window: Window, source: Source = "watchdog"
     ) -> Conflict | None:
         """Compare a window of the group rank `index`, as far as that has not been done."""
         with self._lock:
             self._their_counts[index] = max(window.last, self._their_counts.get(index, 0))
             if not self.is_trusted(index):
                 return None
-            # A posted one goes on from the watchdog's, which has to be compared first.
-            is_next = not is_posted or window.start <= self.compared[index]
+            # A call's window goes on from the watchdog's. The earliest difference is the one to
+            # report, so that comes first, unless "strict" has compared the calls in between.
+            is_next = source == "watchdog" or window.start <= self.compared[index]
             conflict = None
-            if is_next:
-                conflict = self._conflict_of_collectives(index, window)
-            return conflict or self.pairing.conflict_in(index, window, is_posted)
+            if is_next or source == "strict":
+                conflict = self._conflict_of_collectives(index, window, is_next)
+            return conflict or self.pairing.conflict_in(index, window, source != "watchdog")
 
-    def _conflict_of_collectives(self, index: int, window: Window) -> Conflict | None:
+    def _conflict_of_collectives(
+        self, index: int, window: Window, is_next: bool
+    ) -> Conflict | None:
+        """Calls count as compared only if the window `is_next`, and so leaves no gap before it."""
         call_log = self.call_log
         peer = self.call_log.members[index]
         count, events = call_log.recent(max(window.start, self.compared[index]))
@@ -241,19 +263,21 @@ class Comparison:
                     if fingerprint.difference(
                         event.fingerprint, call_log.index, theirs.fingerprint, index
                     ):
-                        self.compared[index] = number - 1
+                        if is_next:
+                            self.compared[index] = number - 1
                         return Conflict(number, peer, theirs, peer in self._channel.board.peers)
                 agreed[position] = event
                 site = window.sites[window.site_of[position]]
-                if site != event.origin.text:
-                    self.swaps.note(peer, number, event, site)
-            if event.balance is None:
+                if is_next and site != event.origin.text:
+                    self.crossings.append(Crossing(peer, number, event, site))
+            if event.balance is None or not is_next:
                 continue
             if self._sums.is_uneven_with(number, event.balance, window.balances[position]):
                 self.compared[index] = number
                 own = call_log.members[call_log.index]
                 return Conflict(number, own, PeerCall(event.fingerprint, event.origin.text), False)
-        self.compared[index] = max(self.compared[index], min(count, window.last))
+        if is_next:
+            self.compared[index] = max(self.compared[index], min(count, window.last))
         return None
 
     def call_of(self, silent: int, dispute: Dispute, has_left: bool) -> PeerCall | None:
@@ -315,3 +339,26 @@ def dispute_of(call_log: CallLog, conflict: Conflict) -> Dispute | None:
         is_a_swap=conflict.is_a_swap,
         is_held_back=conflict.is_held_back,
     )
+
+
+class SplitSums:
+    """The balances of one group's all_to_all calls, summed as peers are heard from.
+
+    Its `Comparison` guards it, and gives it each peer's balance for a call only once.
+    """
+
+    def __init__(self, call_log: CallLog) -> None:
+        self._others = len(call_log.members) - 1
+        # By number: the sum so far, and how many peers are in it.
+        self._open: collections.OrderedDict[int, tuple[int, int]] = collections.OrderedDict()
+
+    def is_uneven_with(self, number: int, own: int, theirs: int) -> bool:
+        """Add a peer's balance. True if it was the last one, and the sum is not 0."""
+        total, heard = self._open.get(number, (own, 0))
+        if heard + 1 == self._others:
+            self._open.pop(number, None)
+            return total + theirs != 0
+        self._open[number] = total + theirs, heard + 1
+        if len(self._open) > _MAX_OPEN:
+            self._open.popitem(last=False)
+        return False

@@ -6,12 +6,11 @@ import collections
 import itertools
 from collections.abc import Mapping, Sequence
 
-from safecoll._checks.exchange.evidence import Dispute, Evidence, Statement
+from safecoll._checks.exchange.evidence import Dispute, Evidence, Statement, shown
 from safecoll._checks.mismatch import causes
 from safecoll._checks.mismatch.causes import Cause
 from safecoll._checks.record.events import PeerCall
-from safecoll._checks.record.fingerprint import difference, splits_pair_up
-from safecoll._checks.record.wording import as_users_see_it, shown
+from safecoll._checks.record.fingerprint import as_users_see_it, difference, splits_pair_up
 from safecoll._faults.ranges import from_ranges, to_ranges
 from safecoll._faults.report import EVERY_GROUP, MAX_DESCRIBED_RANKS, CallEntry, Report
 from safecoll._faults.text import name_ranks, section, table

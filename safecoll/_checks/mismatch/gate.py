@@ -4,20 +4,30 @@ A comparison through the store is too slow for every call. But a training loop r
 is made only for a call that is new, at a barrier, and at the end of a group. The rank posts its
 latest calls and reads those of a few partners. A partner whose own call is familiar posts nothing,
 and its watchdog answers for it. Every wait is bounded, and draws on a budget.
+
+Under "strict" every call is posted too, under its own number. Nobody then has to wait, because the
+later of two ranks finds what the earlier one has posted.
 """
 
 from __future__ import annotations
 
+import contextlib
 import weakref
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
+from safecoll._checks.exchange import messages
 from safecoll._checks.exchange.channel import Channel
 from safecoll._checks.mismatch.answers import Finding, PeerWait, Presence, Query
 from safecoll._checks.mismatch.budget import Budget, Hold, Use
 from safecoll._checks.mismatch.comparison import Comparison
+from safecoll._checks.mismatch.window import Window
 from safecoll._checks.record.board import ENTRIES, WORDS
-from safecoll._checks.record.events import Issued
+from safecoll._checks.record.events import Conflict, Issued
+
+# Under "strict", keys are used again after so many collectives, and so many sends or receives.
+_STRICT_SLOTS = 1024
+_STRICT_TRANSFER_SLOTS = 256
 
 
 @dataclass(eq=False)
@@ -29,6 +39,8 @@ class _Group:
     checked_transfers: int = 0
     # The budget's rests, as its latest post has them.
     rests: dict[str, float] = field(default_factory=dict)
+    # Under "strict", by key: what this rank last found there.
+    first_arrivals: dict[str, bytes] = field(default_factory=dict)
 
 
 class Gate:
@@ -79,6 +91,65 @@ class Gate:
         due = [each for each in groups if self._has_news(each, False, ENTRIES)]
         queries = self._queries_of_all_calls(due, is_final=True)
         return PeerWait(self._channel, self._presence, "last calls", hold).ask(queries)
+
+    def check_strictly(self, group: Comparison, call: Issued) -> Finding | None:
+        call_log = group.call_log
+        window = group.window_of(call)
+        if call.route:
+            is_send, peer, tag = call.route
+            ends = (call_log.index, peer) if is_send else (peer, call_log.index)
+            slot = hash((tag, call.number)) % _STRICT_TRANSFER_SLOTS
+            conflict = self._exchange(group, f"pair/{ends[0]}/{ends[1]}/{slot}", window, [peer])
+        else:
+            conflict = self._meet_the_first_arrival(group, window)
+        if call.event.balance is not None and not conflict:  # Splits pair up with every rank's.
+            others = [each for each in range(len(call_log.members)) if each != call_log.index]
+            conflict = self._exchange(
+                group, f"splits/{call.number % _STRICT_SLOTS}", window, others
+            )
+        # Until a call has finished, a rank of this host may not have joined the shared memory.
+        if self._channel.store.failure and not call_log.is_on_one_host and call_log.count > 2:
+            self._channel.warn_of_the_store()
+        return Finding(call_log, conflict) if conflict else None
+
+    def _exchange(
+        self, group: Comparison, kind: str, window: Window, partners: list[int]
+    ) -> Conflict | None:
+        key = group.key_of(kind, group.call_log.index)
+        group.own_keys.add(key)
+        self._channel.post(key, window, is_remote=True)
+        for partner in partners:
+            theirs = self._channel.posted(Window, group.key_of(kind, partner), is_remote=True)
+            conflict = group.conflict_in(partner, theirs, "strict") if theirs else None
+            if conflict:
+                return conflict
+        return None
+
+    def _meet_the_first_arrival(self, group: Comparison, window: Window) -> Conflict | None:
+        """All ranks offer their call under one key, and compare it with the one that is there."""
+        call_log = group.call_log
+        slot = window.last % _STRICT_SLOTS
+        key = group.key_of("strict", slot)
+        if slot % len(call_log.members) == call_log.index:
+            group.own_keys.add(key)
+        known = self._state_of(group).first_arrivals
+        text = messages.encode(window)
+        expected = known.get(key, b"")
+        while found := self._channel.store.compare_set(
+            key, expected, b"%d %s" % (call_log.index, text)
+        ):
+            known[key] = found
+            if found.endswith(text) or found == expected:
+                break
+            # An old call, one that this rank has taken back, or junk is replaced.
+            with contextlib.suppress(ValueError):
+                first, theirs = found.split(b" ", 1)
+                posted = messages.decode(Window, theirs)
+                is_a_peer = int(first) != call_log.index and 0 <= int(first) < len(call_log.members)
+                if is_a_peer and posted.last >= window.last:
+                    return group.conflict_in(int(first), posted, "strict")
+            expected = found
+        return None
 
     # What to ask, and whom
 
@@ -175,6 +246,6 @@ class Gate:
         state = self._state_of(group)
         state.rests = self._budget.rests
         window = group.unpublished()._replace(rests=state.rests, is_final=is_final)
-        group.has_posted = True
         key = group.key_of("posted", call_log.index)
+        group.own_keys.add(key)
         self._channel.post(key, window, is_remote=not call_log.is_on_one_host)

@@ -426,3 +426,10 @@ def abridged(encoded: bytes) -> bytes:
 def decode(encoded: bytes) -> Fingerprint:
     fields: list[Any] = [tuple(f) if isinstance(f, list) else f for f in json.loads(encoded)]
     return Fingerprint(*fields)
+
+
+def as_users_see_it(call: Fingerprint, members: Sequence[int]) -> Fingerprint:
+    """With its root as a global rank."""
+    if call.root is None or not 0 <= call.root < len(members):
+        return call
+    return call._replace(root=members[call.root])

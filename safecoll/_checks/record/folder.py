@@ -20,7 +20,7 @@ if sys.platform != "win32":
 SUFFIX = ".board"
 # It is part of the folder's name and of the store's keys, so that different versions of safecoll
 # never read each other's records. Raise it whenever a record's layout or meaning changes.
-FORMAT = "v2"
+FORMAT = "v3"
 
 
 def path_of(shm_dir: str, job: str) -> str:

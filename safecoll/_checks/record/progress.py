@@ -2,23 +2,20 @@
 
 from __future__ import annotations
 
-import collections
-import contextlib
-import itertools
-import threading
+import math
+import time
 from typing import NamedTuple
 
 import torch
 
+from safecoll._checks import times
 from safecoll._checks.record.events import Issued
 from safecoll._nccl import marks
-from safecoll._nccl.marks import MASK
 from safecoll._torch import devices
 from safecoll._torch.devices import Accelerator
 
 _DEFAULT_STREAM = 0
 _MAX_STREAMS = 256
-_REMEMBERED = 4096
 
 
 class Position(NamedTuple):
@@ -36,51 +33,44 @@ class Mark(NamedTuple):
     """A write to host memory that has been queued on a stream."""
 
     number: int
-    call: Issued | None
+    call: Issued | None = None
     # Whether it comes before the call itself, and not beside a wait for it.
-    is_own: bool
+    is_own: bool = False
     # Whether the stream waits for the call next.
-    is_awaited: bool
+    is_awaited: bool = False
+    # Whether the direct path has added it, after a call.
+    follows_a_direct_call: bool = False
 
 
 class Stream:
-    """The marks of one stream. Callers add them, and the watchdog reads them."""
+    """One stream's log of marks, as the checks write and read it."""
 
-    def __init__(self, stream: int, page: marks.Page) -> None:
+    def __init__(self, log: marks.MarkLog, device: int, stream: int) -> None:
         self.is_default = stream == _DEFAULT_STREAM
-        self._word = page.word(page.free_words.pop())
-        self._write = page.writer(stream, self._word)
+        self.landed = log.landed
+        self._log = log
+        self._device = device
         self._current_device, _, _ = devices.raw_cuda_getters()
-        self._device = self._current_device()
-        self._count = 0
-        # The fields of each `Mark`. Every call adds one, and few are ever read.
-        self._marks = collections.deque[tuple[int, Issued | None, bool, bool]](maxlen=_REMEMBERED)
-        self._lock = threading.RLock()
 
     @property
     def latest(self) -> Mark | None:
-        return self.mark_at(self._count)
-
-    def landed(self) -> int:
-        return marks.landed(self._word, self._count)
+        return self.mark_at(self._log.count)
 
     def mark_at(self, number: int) -> Mark | None:
-        """None if it is not queued or is forgotten, and now and then while another is added."""
-        with contextlib.suppress(IndexError):
-            found = Mark(*self._marks[number - self._count - 1])
-            if found.number == number:
-                return found
-        return None
+        """Return None for one that is not queued yet, or has been forgotten."""
+        if not max(self._log.count - marks.REMEMBERED, 0) < number <= self._log.count:
+            return None
+        owner, *fields = self._log.entry_at(number)
+        return Mark(number, *fields) if owner is self else Mark(number, follows_a_direct_call=True)
 
     def position(self) -> Position:
-        queued = self._marks.copy()
-        count = self._count
-        landed = marks.landed(self._word, count)
+        landed = self.landed()
+        count = self._log.count
         awaited: list[Issued] = []
         unreached: list[Issued] = []
-        current = [*itertools.takewhile(lambda mark: mark[0] >= landed, reversed(queued))]
         is_in_a_wait = False  # Then the waits that follow it count too.
-        for number, call, is_own, is_awaited in reversed(current):
+        numbers = range(max(landed, count - marks.REMEMBERED), count + 1)
+        for number, call, is_own, is_awaited, _ in filter(None, map(self.mark_at, numbers)):
             if call is None:
                 continue
             if number > landed and is_own:
@@ -91,15 +81,11 @@ class Stream:
         return Position((id(self), landed), awaited, unreached, landed < count)
 
     def mark(self, call: Issued | None, is_own: bool, is_awaited: bool) -> None:
-        if self._device != self._current_device():  # A default stream is the current device's.
-            with torch.cuda.device(self._device):
-                self.mark(call, is_own, is_awaited)
+        if self._device == self._current_device():
+            self._log.add((self, call, is_own, is_awaited))
             return
-        with self._lock:  # Threads may share a stream, and its marks must land in order.
-            count = self._count + 1
-            if not self._write(count & MASK, 0):  # A thread without a context cannot.
-                self._count = count
-                self._marks.append((count, call, is_own, is_awaited))
+        with torch.cuda.device(self._device):  # A default stream is the current device's.
+            self._log.add((self, call, is_own, is_awaited))
 
 
 class Progress:
@@ -113,6 +99,16 @@ class Progress:
         self.latest: Issued | None = None
         # That of the latest call's tensors, which need not be the current one.
         self._index = 0
+        # By UUID, the index of each GPU on which this process has a context.
+        self.gpus: dict[str, int] = {}
+        self._gpus_seen_at = -math.inf
+
+    def look_at_gpus(self) -> None:
+        """Update `gpus`. The watchdog must not: CUDA can wait for its lock with the GIL held."""
+        now = time.monotonic()
+        if now - self._gpus_seen_at >= times.SHORTEST_PERIOD or not self.gpus:
+            self._gpus_seen_at = now
+            self.gpus = devices.gpus_in_use()
 
     def note(self, call: Issued, is_awaited: bool, index: int | None) -> None:
         """`index` is the device of the call's tensors, or None if it has none."""
@@ -156,9 +152,9 @@ class Progress:
         try:
             if may_try and self._device.has_context(index):
                 with self._device.using(index):
-                    page = marks.page_with_room()
-                    if page.takes_marks(index, self._current_stream(index)):
-                        return self._streams.setdefault(where, Stream(stream, page))
+                    log = marks.log_of(index, stream)
+                if log:
+                    return self._streams.setdefault(where, Stream(log, index, stream))
         except (OSError, RuntimeError):  # Reports then know only how far the host is.
             self._can_mark = False
         return None

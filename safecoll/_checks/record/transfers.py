@@ -6,12 +6,12 @@ import collections
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from safecoll._checks.record.board import ENTRIES, FENCE, NEWS, WORDS, Board, Lane
 from safecoll._checks.record.events import ANY_RANK, Event, Issued, PeerCall, Receipt, Route
 from safecoll._checks.record.fingerprint import difference
-from safecoll._checks.record.wildcards import Ended, Wildcard, Wildcards
-from safecoll._torch import features
+from safecoll._torch import features, observing
 from safecoll._torch.operations import Step
 
 # The last words of the lane: the two of an open wildcard, the count of all transfers, and the word
@@ -368,3 +368,44 @@ def _tag_in(terms: int) -> int:
     if tag >= 2**31:
         return tag - 2**32
     return tag
+
+
+@dataclass(slots=True, eq=False)
+class Wildcard:
+    """A receive from any rank."""
+
+    event: Event
+    tag: int
+    # Set once it is posted.
+    work: Any = None
+
+
+class Ended(NamedTuple):
+    """One whose sender, a group rank, is now known."""
+
+    wildcard: Wildcard
+    sender: int
+
+
+class Wildcards(list[Wildcard]):
+    """One group's that have yet to be paired, the oldest first.
+
+    While one is here, the order of the receives with its tag is not known. They can be paired only
+    if all of them are alike.
+    """
+
+    def with_tag(self, tag: int) -> list[Wildcard]:
+        return [each for each in self.copy() if each.tag == tag]
+
+    def drop(self, tag: int) -> None:
+        self[:] = [each for each in self.copy() if each.tag != tag]
+
+    def take_ended(self) -> Ended | None:
+        for each in self.copy():
+            if each.work and each.work.is_completed():
+                try:
+                    self.remove(each)
+                    return Ended(each, observing.sender_of(each.work))
+                except (ValueError, RuntimeError):  # Another thread has taken it, or it failed.
+                    continue
+        return None

@@ -1,126 +1,108 @@
-"""Looks into this rank's long waits: at first, again, and not at every step."""
+"""Looks into this rank's long waits. One may turn out to be a loss, a deadlock, or only a stall."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Collection, Mapping
-from typing import NamedTuple
-
-from typing_extensions import override
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from safecoll._checks import times
-from safecoll._checks.exchange.evidence import Evidence, Statement, Wait
-from safecoll._checks.exchange.messages import Inquiry, Verdict
-from safecoll._checks.lost_rank import detector
-from safecoll._checks.stall import deadlock
-from safecoll._checks.stall import detector as stall
+from safecoll._checks.exchange.evidence import Evidence, Inquiry, Verdict, Wait
+from safecoll._checks.lost_rank.detector import detect_loss
+from safecoll._checks.stall import deadlock, detector
 from safecoll._checks.watchdog.check import Check
 from safecoll._checks.watchdog.graph import Graph
-from safecoll._checks.watchdog.monitor import Monitor
+from safecoll._checks.watchdog.monitor import Monitor, Outcome
 from safecoll._core.settings import settings
 from safecoll._faults.logs import is_silenced, say
 
 
-class _Reported(NamedTuple):
-    """A stall that this rank has warned of, and whose end it will log."""
+@dataclass
+class _Memory:
+    """Keeps one wait from being looked into at every step. Waits are known by their keys."""
 
-    waits: Collection[object]
-    since: float
+    # The long waits that an inquiry has looked into, and those that were past `fail_after` then.
+    covered: set[object] = field(default_factory=set)
+    covered_as_fatal: set[object] = field(default_factory=set)
+    # Every wait of this rank's at the latest warning, however short it was then.
+    warned: set[object] = field(default_factory=set)
+    # The pause between two warnings, which doubles, and when the current one ends.
+    interval: float = 0.0
+    quiet_until: float = 0.0
+    # When each wait began: those that were last long, and those whose end this rank is to log.
+    latest: dict[object, float] = field(default_factory=dict)
+    reported: dict[object, float] = field(default_factory=dict)
 
 
-class StallCheck(Check):
-    """A long wait may turn out to be a loss, a deadlock, or only a stall."""
-
-    def __init__(self, monitor: Monitor) -> None:
-        super().__init__(monitor)
-        # All waits in this rank's latest statement, and the long ones among them.
-        self._stated: dict[object, Wait] = {}
-        self._stated_long: dict[object, Wait] = {}
-        # The waits that an inquiry has looked into, and those that were past `fail_after` then.
-        self._covered: set[object] = set()
-        self._covered_as_fatal: set[object] = set()
-        # Every wait of this rank's at the latest warning, however short it was then.
-        self._warned: set[object] = set()
-        self._interval = 0.0
-        self._quiet_until = 0.0
-        self._look_again_at = math.inf
-        self._reported: _Reported | None = None
-
-    @override
-    def suspect(self, now: float) -> Inquiry | None:
-        monitor = self.monitor
-        long_waits = monitor.real_waits(monitor.waits.lasting(now, settings.patience))
-        reported = self._reported
-        if reported and not any(wait in long_waits for wait in reported.waits):
-            self._reported = None
-            if not is_silenced("stall"):
-                say(f"the stall has ended, after {now - reported.since:.0f} s.")
-        if not long_waits:
-            return None
-        if not self._warned & long_waits.keys():
-            self._interval = self._quiet_until = 0.0
-        may_warn = now >= self._quiet_until
-        is_new = long_waits.keys() - self._covered or _fatal(long_waits) - self._covered_as_fatal
-        if may_warn or is_new or now >= self._look_again_at:
-            return Inquiry(monitor.rank, monitor.everyone, may_warn=may_warn)
+def suspect(monitor: Monitor) -> Inquiry | None:
+    memory = monitor.memory(_Memory)
+    now = monitor.now
+    waits = _long_waits(monitor, now)
+    if memory.reported and waits.keys().isdisjoint(memory.reported):
+        if not is_silenced("stall"):
+            say(f"the stall has ended, after {now - min(memory.reported.values()):.0f} s.")
+        memory.reported = {}
+    if not waits:
         return None
+    memory.latest = {key: now - wait.seconds for key, wait in waits.items()}
+    if memory.warned.isdisjoint(waits):
+        memory.interval = memory.quiet_until = 0.0
+    may_warn = now >= memory.quiet_until
+    is_new = waits.keys() - memory.covered or _fatal(waits) - memory.covered_as_fatal
+    if may_warn or is_new or _is_to_look_again(monitor):
+        return Inquiry(may_warn=may_warn, shortest_wait=min(times.BRIEF_WAIT, settings.patience))
+    return None
 
-    @override
-    def statement(self, inquiry: Inquiry, now: float) -> Statement:
-        monitor = self.monitor
-        brief = min(times.BRIEF_WAIT, settings.patience)
-        waits = monitor.waits.lasting(now, brief)
-        real = monitor.real_waits(waits)
-        self._stated = waits
-        self._stated_long = {
-            k: wait for k, wait in real.items() if wait.seconds >= settings.patience
-        }
-        # A large job's ranks leave out a group's latest call unless it may matter.
-        says_all = monitor.status.says_all or monitor.departures.known
-        told = [wait for k, wait in waits.items() if says_all or wait.kind != "ahead" or k in real]
-        return monitor.status.of_waits(told, monitor.waits.has_other_threads(now, brief))
 
-    @override
-    def judge(self, inquiry: Inquiry, evidence: Evidence) -> Verdict:
-        rank = self.monitor.rank
-        graph = Graph(evidence)
-        loss = detector.detect(graph, None, self.monitor.channel.store.has_ended_with_rank_0)
-        if loss:
-            return Verdict(rank, loss.report, gone=loss.gone)
-        remaining = None
-        found = deadlock.detect(graph)
-        if found:
-            remaining = settings.patience - found.seconds
-            if remaining <= 0:
-                return Verdict(rank, found.report)
-            if remaining < times.DEADLOCK_SOON:
-                return Verdict(rank, again_in=remaining)
-        report = stall.detect(graph, settings.patience, settings.fail_after)
-        if report and (inquiry.may_warn or report.is_fatal):
-            return Verdict(rank, report, remaining)
-        return Verdict(rank, again_in=remaining)
-
-    @override
-    def conclude(self, now: float, inquiry: Inquiry, verdict: Verdict) -> None:
-        is_author = verdict.author == self.monitor.rank
-        long_waits = self._stated_long
-        self._covered = set(long_waits)
-        self._covered_as_fatal = _fatal(long_waits)
-        self._look_again_at = math.inf
-        if is_author and verdict.again_in:
-            self._look_again_at = now + verdict.again_in
-        if inquiry.may_warn:
-            before = self._interval if self._warned & self._stated.keys() else 0
-            self._interval = 2 * (before or settings.patience)
-            self._quiet_until = now + self._interval
-            self._warned = set(self._stated if verdict.report else long_waits)
-        if verdict.report:
-            self._reported = None
-            if is_author and long_waits and not verdict.report.is_fatal:
-                oldest = max(wait.seconds for wait in long_waits.values())
-                self._reported = _Reported(set(long_waits), now - oldest)
-        super().conclude(now, inquiry, verdict)
+def _long_waits(monitor: Monitor, at: float) -> dict[object, Wait]:
+    return monitor.real_waits(monitor.waits.lasting(at, settings.patience))
 
 
 def _fatal(waits: Mapping[object, Wait]) -> set[object]:
-    return {identity for identity, wait in waits.items() if wait.seconds >= settings.fail_after}
+    return {key for key, wait in waits.items() if wait.seconds >= settings.fail_after}
+
+
+def _is_to_look_again(monitor: Monitor) -> bool:
+    last = monitor.outcomes.get(CHECK.topic)
+    if not (last and last.verdict.again_in and last.verdict.author == monitor.rank):
+        return False
+    return monitor.now >= last.ended_at + last.verdict.again_in
+
+
+def detect(inquiry: Inquiry, evidence: Evidence) -> Verdict:
+    graph = Graph(evidence)
+    loss = detect_loss(graph, None)
+    if loss:
+        return loss
+    remaining = None
+    found = deadlock.detect(graph)
+    if found:
+        remaining = settings.patience - found.seconds
+        if remaining <= 0:
+            return Verdict(found.report)
+        if remaining < times.DEADLOCK_SOON:
+            return Verdict(again_in=remaining)
+    report = detector.detect(graph, settings.patience, settings.fail_after)
+    if report and (inquiry.may_warn or report.is_fatal):
+        return Verdict(report, again_in=remaining)
+    return Verdict(again_in=remaining)
+
+
+def conclude(monitor: Monitor, outcome: Outcome) -> None:
+    memory = monitor.memory(_Memory)
+    report = outcome.verdict.report
+    long_waits = _long_waits(monitor, outcome.began_at)
+    memory.covered = set(long_waits)
+    memory.covered_as_fatal = _fatal(long_waits)
+    if outcome.inquiry.may_warn:
+        all_waits = monitor.waits.lasting(outcome.began_at, outcome.inquiry.shortest_wait or 0)
+        before = 0 if memory.warned.isdisjoint(all_waits) else memory.interval
+        memory.interval = 2 * (before or settings.patience)
+        memory.quiet_until = monitor.now + memory.interval
+        memory.warned = set(all_waits if report else long_waits)
+    if report:
+        is_own = outcome.verdict.author == monitor.rank and not report.is_fatal
+        has_waited = long_waits or outcome.inquiry.opener == monitor.rank
+        memory.reported = memory.latest if is_own and has_waited else {}
+
+
+CHECK = Check("stall", suspect, detect, conclude=conclude)

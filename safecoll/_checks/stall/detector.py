@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from safecoll._checks.exchange.evidence import AwaitedCall, Wait
-from safecoll._checks.record.wording import shown
+from safecoll._checks.exchange.evidence import AwaitedCall, Wait, shown
 from safecoll._checks.stall.deadlock import cycle_in
 from safecoll._checks.watchdog.graph import Edge, Graph, MissingRanks, Node, rows_of
 from safecoll._faults.ranges import from_ranges, includes, to_ranges

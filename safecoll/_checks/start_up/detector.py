@@ -8,8 +8,8 @@ import socket
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
-from safecoll._checks.devices import detector
-from safecoll._checks.devices.gpus import RankGpus
+from safecoll._checks import devices
+from safecoll._checks.devices import RankGpus
 from safecoll._faults.ranges import to_ranges
 from safecoll._faults.report import EVERY_GROUP, RankEntry, RankInfo, Report, new_id
 from safecoll._faults.text import minority_of, name_ranks, table
@@ -52,6 +52,9 @@ class Process(NamedTuple):
             return "has started its group"
         return f"waits in init_process_group at {self.line}"
 
+    def is_an_earlier_start_of(self, other: Process) -> bool:
+        return self.token != other.token and (self.host, self.pid) == (other.host, other.pid)
+
     def contradicts(self, other: Process) -> bool:
         is_another = self.token != other.token and self.attempt == other.attempt
         return is_another and (self.rank == other.rank or self.size != other.size)
@@ -93,7 +96,7 @@ def _rows(processes: Sequence[Process]) -> list[str]:
 
 
 def shared_gpus_among(present: Sequence[Process]) -> Report | None:
-    report = detector.detect({each.rank: each.gpus for each in present})
+    report = devices.report_on({each.rank: each.gpus for each in present})
     if report is None:
         return None
     return _completed(report, present)

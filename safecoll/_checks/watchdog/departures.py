@@ -9,7 +9,7 @@ from safecoll._checks import times
 from safecoll._checks.exchange import messages
 from safecoll._checks.exchange.channel import Channel
 from safecoll._checks.exchange.evidence import Counts, Departure, Silence
-from safecoll._checks.record import snapshot
+from safecoll._checks.record import summary
 from safecoll._checks.record.board import TAG_MASK, File
 from safecoll._checks.record.call_log import CallLog
 from safecoll._faults.report import RankInfo
@@ -37,7 +37,7 @@ class Departures:
             state = file.state
             if state == "left":
                 self.note(channel.get(Departure, f"left/{rank}") or Departure(rank, "ended"))
-            elif state == "dead" and not snapshot.is_running(note := snapshot.note_of(file)):
+            elif state == "dead" and not summary.is_running(note := summary.note_of(file)):
                 is_final = time.time() - note.time > times.STILLNESS
                 info, counts = self._on_the_board(file)
                 self.known[rank] = Departure(
@@ -90,7 +90,7 @@ class Departures:
             return Silence(departure.state(), departure.info, departure.counts, departure)
         file = channel.board.peers.get(rank)
         if file:
-            seen = snapshot.of(file)
+            seen = summary.of(file)
             where = seen.note.where or (seen.latest and seen.latest.site)
             reason = "does not answer (stopped, or holds the GIL)"
             reason += f", and was last seen at {where}" if where else ""
@@ -127,13 +127,13 @@ class Departures:
             )
         is_running = None
         if file:
-            is_running = snapshot.is_running(snapshot.note_of(file))
+            is_running = summary.is_running(summary.note_of(file))
         if is_running is not None:
             return not is_running
         return now - self._first_seen.setdefault(departure.rank, now) > times.EXITING
 
     def _on_the_board(self, file: File) -> tuple[RankInfo, Counts]:
-        seen = snapshot.of(file)
+        seen = summary.of(file)
         made = {}
         for call_log in self._call_logs:
             lane = seen.lanes.get(call_log.lane_key)
@@ -142,4 +142,4 @@ class Departures:
                 made[call_log.key] = call_log.count + lead
         calls = (str(seen.latest),) if seen.latest and seen.latest.call else ()
         stack = (seen.note.where,) if seen.note.where else ()
-        return RankInfo(snapshot.host(), seen.note.pid, calls, stack), Counts(made, {})
+        return RankInfo(summary.host(), seen.note.pid, calls, stack), Counts(made, {})

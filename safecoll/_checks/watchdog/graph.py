@@ -6,8 +6,7 @@ import collections
 from collections.abc import Callable, Collection, Iterable
 from typing import NamedTuple
 
-from safecoll._checks.exchange.evidence import TURN, AwaitedCall, Evidence, Silence, Wait
-from safecoll._checks.record.wording import shown
+from safecoll._checks.exchange.evidence import TURN, AwaitedCall, Evidence, Silence, Wait, shown
 from safecoll._faults.ranges import from_ranges
 from safecoll._faults.text import minority_of, name_ranks
 

@@ -11,7 +11,7 @@ import queue
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 from safecoll._checks.exchange.evidence import AwaitedCall
 from safecoll._checks.record.call_log import CallLog
@@ -35,19 +35,19 @@ class Request:
     loss: Fault | None = None
     is_settled: threading.Event = field(default_factory=threading.Event)
 
+    @property
+    def topic(self) -> str | None:
+        """The check that has yet to deal with it, and will then clear `conflict` or `broken`."""
+        if self.conflict:
+            return "mismatch"
+        return "loss" if self.broken else None
+
 
 class Refusal(NamedTuple):
     """A call's arguments were bad, when this rank had made so many calls."""
 
     text: str
     calls: int
-
-
-class NewCheck(NamedTuple):
-    """A setting has asked for one, which is a `Check`."""
-
-    topic: str
-    check: Any
 
 
 class Restart:
@@ -62,7 +62,7 @@ class Leaving(NamedTuple):
     deadline: float
 
 
-Message: TypeAlias = Request | Refusal | NewCheck | Restart | Leaving
+Message: TypeAlias = Request | Refusal | Restart | Leaving
 
 
 class Inbox:

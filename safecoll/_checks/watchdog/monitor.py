@@ -1,30 +1,81 @@
-"""What the watchdog knows, and gives to each of its checks."""
+"""What the watchdog knows, which it hands to each check."""
 
 from __future__ import annotations
 
+import time
 from collections.abc import Mapping
+from typing import Any, NamedTuple, TypeVar
 
 from safecoll._checks import times
 from safecoll._checks.exchange.channel import Channel
-from safecoll._checks.exchange.evidence import Wait
-from safecoll._checks.exchange.messages import Verdict
+from safecoll._checks.exchange.evidence import Counts, Evidence, Inquiry, Verdict, Wait
 from safecoll._checks.exchange.pace import Pace
-from safecoll._checks.watchdog.activity import Activity
 from safecoll._checks.watchdog.departures import Departures
+from safecoll._checks.watchdog.inbox import Refusal, Request
 from safecoll._checks.watchdog.registry import Registry
-from safecoll._checks.watchdog.statements import StatusBuilder
-from safecoll._checks.watchdog.verdicts import Verdicts, end_frozen_ranks
+from safecoll._checks.watchdog.verdicts import Verdicts
 from safecoll._checks.watchdog.waits import Waits
-from safecoll._core.settings import settings
-from safecoll._faults import delivery
+from safecoll._faults.report import MAX_DESCRIBED_RANKS
+
+_M = TypeVar("_M")
+_TALKATIVE_RANKS = 8
+
+
+class Tick(NamedTuple):
+    """What is due in the watchdog's current step."""
+
+    may_use_the_store: bool = False
+    # Whether it is this rank's turn to ask the store for news.
+    is_time_for_news: bool = False
+    # Whether everything is due at once, because the rank is leaving.
+    is_hurried: bool = False
+
+
+class Outcome(NamedTuple):
+    """An inquiry that has ended."""
+
+    inquiry: Inquiry
+    verdict: Verdict
+    began_at: float
+    ended_at: float
+    # Only the rank that judged it has this, and only until its check has seen it.
+    evidence: Evidence | None = None
+
+
+class Activity:
+    """Whether this rank is running or waiting, and when it last made a call."""
+
+    def __init__(self) -> None:
+        self.state = "running"
+        self.calls = 0
+        # At how many steps there had been new calls, and the time of the latest of those.
+        self.busy_steps = 0
+        self.called_at = 0.0
+        # By the wall clock, which `safecoll status` shares: when the state began, or the last call.
+        self.since = time.time()
+        # The part of its recent time that it has waited, if anything measures that.
+        self.waiting_share: float | None = None
+
+    def note_calls(self, now: float, calls: int) -> None:
+        if calls != self.calls:
+            self.busy_steps += 1
+            self.called_at = now
+            self.since = time.time()
+        self.calls = calls
+
+    def note_state(self, is_waiting: bool, is_a_first_look: bool) -> None:
+        state = "waiting" if is_waiting else "running"
+        # A wait that the first look at the stacks finds has not just begun.
+        if state != self.state and not is_a_first_look:
+            self.since = time.time()
+        self.state = state
 
 
 class Monitor:
     """The state that all checks share.
 
     Only the watchdog's thread changes it, apart from `channel` and `registry`, which are shared.
-
-    Other threads may read `pace`, `departures.has_left`, `status.info` and `verdicts`.
+    Other threads may read `pace`, `departures.has_left` and `verdicts`.
     """
 
     def __init__(self, channel: Channel) -> None:
@@ -32,17 +83,35 @@ class Monitor:
         self.registry = Registry(channel)
         self.rank = channel.board.rank
         self.everyone = [(0, channel.size - 1)]
+        # In a large job only a few ranks put all that they know into every snapshot.
+        self.says_all = channel.size <= MAX_DESCRIBED_RANKS or self.rank < _TALKATIVE_RANKS
+        self.now = 0.0
+        self.tick = Tick()
         # Whether the rank is comparing its last calls, and saying how it has ended.
         self.is_leaving = False
         self.pace = Pace(channel.size, self.rank)
         self.departures = Departures(channel)
         self.waits = Waits()
         self.activity = Activity()
-        self.verdicts = Verdicts(self.rank, self.registry)
-        self.status = StatusBuilder(channel, self.waits, self.registry)
+        self.verdicts = Verdicts(channel.board, self.registry)
+        # What callers and checks want a verdict on, the oldest first.
+        self.requests: list[Request] = []
+        # The latest inquiry on each topic.
+        self.outcomes: dict[str, Outcome] = {}
+        self.refusal: Refusal | None = None
+        # Those of destroyed groups, about which a peer may still ask.
+        self.retired_counts = Counts({}, {}, (), is_complete=True)
+        self._memories: dict[type, Any] = {}
+
+    def memory(self, kind: type[_M]) -> _M:
+        """Return the one object of this class, in which a check keeps its state between steps."""
+        if kind not in self._memories:
+            self._memories[kind] = kind()
+        memory: _M = self._memories[kind]
+        return memory
 
     def real_waits(self, waits: Mapping[object, Wait]) -> dict[object, Wait]:
-        """Without those that are known to be for nobody."""
+        """Leave out the waits that are known to be for nobody."""
         return {identity: wait for identity, wait in waits.items() if self._is_real(wait)}
 
     def _is_real(self, wait: Wait) -> bool:
@@ -54,23 +123,3 @@ class Monitor:
             return False
         group = self.registry.get(wait.needs[0].key)
         return group is not None and group.is_ahead()
-
-    def act_on(self, now: float, verdict: Verdict) -> bool:
-        """Deliver its report, and stop what it names. True for a fault that stops nothing here."""
-        report = verdict.report
-        if report is None:
-            return False
-        is_news = not self.verdicts.has_heard_of(report)
-        if is_news:
-            delivery.hand_over(report)
-        if not report.is_fatal:
-            self.verdicts.warnings[report.kind] = report
-            if verdict.author == self.rank:
-                delivery.announce(report)
-            return False
-        for departure in verdict.gone:
-            self.departures.confirm(departure)
-        has_stopped = is_news and self.verdicts.hold(report, verdict.gone, now)
-        if not settings.only_warns:
-            end_frozen_ranks(report, self.channel.board)
-        return is_news and not has_stopped

@@ -2,14 +2,62 @@
 
 from __future__ import annotations
 
-from safecoll._checks.devices.gpus import GpusInUse
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
 from safecoll._checks.exchange.channel import Channel
 from safecoll._checks.mismatch.comparison import Comparison
 from safecoll._checks.record.board import OF_TRANSFERS
 from safecoll._checks.record.call_log import CallLog
-from safecoll._checks.record.extensions import InputListener, Stager, WaitListener
+from safecoll._checks.record.events import Event
 from safecoll._checks.record.progress import Progress
+from safecoll._core.buffers.staging import Stage, StagePlan
 from safecoll._faults.alarm import Alarm
+
+
+class Listener:
+    """Takes part in this rank's calls, on the threads that make them. By default there is none."""
+
+    def on_call(self, call_log: CallLog, event: Event, async_op: bool, inputs: Any) -> None:
+        """A call has been recorded, and is about to be sent. `inputs` may be nested lists."""
+
+    def follows_every_wait(self) -> bool:
+        """Whether it wants the next three for each collective on a GPU."""
+        return False
+
+    def before_wait(self) -> None:
+        """The current stream is about to be made to wait for an async call."""
+
+    def after_wait(self) -> bool:
+        """The current stream now waits for a call. Return whether a mark was queued for that."""
+        return False
+
+    def on_unseen_wait(self) -> None:
+        """The latest call's work goes to the program, whose `wait()` runs no Python."""
+
+    def wants_stages(self) -> bool:
+        """Whether it wants the next two for every call. Calls with one `queue` end in order."""
+        return False
+
+    def new_stage(
+        self, plan: StagePlan, tensors: Sequence[Tensor], async_op: bool, queue: object
+    ) -> Stage:
+        return Stage(plan)
+
+    def wrap_handle(self, handle: Any, stage: Stage | None, name: str, queue: object) -> Any:
+        return handle
+
+    def before_leaving(self) -> None:
+        """The checks are about to make their last comparison."""
+
+    def is_up_to_date(self) -> bool:
+        """Whether this rank may leave without a finding being missed."""
+        return True
+
+    def close(self) -> None:
+        """The checks have ended."""
 
 
 class Registry:
@@ -24,18 +72,14 @@ class Registry:
         # The GPU's marks, from the first group that has them.
         self.progress: Progress | None = None
 
-        self.gpus = GpusInUse()
-
         # Whether one waits in the gate for its peers.
         self.is_holding_a_call = False
         # The error of a wait for other ranks' turn, and of an optimizer's step.
         self.outside_groups = Alarm(bool, None)
         # Whether it may make calls that its peers count and it does not.
         self.has_an_unobserved_group = False
-        # Optional checks fill these.
-        self.input_listener: InputListener | None = None
-        self.wait_listener: WaitListener | None = None
-        self.stager: Stager | None = None
+        # By the name of the diagnostic that added it.
+        self.listeners: dict[str, Listener] = {}
 
     @property
     def groups(self) -> list[Comparison]:

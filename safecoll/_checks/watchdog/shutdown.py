@@ -5,9 +5,9 @@ from __future__ import annotations
 import time
 
 from safecoll._checks import times
-from safecoll._checks.exchange.evidence import Departure, EarlierFault
-from safecoll._checks.exchange.messages import Inquiry
+from safecoll._checks.exchange.evidence import Departure, EarlierFault, Inquiry
 from safecoll._checks.record import blocking
+from safecoll._checks.watchdog import snapshots
 from safecoll._checks.watchdog.inbox import How, Leaving, Request
 from safecoll._checks.watchdog.loop import Watchdog
 from safecoll._checks.watchdog.monitor import Monitor
@@ -38,7 +38,8 @@ def _finish_comparing(watchdog: Watchdog, deadline: float) -> None:
     with watchdog.monitor.channel.store.until(patience):  # A slow store must not hold up the end.
         watchdog.step(time.monotonic(), is_hurried=True)
     while time.monotonic() < deadline:
-        is_up_to_date = all(check.is_up_to_date() for check in watchdog.checks.values())
+        listeners = watchdog.monitor.registry.listeners.values()
+        is_up_to_date = all(each.is_up_to_date() for each in listeners)
         if not watchdog.is_busy and (is_up_to_date or time.monotonic() >= patience):
             return
         time.sleep(times.BUSY_TICK)
@@ -61,7 +62,7 @@ def _departure(monitor: Monitor, how: How, error: BaseException | None) -> Depar
             monitor.verdicts.tell(held)
             earlier = EarlierFault(held.report.id, held.report.suspects, held.report.summary)
             departure = departure._replace(after=earlier)
-    return monitor.status.departure(departure)
+    return snapshots.completed(monitor, departure)
 
 
 def _timeout_behind(monitor: Monitor, error: BaseException) -> Report | None:
@@ -82,7 +83,10 @@ def _linger(watchdog: Watchdog, departure: Departure, deadline: float) -> None:
     is_failing = departure.exception and departure.how != "unchecked"
     if is_failing and takes_the_store and channel.spans_hosts:
         since = time.monotonic() + times.STARTING  # A rank that has just started does not ask yet.
-        watchdog.inquiries.join_next(since, Inquiry(monitor.rank, [], gone=(departure,)), True)
+        notice = Inquiry(monitor.rank, members=[], gone=(departure,))
+        watchdog.inquiries.join_next(
+            notice, True, lambda each: each.opener == monitor.rank and bool(each.gone)
+        )
     if since is None:
         return
     seconds = times.LINGERING

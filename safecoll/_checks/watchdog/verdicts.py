@@ -10,8 +10,8 @@ import time
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from safecoll._checks.exchange.evidence import TURN, Departure
-from safecoll._checks.record import snapshot
+from safecoll._checks.exchange.evidence import TURN, Departure, Verdict
+from safecoll._checks.record import summary
 from safecoll._checks.record.board import Board
 from safecoll._checks.record.call_log import CallLog
 from safecoll._checks.watchdog.registry import Registry
@@ -41,8 +41,9 @@ class Fault(NamedTuple):
 class Verdicts:
     """The fatal reports so far. The watchdog's thread changes it, and any may read it."""
 
-    def __init__(self, rank: int, registry: Registry) -> None:
-        self._rank = rank
+    def __init__(self, board: Board, registry: Registry) -> None:
+        self._board = board
+        self._rank = board.rank
         self._registry = registry
         self.stops: list[Stop] = []
         self.concluded_at: float | None = None
@@ -53,7 +54,26 @@ class Verdicts:
         # By key: what ended the comparing of a group, which this rank may not have used yet.
         self._final: dict[str, Fault] = {}
 
-    def hold(self, report: Report, gone: Iterable[Departure], now: float) -> bool:
+    def act_on(self, verdict: Verdict, now: float) -> None:
+        """Deliver the verdict's report, and stop the groups that it names."""
+        report = verdict.report
+        if report is None or verdict.is_caveat:
+            return
+        is_news = not self._has_heard_of(report)
+        if is_news:
+            delivery.hand_over(report)
+        if not report.is_fatal:
+            self.warnings[report.kind] = report
+            if verdict.author == self._rank:
+                delivery.announce(report)
+            return
+        has_stopped = is_news and self._stop_for(report, verdict.gone, now)
+        if is_news and not has_stopped and report.kind == "mismatch":
+            delivery.announce(report)  # This rank has yet to use the group, and so gets no error.
+        if not settings.only_warns:
+            _end_frozen_ranks(report, self._board)
+
+    def _stop_for(self, report: Report, gone: Iterable[Departure], now: float) -> bool:
         """Stop the groups that it names, and say if there were any. A loss stops only on need."""
         held = Fault(report, threading.Event(), now, tuple(each.rank for each in gone))
         self.latest = held
@@ -69,7 +89,7 @@ class Verdicts:
             alarms.append(self._registry.outside_groups)
         return self.stop(held, alarms)
 
-    def has_heard_of(self, report: Report) -> bool:
+    def _has_heard_of(self, report: Report) -> bool:
         """Ranks that find one fault at the same moment may each get a report of it."""
         is_final = bool(report.keys) and report.kind != "lost_rank"
         return is_final and all(key in self._final for key in report.keys)
@@ -123,12 +143,12 @@ def _end_comparing(alarms: Sequence[Alarm]) -> None:
             alarm.is_compared = False
 
 
-def end_frozen_ranks(report: Report, board: Board) -> None:
+def _end_frozen_ranks(report: Report, board: Board) -> None:
     """Under `fail_after`, a rank that is stopped or holds the GIL cannot end itself."""
     for rank in report.frozen:
         file = board.peers.get(rank)
         if file and file.state == "alive":
-            note = snapshot.note_of(file)
+            note = summary.note_of(file)
             with contextlib.suppress(OSError):
-                if snapshot.is_running(note):
+                if summary.is_running(note):
                     os.kill(note.pid, signal.SIGKILL)

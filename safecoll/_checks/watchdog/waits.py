@@ -13,8 +13,8 @@ from safecoll._checks.record import blocking, fingerprint
 from safecoll._checks.record.blocking import Blocked, HandleWait
 from safecoll._checks.record.call_log import CallLog
 from safecoll._checks.record.events import Issued, Route
+from safecoll._checks.record.fingerprint import as_users_see_it
 from safecoll._checks.record.progress import Position
-from safecoll._checks.record.wording import as_users_see_it
 from safecoll._checks.watchdog.registry import Registry
 from safecoll._faults import site
 from safecoll._faults.ranges import Ranges, to_ranges
@@ -109,6 +109,8 @@ class Waits:
     def __init__(self) -> None:
         self.positions: list[Position] = []
         self.has_read_stacks = False
+        # Whether the process was suspended between the last two steps.
+        self.was_suspended = False
         self._call_logs: dict[str, CallLog] = {}
         self._looked_at = math.inf
         self._seen: dict[object, tuple[_Seen, float]] = {}
@@ -122,6 +124,7 @@ class Waits:
         self._call_logs = {call_log.key: call_log for call_log in registry.call_logs}
         missed = max(now - self._looked_at - times.LONGEST_GAP, 0)  # The process was suspended.
         self._looked_at = now
+        self.was_suspended = missed > 0
         if self._started_at is None:
             self._started_at = now
         if missed:

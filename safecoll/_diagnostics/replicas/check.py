@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from typing_extensions import override
 
-from safecoll._checks.exchange.evidence import Evidence, Question
-from safecoll._checks.exchange.messages import Inquiry, Verdict
-from safecoll._checks.watchdog.check import QuestionCheck
-from safecoll._checks.watchdog.monitor import Monitor
+from safecoll._checks.exchange.evidence import Evidence, Inquiry, Question, Statement
+from safecoll._checks.watchdog.check import Check, answers_in, encoded
+from safecoll._checks.watchdog.loop import Watchdog
+from safecoll._checks.watchdog.monitor import Monitor, Outcome
+from safecoll._checks.watchdog.registry import Listener
 from safecoll._core.settings import settings
 from safecoll._diagnostics.replicas import detector
 from safecoll._diagnostics.replicas.checksums import Checksummer, Series
@@ -76,13 +77,17 @@ class _Ring:
                 return
 
 
-class ReplicaCheck(QuestionCheck[Checksums]):
-    """The optimizer's thread adds samples to its sampler, and the watchdog's compares them."""
+def start(watchdog: Watchdog) -> None:
+    own = _Replicas(watchdog.monitor)
+    check = Check("replicas", own.suspect, own.detect, own.extend, conclude=own.conclude)
+    watchdog.add("replicas", own, check)
 
-    answer_type = Checksums
+
+class _Replicas(Listener):
+    """The optimizer's thread adds checksums, and the watchdog's thread compares them."""
 
     def __init__(self, monitor: Monitor) -> None:
-        super().__init__(monitor)
+        self.monitor = monitor
         self._channel = monitor.channel
         self._alarm = monitor.registry.outside_groups
         self.sampler = Checksummer(monitor.channel.warnings)
@@ -116,10 +121,9 @@ class ReplicaCheck(QuestionCheck[Checksums]):
     def _is_over(self) -> bool:
         return self._is_fatal or self._alarm.error is not None
 
-    @override
-    def question(self, now: float) -> Question | None:
-        rank = self.monitor.rank
-        is_free = self.monitor.is_leaving or not self._channel.spans_hosts
+    def suspect(self, monitor: Monitor) -> Inquiry | None:
+        rank = monitor.rank
+        is_free = monitor.is_leaving or not self._channel.spans_hosts
         for key, series in list(self.sampler.series.items()):
             if key not in self._rings:
                 self._rings[key] = _Ring(series, rank)
@@ -129,7 +133,7 @@ class ReplicaCheck(QuestionCheck[Checksums]):
                 self._exchange(self._rings[key], is_free or publishes, is_free or reads)
         for key, ring in self._rings.items():
             if ring.disputed:
-                return Question(key, ring.disputed)
+                return Inquiry(question=Question(key, ring.disputed))
         return None
 
     def _exchange(self, ring: _Ring, publishes: bool, reads: bool) -> None:
@@ -156,8 +160,12 @@ class ReplicaCheck(QuestionCheck[Checksums]):
             for rank, compared in ring.compared.items()
         )
 
-    @override
-    def can_answer(self, question: Question) -> bool:
+    def extend(self, monitor: Monitor, inquiry: Inquiry, said: Statement) -> Statement:
+        if not self._can_answer(inquiry.question):
+            return said._replace(is_provisional=True)
+        return said._replace(answer=encoded(self._answer(inquiry.question)))
+
+    def _can_answer(self, question: Question) -> bool:
         ring = self._rings.get(question.key)
         if not ring:
             return question.key not in self.sampler.series
@@ -166,8 +174,7 @@ class ReplicaCheck(QuestionCheck[Checksums]):
             return bool(sample.checksums.values())
         return ring.series.steps > question.number
 
-    @override
-    def answer(self, question: Question) -> Checksums | None:
+    def _answer(self, question: Question) -> Checksums | None:
         ring = self._rings.get(question.key)
         sample = ring and ring.series.sample_at(question.number)
         checksums = sample.checksums.values() if sample else None
@@ -183,10 +190,9 @@ class ReplicaCheck(QuestionCheck[Checksums]):
             parts = []
         return Checksums(total, tuple(parts), sample.site, agreed)
 
-    @override
-    def detect(
-        self, question: Question, answers: dict[int, Checksums], evidence: Evidence
-    ) -> Report | None:
+    def detect(self, inquiry: Inquiry, evidence: Evidence) -> Report | None:
+        question = inquiry.question
+        answers = answers_in(inquiry, evidence, Checksums)
         series = self.sampler.series.get(question.key)
         if not (series and answers):
             return None
@@ -200,10 +206,9 @@ class ReplicaCheck(QuestionCheck[Checksums]):
         is_fatal = settings.replica_steps != "auto"
         return detector.detect(series.title, series.names, question.number, answers, is_fatal)
 
-    @override
-    def conclude(self, now: float, inquiry: Inquiry, verdict: Verdict) -> None:
-        assert inquiry.question
-        report = verdict.report
+    def conclude(self, monitor: Monitor, outcome: Outcome) -> None:
+        inquiry = outcome.inquiry
+        report = outcome.verdict.report
         for key, ring in self._rings.items():
             if report:
                 is_its_own = key == inquiry.question.key
@@ -211,7 +216,6 @@ class ReplicaCheck(QuestionCheck[Checksums]):
             if report or inquiry.question == (key, ring.disputed):
                 ring.disputed = None
         self._is_fatal |= bool(report and report.is_fatal)
-        super().conclude(now, inquiry, verdict)
 
 
 def _key_of(series: Series, rank: int) -> str:

@@ -11,15 +11,16 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_module_registration_hook
 
 from safecoll._core.buffers import checksum
 from safecoll._core.settings import settings
 from safecoll._core.signals import is_interruption
 from safecoll._diagnostics.reading import Reading, can_be_read
-from safecoll._diagnostics.replicas.wrappers import Wrappers
 from safecoll._faults import site
 from safecoll._faults.logs import Warnings
 from safecoll._torch import devices, groups, replicas
+from safecoll._torch.changes import Changes
 from safecoll._torch.tensors import owns_plain_memory, version_of
 
 _REMEMBERED = 512
@@ -324,3 +325,24 @@ def _sample(part: _Part, line: str) -> None:
         each = checksum.of_each(local, local[0].device)
         checksums = Reading(torch.cat([checksum.combined(each).view(1), each]))
         series.samples.append(Sample(series.steps, series.excused, checksums, line))
+
+
+class Wrappers:
+    """Notes each wrapper as it is made, since `gc.freeze()` would hide it from a later search."""
+
+    def __init__(self) -> None:
+        self._known: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        hook = register_module_module_registration_hook(self._note)
+        changes = Changes()
+        changes.note("register_module_module_registration_hook", hook.remove)
+        self.close = changes.undo
+
+    def _note(self, parent: Any, *_: object) -> None:
+        if replicas.is_a_wrapper(parent):
+            self._known[id(parent)] = parent
+
+    def among(self, modules: list[Any]) -> list[Any]:
+        """All wrappers. `modules` supplies those that were made earlier, copied or loaded."""
+        for module in modules:
+            self._note(module)
+        return list(self._known.values())

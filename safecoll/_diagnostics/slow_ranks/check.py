@@ -12,11 +12,11 @@ from typing import NamedTuple
 
 from typing_extensions import override
 
-from safecoll._checks.exchange import messages
-from safecoll._checks.exchange.evidence import Evidence, Question, Statement
-from safecoll._checks.exchange.messages import Inquiry, Verdict
-from safecoll._checks.watchdog.check import Check, Tick, answers_in
-from safecoll._checks.watchdog.monitor import Monitor
+from safecoll._checks.exchange.evidence import Evidence, Inquiry, Question, Statement, Verdict
+from safecoll._checks.watchdog.check import Check, answers_in, encoded
+from safecoll._checks.watchdog.loop import Watchdog
+from safecoll._checks.watchdog.monitor import Monitor, Outcome
+from safecoll._checks.watchdog.registry import Listener
 from safecoll._core.settings import settings
 from safecoll._diagnostics.slow_ranks import detector, reports, timing
 from safecoll._diagnostics.slow_ranks.detector import Slowness, Timing
@@ -41,31 +41,35 @@ class _Warned(NamedTuple):
     interval: float
 
 
-class SlowCheck(Check):
-    """Warns of ranks that the job keeps waiting for.
+def start(watchdog: Watchdog) -> None:
+    timer = WaitTimer(watchdog.monitor.registry)
+    own = _SlowRanks(watchdog.monitor, timer)
+    check = Check(
+        "slow",
+        own.suspect,
+        own.detect,
+        own.extend,
+        conclude=own.conclude,
+        gives_way_to=("mismatch", "loss"),
+    )
+    watchdog.add("waits", timer)
+    watchdog.add("slow", own, check)
 
-    It owns the sampler, which runs for as long as `slow_after` is set.
-    """
 
-    gives_way = True
+class _SlowRanks(Listener):
+    """It owns the sampler, which runs for as long as `slow_after` is set."""
 
-    def __init__(self, monitor: Monitor) -> None:
-        super().__init__(monitor)
-        self._timer = WaitTimer(monitor.registry)
+    def __init__(self, monitor: Monitor, timer: WaitTimer) -> None:
+        self.monitor = monitor
+        self._timer = timer
         self.sampler: Sampler | None = None
         self._schedule: Schedule | None = None
         self._warned: _Warned | None = None
         # The panel, if this rank is to ask it again after its close look.
         self._closely_watched: tuple[int, ...] | None = None
-        self._now = 0.0
 
     @override
     def close(self) -> None:
-        self._timer.close()
-        self.start_afresh()
-
-    @override
-    def start_afresh(self) -> None:
         if self.sampler:
             self.sampler.stop()
         self.sampler = None
@@ -73,69 +77,61 @@ class SlowCheck(Check):
         self._warned = None
         self._closely_watched = None
 
-    @override
-    def look(self, tick: Tick) -> None:
-        self._now = tick.now
-        if self.monitor.is_leaving:
-            return
-        self._follow_the_setting()
-        self.monitor.activity.waiting_share = self.sampler.waiting_share if self.sampler else None
-        if self._schedule:
-            self._schedule.look(tick.now)
-
     def _follow_the_setting(self) -> None:
         window = settings.slow_after if self.monitor.channel.size > 1 else math.inf
         if window == (self.sampler.window if self.sampler else math.inf):
             return
-        self.start_afresh()
+        self.close()
         if window < math.inf:
             self.sampler = Sampler(self.monitor, window, self._timer)
             self._schedule = Schedule(self.monitor, self.sampler)
             self.sampler.start()
 
-    @override
-    def suspect(self, now: float) -> Inquiry | None:
+    def suspect(self, monitor: Monitor) -> Inquiry | None:
+        if monitor.is_leaving:
+            return None
+        self._follow_the_setting()
+        monitor.activity.waiting_share = self.sampler.waiting_share if self.sampler else None
         schedule = self._schedule
-        if not (self.sampler and schedule and schedule.is_due(now)) or self.monitor.is_leaving:
+        if not (self.sampler and schedule):
+            return None
+        schedule.look(monitor.now)
+        if not schedule.is_due(monitor.now):
             return None
         panel = self._closely_watched
         is_close = self.sampler.is_always_close or panel is not None
         if panel is None:
             panel = schedule.panel(self._warned.suspects if self._warned else ())
         question = _AFTER_A_CLOSE_LOOK if is_close else _PLAIN
-        return Inquiry(self.monitor.rank, self.monitor.everyone, question=question, panel=panel)
+        return Inquiry(question=question, panel=panel)
 
-    @override
-    def statement(self, inquiry: Inquiry, now: float) -> Statement:
+    def extend(self, monitor: Monitor, inquiry: Inquiry, said: Statement) -> Statement:
         sampler = self.sampler
-        answer = None
-        if sampler and inquiry.is_asked(self.monitor.rank):
-            is_close = inquiry.question == _AFTER_A_CLOSE_LOOK
-            samples = sampler.close_samples.copy() if is_close else ()
-            answer = timing.timing_of(self.monitor, sampler.slices.copy(), samples)
-        return self.monitor.status.of_answer(messages.encode(answer).decode() if answer else "")
+        if not (sampler and inquiry.is_asked(monitor.rank)):
+            return said
+        samples = sampler.close_samples.copy() if inquiry.question == _AFTER_A_CLOSE_LOOK else ()
+        return said._replace(
+            answer=encoded(timing.timing_of(monitor, sampler.slices.copy(), samples))
+        )
 
-    @override
-    def judge(self, inquiry: Inquiry, evidence: Evidence) -> Verdict:
-        rank = self.monitor.rank
+    def detect(self, inquiry: Inquiry, evidence: Evidence) -> Verdict | Report | None:
         if self.sampler is None:
-            return Verdict(rank)
-        answers = answers_in(evidence, Timing)
+            return None
+        answers = answers_in(inquiry, evidence, Timing)
         teams = detector.teams_of(answers)
         is_close = inquiry.question == _AFTER_A_CLOSE_LOOK
         found = _worst(map(detector.find_slow_ranks, teams))
         ending = self._ending(teams) if found is None else None
         if ending:
-            return Verdict(rank, ending)
+            return ending
         if not is_close:
             is_wanted = self._is_news(found) if found else any(map(detector.may_be_uneven, teams))
-            return Verdict(rank, wants_a_close_look=is_wanted)
+            return Verdict(follow_up=_AFTER_A_CLOSE_LOOK if is_wanted else None)
         found = found or _worst(map(detector.find_unevenness, teams))
         if not (found and self._is_news(found)):
-            return Verdict(rank)
+            return None
         window = self.sampler.window
-        report = reports.of_slowness(found, answers, evidence, window, self.monitor.everyone)
-        return Verdict(rank, report)
+        return reports.of_slowness(found, answers, evidence, window, self.monitor.everyone)
 
     def _ending(self, teams: Sequence[dict[int, Timing]]) -> Report | None:
         warned = self._warned
@@ -154,18 +150,21 @@ class SlowCheck(Check):
         if warned is None:
             return True
         is_the_same = _is_about(warned, found.suspects)
-        return self._now - warned.at >= (warned.interval if is_the_same else settings.slow_after)
+        return self.monitor.now - warned.at >= (
+            warned.interval if is_the_same else settings.slow_after
+        )
 
-    @override
-    def conclude(self, now: float, inquiry: Inquiry, verdict: Verdict) -> None:
-        super().conclude(now, inquiry, verdict)
+    def conclude(self, monitor: Monitor, outcome: Outcome) -> None:
+        now = monitor.now
+        inquiry = outcome.inquiry
+        verdict = outcome.verdict
         sampler = self.sampler
         schedule = self._schedule
         self._closely_watched = None
         if not (sampler and schedule):
             return
         was_asked = inquiry.is_asked(self.monitor.rank)
-        if verdict.wants_a_close_look:
+        if verdict.follow_up:
             if was_asked:
                 sampler.look_closely()
             if inquiry.opener == self.monitor.rank:

@@ -57,13 +57,16 @@ class GpuWaits:
     def after_wait(self) -> bool:
         """It follows a synchronous call, or `before_wait`. Says whether it has added a mark."""
         stream = self._progress.current_stream()
-        start = stream.latest if stream else None
+        latest = start = stream.latest if stream else None
+        if stream and latest and latest.follows_a_direct_call:
+            start = stream.mark_at(latest.number - 1)
         call = self._progress.latest
         if not (stream and start and start.is_awaited and call):
             return False
         if not (stream.is_default or call.event.origin.is_fsdps):
             return False
-        stream.mark(None, False, False)
+        if start is latest:
+            stream.mark(None, False, False)
         span = _Span(start.number, stream, start.number + 1, start.call or call)
         if stream.is_default:
             self._keep(stream, span)

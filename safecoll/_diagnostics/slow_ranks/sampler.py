@@ -13,9 +13,8 @@ from typing import NamedTuple
 
 from safecoll._checks import times
 from safecoll._checks.watchdog.monitor import Monitor
-from safecoll._diagnostics.slow_ranks.collector import CollectorClock
 from safecoll._diagnostics.slow_ranks.detector import SLICES, SLICES_IN_A_WINDOW, Spot
-from safecoll._diagnostics.slow_ranks.occupation import Occupation, StackReader
+from safecoll._diagnostics.slow_ranks.occupation import CollectorClock, Occupation, StackReader
 from safecoll._diagnostics.slow_ranks.times import (
     CLOSE_LOOK,
     CLOSE_LOOK_TICK,

@@ -20,6 +20,8 @@ from safecoll._faults.report import MAX_DESCRIBED_RANKS
 # In windows. A slow network looks like uneven work until it is looked into.
 _LONGEST_QUIET_IF_ALL_WAIT = 16
 
+# So many ranks a second look for a slow one among them, with a few store requests each.
+_RANKS_A_SECOND = 48
 _chance = random.Random()
 
 
@@ -52,7 +54,8 @@ class Schedule:
         self._monitor = monitor
         self._sampler = sampler
         self._is_large = monitor.channel.size > MAX_DESCRIBED_RANKS
-        self._period = max(sampler.slice_seconds, monitor.pace.slow_rank_seconds)
+        self._turn_seconds = monitor.channel.size / _RANKS_A_SECOND
+        self._period = max(sampler.slice_seconds, self._turn_seconds)
         # A slow rank gets one, where the panel of a rank that waits for it may leave it out.
         self._head_start = 3 * self._period if self._is_large else 0.0
         self._waits_a_lot = _Reason()
@@ -117,7 +120,7 @@ class Schedule:
 
     def _pause(self) -> float:
         """Between two requests. Chance spreads those of a large job."""
-        return self._monitor.pace.slow_rank_seconds * _chance.uniform(0.5, 1.5)
+        return self._turn_seconds * _chance.uniform(0.5, 1.5)
 
     def _post(self, own: Shares | None) -> None:
         key = f"waiting/{self._monitor.rank}"

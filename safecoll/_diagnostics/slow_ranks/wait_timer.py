@@ -6,9 +6,12 @@ import functools
 from typing import Any
 
 import torch
+from typing_extensions import override
 
 from safecoll._checks import kernel
-from safecoll._checks.watchdog.registry import Registry
+from safecoll._checks.record.call_log import CallLog
+from safecoll._checks.record.events import Event
+from safecoll._checks.watchdog.registry import Listener, Registry
 from safecoll._core.settings import settings
 from safecoll._diagnostics.slow_ranks.gpu_waits import GpuWaits
 from safecoll._faults.site import Place
@@ -20,8 +23,8 @@ from safecoll._torch.compiler import traced_whole_or_eager
 _current: WaitTimer | None = None
 
 
-class WaitTimer:
-    """The `WaitListener` of the search for slow ranks. Callers write it, and the sampler reads."""
+class WaitTimer(Listener):
+    """Notes when a backward pass or a GPU waits. Callers write it, and the sampler reads it."""
 
     def __init__(self, registry: Registry) -> None:
         global _current
@@ -31,12 +34,13 @@ class WaitTimer:
         self._registry = registry
         self._backward_pass = -1
         self._gpu: GpuWaits | None = None
-        registry.wait_listener = _current = self
+        _current = self
         _install_the_kernel()
 
+    @override
     def close(self) -> None:
         global _current
-        self._registry.wait_listener = _current = None
+        _current = None
 
     @property
     def gpu(self) -> GpuWaits | None:
@@ -46,18 +50,31 @@ class WaitTimer:
             self._gpu = self._gpu or made  # Another thread may have been quicker.
         return self._gpu
 
+    @override
+    def follows_every_wait(self) -> bool:
+        return settings.finds_slow_ranks
+
+    @override
     def before_wait(self) -> None:
         if self.gpu:
             self.gpu.before_wait()
 
+    @override
     def after_wait(self) -> bool:
         return bool(self.gpu and self.gpu.after_wait())
 
-    def note_unseen_wait(self) -> None:
+    @override
+    def on_unseen_wait(self) -> None:
         if self.gpu:
             self.gpu.note_unseen_wait()
 
-    def note_call_in_backward(self, is_fsdps: bool, is_on_a_gpu: bool) -> None:
+    @override
+    def on_call(self, call_log: CallLog, event: Event, async_op: bool, inputs: Any) -> None:
+        origin = event.origin
+        if origin.thread is None and (async_op or origin.is_fsdps) and settings.finds_slow_ranks:
+            self._note_call_in_backward(origin.is_fsdps, call_log.progress is not None)
+
+    def _note_call_in_backward(self, is_fsdps: bool, is_on_a_gpu: bool) -> None:
         """DDP adds its own callback only after the last call of a pass, so ours comes first."""
         number = frames.current_backward_pass()
         if number == self._backward_pass or number < 0 or not features.BACKWARD_WAITS.works:

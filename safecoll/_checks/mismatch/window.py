@@ -1,19 +1,69 @@
-"""Compares a send with its receive, and pairs them where the board cannot: between hosts."""
+"""What a rank publishes of its calls for other hosts, and how its sends and receives are paired."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 from safecoll._checks.exchange.channel import Channel
-from safecoll._checks.exchange.messages import Window
+from safecoll._checks.exchange.messages import decode
 from safecoll._checks.record import fingerprint
 from safecoll._checks.record.call_log import CallLog
 from safecoll._checks.record.events import Conflict, Issued, PeerCall, Receipt, Route
+from safecoll._checks.record.fingerprint import Fingerprint, as_users_see_it
 from safecoll._checks.record.transfers import LONGEST_SWAP, closes_a_swap
-from safecoll._checks.record.wording import as_users_see_it
 from safecoll._faults.logs import Warnings
+from safecoll._faults.site import Where
 
 WINDOW = 256
+
+
+class PostedTransfer(NamedTuple):
+    """A send or a receive in a `Window`."""
+
+    route: Route
+    number: int
+    tag: int
+    # Its index in the window's `calls`.
+    call: int
+
+
+class Window(NamedTuple):
+    """A call log's latest collectives and transfers. Each distinct call is spelled out once."""
+
+    last: int
+    # The collectives up to number `last`, as indices into `calls`.
+    order: list[int]
+    # The transfers with other hosts.
+    halves: list[PostedTransfer]
+    # Encoded fingerprints. Most are only compared with this rank's, and never decoded.
+    calls: list[str]
+    # For each call, its index in `sites` and the balance of its splits.
+    site_of: list[int]
+    balances: list[int]
+    sites: list[Where]
+    # In one that a call posts: by budget, the time until which its rank posts no more.
+    rests: dict[str, float]
+    # Whether its rank has made its last call.
+    is_final: bool
+    # Whether it has receives that it publishes only once they have ended, or never.
+    has_unseen_receives: bool
+
+    @property
+    def start(self) -> int:
+        """The number before its first collective."""
+        return self.last - len(self.order)
+
+    def call(self, index: int) -> PeerCall:
+        return PeerCall(
+            decode_fingerprint(self.calls[index].encode()), self.sites[self.site_of[index]]
+        )
+
+
+@functools.lru_cache(maxsize=256)  # The same few come at every step.
+def decode_fingerprint(text: bytes) -> Fingerprint:
+    return decode(Fingerprint, text)
 
 
 class Pairing:

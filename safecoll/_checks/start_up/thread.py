@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import hashlib
 import itertools
 import os
 import secrets
@@ -15,15 +16,15 @@ from collections.abc import Callable, Container
 
 import torch
 
-from safecoll._checks import times
+from safecoll._checks import status, times
 from safecoll._checks.exchange import rounds, tcp
-from safecoll._checks.exchange.store import within
-from safecoll._checks.record import snapshot
+from safecoll._checks.exchange.store import JobStore, within
+from safecoll._checks.record import summary
+from safecoll._checks.record.board import Board
 from safecoll._checks.start_up.arguments import Start
-from safecoll._checks.start_up.caller import StartUpCheck
+from safecoll._checks.start_up.check import StartUpCheck
 from safecoll._checks.start_up.detector import Process
-from safecoll._checks.start_up.roll import Roll
-from safecoll._checks.start_up.status import StatusFile
+from safecoll._checks.status import RankStatus
 from safecoll._core.settings import settings
 from safecoll._faults import delivery, site
 from safecoll._faults.alarm import Alarm
@@ -63,9 +64,8 @@ class RollCall:
         self._will_bind = self._serves_the_store and start.store is None
         self._has_a_store = False
         self._has_met = has_met
-        self._caller = StartUpCheck(
-            own, address, start.timeout, lambda: Roll(connect(times.REQUEST), prefix, own)
-        )
+        open_store = functools.partial(JobStore, connect, prefix, reconnects=False)
+        self._caller = StartUpCheck(own, address, start.timeout, open_store)
         self._showing = StatusFile(own, f"{address}{prefix}")
         self._alarm = Alarm(self._interrupt_torch, None)
         self._alarm.is_attended = True
@@ -156,7 +156,7 @@ class RollCall:
         """Returns whether to go on."""
         caller = self._caller
         is_last = self._is_ending or (caller.is_through and self._is_of_no_more_use())
-        could_reconnect = self._is_in_torch
+        could_reconnect = self._is_in_torch and self._address is not None
         try:
             caller.step(self._seconds)
         except OSError:
@@ -194,7 +194,7 @@ def _own(start: Start) -> Process:
     return Process(
         rank=start.rank,
         size=start.size,
-        host=snapshot.host(),
+        host=summary.host(),
         pid=os.getpid(),
         device=start.device,
         torch=str(torch.__version__),
@@ -226,3 +226,49 @@ def break_connections_to(port: int, spared: Container[int]) -> None:
             with contextlib.suppress(OSError), socket.socket(fileno=os.dup(descriptor)) as found:
                 if found.family in _INTERNET and found.getpeername()[1] == port:
                     found.shutdown(socket.SHUT_RDWR)
+
+
+class StatusFile:
+    """Keeps a file from which `safecoll status` sees a rank that is still starting.
+
+    The roll call's thread updates it. It must be closed before the checks open their board.
+    """
+
+    def __init__(self, own: Process, store: str) -> None:
+        self._own = own
+        self._job = "starting-" + hashlib.sha256(store.encode(errors="replace")).hexdigest()[:12]
+        self._board = Board(own.rank)
+        self._lock = threading.Lock()
+        self._is_closed = False
+
+    def update(self, seconds: float, caller: StartUpCheck) -> None:
+        with self._lock, contextlib.suppress(OSError, ValueError):
+            if self._is_closed or seconds < times.STARTING:
+                return
+            board = self._board
+            if not board.folder:
+                board.share(settings.shm_dir, self._job)
+            own = self._own
+            since = time.time() - seconds
+            board.write_note(summary.new_note(own.size, own.line, "starting", since))
+            self._answer(caller)
+
+    def _answer(self, caller: StartUpCheck) -> None:
+        if status.take(self._board.folder):
+            caller.wants_status = True
+            caller.present = None if caller.is_connected else []
+        if caller.wants_status and caller.present is not None:
+            caller.wants_status = False
+            seen = {each.rank: _sighting_of(each) for each in caller.present}
+            status.answer(self._board.folder, seen)
+
+    def close(self) -> None:
+        with self._lock:
+            self._is_closed = True
+            self._board.close()
+
+
+def _sighting_of(process: Process) -> RankStatus:
+    if process.is_through:
+        return RankStatus("running", process.host, process.pid)
+    return RankStatus("starting", process.host, process.pid, process.seconds, line=process.line)

@@ -10,7 +10,6 @@ import socket
 import time
 from typing import NamedTuple
 
-from safecoll._checks import times
 from safecoll._checks.record.board import LATEST, OF_TRANSFERS, TAG_MASK, TAG_SHIFT, File, Lane
 from safecoll._checks.record.fingerprint import Fingerprint
 from safecoll._checks.record.transfers import LAST_WORD, TOTAL
@@ -63,29 +62,6 @@ class Snapshot(NamedTuple):
     @property
     def collectives(self) -> dict[int, Latest]:
         return {key: lane for key, lane in self.lanes.items() if key < OF_TRANSFERS}
-
-
-class Count(NamedTuple):
-    """How many collectives a group has made. The members are empty if too scattered to list."""
-
-    number: int
-    members: Ranges
-
-
-class RankStatus(NamedTuple):
-    """What `safecoll status` knows of a rank."""
-
-    state: str
-    host: str | None = None
-    pid: int | None = None
-    seconds: float | None = None
-    calls: int = 0
-    # By the key of the lane.
-    counts: dict[int, Count] = {}  # noqa: RUF012
-    call: str | None = None
-    call_line: str | None = None
-    line: str | None = None
-    waiting_share: float | None = None
 
 
 @functools.cache
@@ -141,31 +117,6 @@ def of(file: File) -> Snapshot:
         with contextlib.suppress(ValueError):
             lanes |= {key: _latest(key, file.lane(index))} if key else {}
     return Snapshot(note, lanes, lanes.get(file.header[LATEST]))
-
-
-def sighting_of(file: File, life: str) -> RankStatus:
-    """`life` is the file's state, for which a rank must never ask its own file."""
-    seen = of(file)
-    note = seen.note
-    state = note.state
-    since = note.since
-    if life != "alive" or time.time() - note.time > times.FROZEN:
-        state = "frozen" if life == "alive" else life
-        since = note.time
-    found = RankStatus(
-        state=state,
-        host=host(),
-        pid=note.pid,
-        seconds=round(max(time.time() - since, 0), 1),
-        calls=sum(lane.number for lane in seen.lanes.values()),
-        counts={key: Count(lane.number, lane.members) for key, lane in seen.collectives.items()},
-        line=note.where,
-        waiting_share=note.waiting_share,
-    )
-    latest = seen.latest
-    if latest and latest.call:
-        return found._replace(call=f"{latest.call} on {latest.title}", call_line=latest.site)
-    return found
 
 
 def _latest(key: int, lane: Lane) -> Latest:

@@ -1,1 +1,0 @@
-"""Ranks that share a GPU, or have a CUDA context on another rank's."""

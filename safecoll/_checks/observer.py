@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Sequence
 from threading import get_ident
 from types import FrameType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
@@ -40,10 +40,13 @@ from safecoll._core.signals import is_interruption
 from safecoll._faults import site
 from safecoll._faults.alarm import Alarm, raise_unraised, unraised
 from safecoll._faults.ranges import to_ranges
-from safecoll._nccl.overdue import Account, Peer
 from safecoll._torch import failures, observing, sharding
 from safecoll._torch import operations as ops
 from safecoll._torch.operations import Step
+
+if TYPE_CHECKING:
+    from safecoll._nccl.overdue import Account
+
 
 _MAX_FAMILIAR = 4096
 
@@ -93,7 +96,7 @@ class GroupObserver:
         if not isinstance(subject, TensorSpec):
             self._before_described(step, subject, async_op)
             return
-        key = site.key_of(caller), step.operation, step.op, step.root, subject
+        key = site.key_of(caller.f_back), step.operation, step.op, step.root, subject
         event = self._events.get(key) or self._learn(key, fingerprint.of_safe(step, subject))
         tag = step.tag if event.size_code else 0
         self._record(event, step, async_op, tag, subject.device_index, step.buffers[-1])
@@ -363,6 +366,8 @@ class GroupObserver:
         return is_open and time.monotonic() - asked_at < times.EXPLAINING_A_FAILURE
 
     def account_of(self, kind: str, ticket: Any) -> Account:
+        from safecoll._nccl.overdue import Account, Peer
+
         call_log = self.call_log
         own = snapshots.info(self._precheck.monitor, call_log)
         event = call_log.event_at(ticket or 0)

@@ -13,7 +13,7 @@ import time
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from safecoll._checks import kernel, times
 from safecoll._checks.exchange import rounds, tcp
@@ -25,7 +25,6 @@ from safecoll._checks.record import blocking, fingerprint
 from safecoll._checks.record.board import Board
 from safecoll._checks.record.call_log import CallLog, GroupTraits
 from safecoll._checks.record.events import Receipt
-from safecoll._checks.record.progress import Progress
 from safecoll._checks.start_up import restart
 from safecoll._checks.watchdog import shutdown
 from safecoll._checks.watchdog.inbox import How, Leaving, Refusal
@@ -42,7 +41,10 @@ from safecoll._faults.text import cut
 from safecoll._faults.threads import OwnThread
 from safecoll._torch import devices, features, groups, nccl, observing, stores
 from safecoll._torch.changes import Changes
-from safecoll._torch.devices import Accelerator
+
+if TYPE_CHECKING:
+    from safecoll._checks.record.progress import Progress
+    from safecoll._torch.accelerators import Accelerator
 
 
 class Session:
@@ -176,6 +178,8 @@ class Session:
 
     def _progress_on(self, device: Accelerator) -> Progress | None:
         if self.registry.progress is None and features.RAW_CUDA.works:
+            from safecoll._checks.record.progress import Progress
+
             self.registry.progress = Progress(device)
         return self.registry.progress
 
@@ -221,6 +225,7 @@ class Session:
             self._precheck.check_before_destroying(call_logs)
 
     def forget(self, group_id: int) -> None:
+        pending.forget_group(group_id)
         for key in list(self._by_device):
             if key[0] == group_id:
                 self._by_device.pop(key, None)

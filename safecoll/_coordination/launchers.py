@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import torch
 
-from safecoll._torch.devices import Accelerator
+from safecoll._torch.accelerators import Accelerator
 
 _OF_A_RANK = ("RANK", "WORLD_SIZE", "LOCAL_RANK")
 # From here on, Slurm's step ids are those of a batch script or an interactive shell. Some versions

@@ -23,8 +23,8 @@ from typing import Any
 from safecoll._core import observer
 from safecoll._core.collectives.barrier import barrier
 from safecoll._core.collectives.call import Group
+from safecoll._core.collectives.device_barrier import device_index, finish_device_work
 from safecoll._core.collectives.general import is_non_member
-from safecoll._core.collectives.own_device import device_index, finish_device_work
 from safecoll._core.observer import Turn
 from safecoll._core.settings import settings
 from safecoll._faults.alarm import Alarm

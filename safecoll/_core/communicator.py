@@ -13,7 +13,6 @@ from torch import Tensor
 
 from safecoll._core.backends.backend import MAX_TAG, NO_DTYPES, Backend
 from safecoll._core.backends.transport import Transport
-from safecoll._core.buffers import pending
 from safecoll._core.buffers.layout import tensors_in, with_aliases
 from safecoll._core.buffers.specs import TensorSpec
 from safecoll._core.buffers.staging import NOTHING_STAGED, Stage
@@ -275,7 +274,6 @@ def forget(group: Any) -> None:
 def forget_all() -> None:
     for group_id in list(_communicators):
         _release(group_id)
-    pending.forget_group(None)
 
 
 def _forget_for_good(group_id: int) -> None:
@@ -287,5 +285,4 @@ def _release(group_id: int) -> None:
     known = _communicators.get(group_id, {})
     for communicator in list(known.values()):
         communicator.backend.close()
-    pending.forget_group(group_id)
     known.clear()

@@ -7,9 +7,12 @@ import copy
 import os
 import threading
 from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
 
 from safecoll._faults.errors import raise_report
-from safecoll._torch.devices import Accelerator
+
+if TYPE_CHECKING:
+    from safecoll._torch.accelerators import Accelerator
 
 
 class Alarm:

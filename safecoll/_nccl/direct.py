@@ -18,7 +18,7 @@ from safecoll._nccl.calls import Batch, NcclCalls
 from safecoll._nccl.deadline import Track, deadline_of
 from safecoll._nccl.libnccl import IN_PROGRESS, SUCCESS, Bound
 from safecoll._nccl.marks import MASK, REMEMBERED
-from safecoll._torch import devices, direct, driver, groups, hooks, nccl, owners
+from safecoll._torch import accelerators, direct, driver, groups, hooks, nccl, owners
 from safecoll._torch.changes import is_through_the_patch, patched
 from safecoll._torch.dispatcher import is_profiling
 from safecoll._torch.operations import BARRIER, Step
@@ -60,7 +60,9 @@ class Direct(Transport):
         self.alarm = self._deadline.alarm
         self._communicator, self._calls_so_far, self._error = internals
         self._is_auto = is_auto
-        self._current_device, self._current_stream, self._is_capturing = devices.raw_cuda_getters()
+        self._current_device, self._current_stream, self._is_capturing = (
+            accelerators.raw_cuda_getters()
+        )
         self._place = group.rank(), group.size()
         list_form = nccl.list_form(groups.backend_name(group, "cuda"))
         self._calls = NcclCalls(group.rank(), list_form).by_operation

@@ -18,7 +18,7 @@ from typing import Any
 
 import torch
 
-from safecoll._torch import driver
+from safecoll._torch import accelerators, driver
 
 # Queues a write. It takes the value and 0, and returns the driver's result.
 Writer = Callable[[int, int], int]
@@ -97,7 +97,9 @@ class MarkLog:
     holding `lock`, so that the marks of threads which share the stream land in order.
     """
 
-    def __init__(self, page: Page, place: int, stream: int) -> None:
+    def __init__(self, page: Page, place: int, device: int, stream: int) -> None:
+        self._device = device
+        self._current_device, _, _ = accelerators.raw_cuda_getters()
         self.page = page
         self.place = place
         self.word = page.word(place)
@@ -108,7 +110,11 @@ class MarkLog:
         self.entries: list[tuple[Any, ...]] = [(None,)] * REMEMBERED
 
     def add(self, entry: tuple[Any, ...]) -> None:
-        """Do nothing on a thread that has no CUDA context. The stream's device must be current."""
+        """Queue a mark. On a thread that has no CUDA context, this does nothing."""
+        if self._device != self._current_device():  # A default stream is the current device's.
+            with torch.cuda.device(self._device):
+                self.add(entry)
+            return
         with self.lock:
             number = self.count + 1
             self.entries[number % REMEMBERED] = entry
@@ -139,7 +145,7 @@ def log_of(device: int, stream: int) -> MarkLog | None:
             page = _pages[0] if _pages else Page()
             if not page.takes_marks(device):
                 return None
-            _logs[device, stream] = MarkLog(page, len(_logs), stream)
+            _logs[device, stream] = MarkLog(page, len(_logs), device, stream)
         return _logs[device, stream]
 
 

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from safecoll._torch import replicas
+from safecoll._torch import ddp, replicas
 from safecoll._torch.tensors import owns_plain_memory
 from safecoll.functional import _keys
 
@@ -70,7 +70,7 @@ def _text_of(value: Any) -> str | None:
 
 def _children(value: Any) -> dict[str, Any]:
     if isinstance(value, torch.nn.Module):
-        return {f".{name}": each for name, each in replicas.parameters_of(value).items()}
+        return {f".{name}": each for name, each in ddp.parameters_of(value).items()}
     if isinstance(value, Mapping):
         steps = [f"[{_keys.text_of(key)}]" for key in value]
         _keys.require_matchable("", steps)

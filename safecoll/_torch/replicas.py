@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import re
 import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -12,10 +11,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from safecoll._torch import features, find, instances_of
+from safecoll._torch import find, instances_of
 
 _norms = find("torch:_foreach_norm", lambda tensors, order: [t.norm(order) for t in tensors])
-_UNUSED = re.compile(r"indices which did not receive grad for rank \d+:([ \d]+)")
 _LOCAL_HOOKS = ("post_localSGD_hook", "noop_hook", "PostLocalSGDState")
 
 
@@ -40,18 +38,6 @@ def replicating_groups(dtensor: Any) -> list[Any]:
     dims = [dim for dim, placement in enumerate(dtensor.placements) if placement.is_replicate()]
     is_member = mesh.get_coordinate() is not None
     return [mesh.get_group(dim) for dim in dims if is_member and mesh.size(dim) > 1]
-
-
-def parameters_of(module: nn.Module) -> dict[str, Tensor]:
-    """By name, without those that a DDP in it ignores."""
-    ignored = {
-        id(parameter)
-        for ddp in module.modules()
-        if isinstance(ddp, DistributedDataParallel)
-        for name, parameter in ddp.module.named_parameters(remove_duplicate=False)
-        if name in ddp.parameters_to_ignore
-    }
-    return {name: each for name, each in module.named_parameters() if id(each) not in ignored}
 
 
 def is_a_flat_shard(tensor: Tensor) -> bool:
@@ -82,15 +68,6 @@ def _is_the_first_fsdp(module: object) -> bool:
     return isinstance(module, kind)
 
 
-def ddps_in(modules: Sequence[nn.Module]) -> list[DistributedDataParallel]:
-    return [m for m in modules if isinstance(m, DistributedDataParallel) and "reducer" in vars(m)]
-
-
-def live_ddps() -> list[DistributedDataParallel]:
-    """It searches all objects, which takes about 0.1 s."""
-    return ddps_in(instances_of(DistributedDataParallel))
-
-
 class FlatShard(NamedTuple):
     """A shard of the first FSDP that `group` replicates."""
 
@@ -114,21 +91,6 @@ def replicated_shards_in(modules: Sequence[Any]) -> list[FlatShard]:
                 name = f"the shard with {type(fsdp.module).__name__}.{flat._fqns[0]}"
                 found.append(FlatShard(name, flat, group, flat._params or (), fsdp))
     return found
-
-
-def without_a_gradient(ddp: Any) -> list[str]:
-    """The names for which its reduction is waiting. This blocks while DDP is in a collective."""
-    if not features.UNUSED_PARAMETERS.works:
-        return []
-    try:
-        ddp.reducer._check_reducer_finalized()
-    except RuntimeError as error:
-        listed = _UNUSED.search(str(error))
-        reduced = parameters_of(ddp).items()
-        names = [name.removeprefix("module.") for name, each in reduced if each.requires_grad]
-        indices = map(int, listed[1].split() if listed else ())
-        return [names[index] for index in indices if index < len(names)]
-    return []
 
 
 def skips_reductions(ddp: Any) -> bool:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from safecoll._core.collectives.arguments import resolve_group
-from safecoll._core.collectives.own_device import device_index
+from safecoll._core.collectives.device_barrier import device_index
 from safecoll._torch import c10d, devices, groups
 from safecoll._torch.compiler import is_compiling
 

@@ -21,9 +21,8 @@ from safecoll._checks.exchange.evidence import Dispute, shown
 from safecoll._checks.mismatch.window import WINDOW, Pairing, PostedTransfer, Window
 from safecoll._checks.record import fingerprint
 from safecoll._checks.record.call_log import CallLog
-from safecoll._checks.record.events import Conflict, Event, Issued, PeerCall, indexed
+from safecoll._checks.record.events import LONGEST_SWAP, Conflict, Event, Issued, PeerCall, indexed
 from safecoll._checks.record.fingerprint import as_users_see_it
-from safecoll._checks.record.transfers import LONGEST_SWAP
 from safecoll._faults.site import Where
 
 _MAX_OPEN = 8192

@@ -10,9 +10,16 @@ from safecoll._checks.exchange.channel import Channel
 from safecoll._checks.exchange.messages import decode
 from safecoll._checks.record import fingerprint
 from safecoll._checks.record.call_log import CallLog
-from safecoll._checks.record.events import Conflict, Issued, PeerCall, Receipt, Route
+from safecoll._checks.record.events import (
+    LONGEST_SWAP,
+    Conflict,
+    Issued,
+    PeerCall,
+    Receipt,
+    Route,
+    closes_a_swap,
+)
 from safecoll._checks.record.fingerprint import Fingerprint, as_users_see_it
-from safecoll._checks.record.transfers import LONGEST_SWAP, closes_a_swap
 from safecoll._faults.logs import Warnings
 from safecoll._faults.site import Where
 

@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterator
 from datetime import timedelta
 from typing import Any, Literal, NamedTuple
 
-from safecoll._core.buffers import transfer, work
+from safecoll._core.buffers import work
 from safecoll._core.observer import Turn
 from safecoll._faults import site, stacks
 from safecoll._faults.errors import contexts_of
@@ -136,7 +136,7 @@ def handle_waits() -> dict[int, HandleWait]:
 
 def has_others_than(waiting: Collection[int]) -> bool:
     """Whether another thread or a callback could yet communicate."""
-    if transfer.has_pending_futures() or not stacks.CAN_BE_READ:
+    if work.unfinished_futures or not stacks.CAN_BE_READ:
         return True
     others = [each for thread, each in stacks.of_other_threads().items() if thread not in waiting]
     return not all(map(_is_safecolls, others))

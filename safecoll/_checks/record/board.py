@@ -33,6 +33,9 @@ _LABEL_BYTES = 512
 _LANE_BYTES = 8 * WORDS + _LABEL_BYTES + _ENTRY_BYTES * ENTRIES
 # Added to a group's key for the lane of its sends and receives.
 OF_TRANSFERS = 2**57
+# The last two words of that lane: the count of all of them, and the word of the latest.
+TOTAL = WORDS - 2
+LAST_WORD = WORDS - 1
 # The header's words: one that peers change when there is more to see, one that the owner sets when
 # it leaves, the key of the lane that it wrote last, and then the key of each lane. A note follows.
 NEWS, _HAS_LEFT, LATEST, _FIRST_KEY = range(4)

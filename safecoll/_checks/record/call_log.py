@@ -8,7 +8,7 @@ import hashlib
 import json
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from typing_extensions import override
 
@@ -27,13 +27,16 @@ from safecoll._checks.record.board import (
 from safecoll._checks.record.events import Event, Issued, PeerCall, Receipt
 from safecoll._checks.record.fingerprint import Fingerprint
 from safecoll._checks.record.history import RING, History
-from safecoll._checks.record.progress import Progress
-from safecoll._checks.record.transfers import Transfers
 from safecoll._faults.alarm import Alarm
 from safecoll._faults.ranges import Ranges, to_ranges
 from safecoll._faults.text import cut
-from safecoll._torch.devices import Accelerator
 from safecoll._torch.operations import Step
+
+if TYPE_CHECKING:
+    from safecoll._checks.record.progress import Progress
+    from safecoll._checks.record.transfers import Transfers
+    from safecoll._torch.accelerators import Accelerator
+
 
 _MAX_REPLAYABLE = 2048
 _MAX_RANGES_IN_A_LABEL = 12
@@ -223,6 +226,8 @@ class CallLog(Alarm):
         return bool(self.transfers and self.transfers.wildcards)
 
     def _open_transfers(self) -> Transfers:
+        from safecoll._checks.record.transfers import Transfers
+
         lane_key = self.lane_key + OF_TRANSFERS
         made = Transfers(self.key, lane_key, self.members, self._board, self.device is None)
         # Another thread or a signal handler may have been quicker. None runs within this line.

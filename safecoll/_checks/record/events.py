@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import collections
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 from safecoll._checks.record.fingerprint import Fingerprint, decode
 from safecoll._faults.site import Place, Site, Where
 from safecoll._torch import frames
+
+LONGEST_SWAP = 64
 
 _T = TypeVar("_T")
 
@@ -142,3 +145,25 @@ class Conflict(NamedTuple):
     is_a_swap: bool = False
     # Whether this rank has yet to send the call.
     is_held_back: bool = False
+
+
+def closes_a_swap(tags: Iterable[tuple[int, int]]) -> bool:
+    """Whether the latest pairs, newest first, have the same tags at both ends in another order."""
+    surplus: collections.Counter[int] = collections.Counter()
+    for ours, theirs in tags:
+        surplus[ours] += 1
+        surplus[theirs] -= 1
+        if not any(surplus.values()):
+            return True
+    return False
+
+
+class Position(NamedTuple):
+    """How far one stream has got. `mark` changes whenever it gets to another call."""
+
+    mark: tuple[int, int]
+    # The calls that it does not pass until they end, which they may have.
+    awaited: list[Issued]
+    unreached: list[Issued]
+    # Whether it has yet to get to its last mark.
+    is_behind: bool

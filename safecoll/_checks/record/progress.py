@@ -6,27 +6,14 @@ import math
 import time
 from typing import NamedTuple
 
-import torch
-
 from safecoll._checks import times
-from safecoll._checks.record.events import Issued
+from safecoll._checks.record.events import Issued, Position
 from safecoll._nccl import marks
-from safecoll._torch import devices
-from safecoll._torch.devices import Accelerator
+from safecoll._torch import accelerators, devices
+from safecoll._torch.accelerators import Accelerator
 
 _DEFAULT_STREAM = 0
 _MAX_STREAMS = 256
-
-
-class Position(NamedTuple):
-    """How far one stream has got. `mark` changes whenever it gets to another call."""
-
-    mark: tuple[int, int]
-    # The calls that it does not pass until they end, which they may have.
-    awaited: list[Issued]
-    unreached: list[Issued]
-    # Whether it has yet to get to its last mark.
-    is_behind: bool
 
 
 class Mark(NamedTuple):
@@ -45,27 +32,25 @@ class Mark(NamedTuple):
 class Stream:
     """One stream's log of marks, as the checks write and read it."""
 
-    def __init__(self, log: marks.MarkLog, device: int, stream: int) -> None:
+    def __init__(self, log: marks.MarkLog, stream: int) -> None:
         self.is_default = stream == _DEFAULT_STREAM
         self.landed = log.landed
-        self._log = log
-        self._device = device
-        self._current_device, _, _ = devices.raw_cuda_getters()
+        self.log = log
 
     @property
     def latest(self) -> Mark | None:
-        return self.mark_at(self._log.count)
+        return self.mark_at(self.log.count)
 
     def mark_at(self, number: int) -> Mark | None:
         """Return None for one that is not queued yet, or has been forgotten."""
-        if not max(self._log.count - marks.REMEMBERED, 0) < number <= self._log.count:
+        if not max(self.log.count - marks.REMEMBERED, 0) < number <= self.log.count:
             return None
-        owner, *fields = self._log.entry_at(number)
+        owner, *fields = self.log.entry_at(number)
         return Mark(number, *fields) if owner is self else Mark(number, follows_a_direct_call=True)
 
     def position(self) -> Position:
         landed = self.landed()
-        count = self._log.count
+        count = self.log.count
         awaited: list[Issued] = []
         unreached: list[Issued] = []
         is_in_a_wait = False  # Then the waits that follow it count too.
@@ -81,11 +66,7 @@ class Stream:
         return Position((id(self), landed), awaited, unreached, landed < count)
 
     def mark(self, call: Issued | None, is_own: bool, is_awaited: bool) -> None:
-        if self._device == self._current_device():
-            self._log.add((self, call, is_own, is_awaited))
-            return
-        with torch.cuda.device(self._device):  # A default stream is the current device's.
-            self._log.add((self, call, is_own, is_awaited))
+        self.log.add((self, call, is_own, is_awaited))
 
 
 class Progress:
@@ -94,7 +75,7 @@ class Progress:
     def __init__(self, device: Accelerator) -> None:
         self._device = device
         self._streams = dict[tuple[int, int], Stream]()
-        self._current_device, self._current_stream, _ = devices.raw_cuda_getters()
+        self._current_device, self._current_stream, _ = accelerators.raw_cuda_getters()
         self._can_mark = True
         self.latest: Issued | None = None
         # That of the latest call's tensors, which need not be the current one.
@@ -119,7 +100,7 @@ class Progress:
         where = index, self._current_stream(index)
         stream = self._streams.get(where) or self._adopt(where)
         if stream:
-            stream.mark(call, True, is_awaited)
+            stream.log.add((stream, call, True, is_awaited))
 
     def note_wait(self, call: Issued | None) -> None:
         """Before the current stream is made to wait for an async call. None follows any wait."""
@@ -154,7 +135,7 @@ class Progress:
                 with self._device.using(index):
                     log = marks.log_of(index, stream)
                 if log:
-                    return self._streams.setdefault(where, Stream(log, index, stream))
+                    return self._streams.setdefault(where, Stream(log, stream))
         except (OSError, RuntimeError):  # Reports then know only how far the host is.
             self._can_mark = False
         return None

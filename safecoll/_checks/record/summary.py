@@ -10,9 +10,17 @@ import socket
 import time
 from typing import NamedTuple
 
-from safecoll._checks.record.board import LATEST, OF_TRANSFERS, TAG_MASK, TAG_SHIFT, File, Lane
+from safecoll._checks.record.board import (
+    LAST_WORD,
+    LATEST,
+    OF_TRANSFERS,
+    TAG_MASK,
+    TAG_SHIFT,
+    TOTAL,
+    File,
+    Lane,
+)
 from safecoll._checks.record.fingerprint import Fingerprint
-from safecoll._checks.record.transfers import LAST_WORD, TOTAL
 from safecoll._faults.ranges import Ranges, from_ranges
 from safecoll._faults.text import cut
 

@@ -4,28 +4,32 @@ from __future__ import annotations
 
 import collections
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from safecoll._checks.record.board import ENTRIES, FENCE, NEWS, WORDS, Board, Lane
-from safecoll._checks.record.events import ANY_RANK, Event, Issued, PeerCall, Receipt, Route
+from safecoll._checks.record.board import ENTRIES, FENCE, LAST_WORD, NEWS, TOTAL, WORDS, Board, Lane
+from safecoll._checks.record.events import (
+    ANY_RANK,
+    LONGEST_SWAP,
+    Event,
+    Issued,
+    PeerCall,
+    Receipt,
+    Route,
+)
 from safecoll._checks.record.fingerprint import difference
 from safecoll._torch import features, observing
 from safecoll._torch.operations import Step
 
-# The last words of the lane: the two of an open wildcard, the count of all transfers, and the word
-# of the latest.
+# The two words of an open wildcard.
 _WILDCARD = WORDS - 4
-TOTAL = WORDS - 2
-LAST_WORD = WORDS - 1
 _PAIRS = WORDS // 2 - 2
 _LOW = 2**32 - 1
 _MAX_ROUTES = 16384
 _MAX_KNOWN = 4096
 _REMEMBERED = 1024
 _MAX_WILDCARDS = 256
-LONGEST_SWAP = 64
 
 
 @dataclass(slots=True, eq=False)
@@ -44,17 +48,6 @@ class _Track:
     def place_of(self, number: int) -> tuple[int, int]:
         """The index of a transfer's first word, and the check in that."""
         return (self.place_seed + number) % _PAIRS * 2, self.check_seed + number & _LOW
-
-
-def closes_a_swap(tags: Iterable[tuple[int, int]]) -> bool:
-    """Whether the latest pairs, newest first, have the same tags at both ends in another order."""
-    surplus: collections.Counter[int] = collections.Counter()
-    for ours, theirs in tags:
-        surplus[ours] += 1
-        surplus[theirs] -= 1
-        if not any(surplus.values()):
-            return True
-    return False
 
 
 class Transfers:

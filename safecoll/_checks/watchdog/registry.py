@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
@@ -12,9 +12,11 @@ from safecoll._checks.mismatch.comparison import Comparison
 from safecoll._checks.record.board import OF_TRANSFERS
 from safecoll._checks.record.call_log import CallLog
 from safecoll._checks.record.events import Event
-from safecoll._checks.record.progress import Progress
 from safecoll._core.buffers.staging import Stage, StagePlan
 from safecoll._faults.alarm import Alarm
+
+if TYPE_CHECKING:
+    from safecoll._checks.record.progress import Progress
 
 
 class Listener:

@@ -10,7 +10,7 @@ from safecoll._checks import times
 from safecoll._checks.exchange.store import within
 from safecoll._checks.record.call_log import CallLog
 from safecoll._faults import stacks
-from safecoll._torch import frames, replicas
+from safecoll._torch import ddp, frames
 
 _MAX_NAMES = 16
 
@@ -19,7 +19,7 @@ def parameters(call_logs: Sequence[CallLog]) -> tuple[str, ...]:
     """Those that the last backward pass left out. This searches all objects, which is slow."""
     if not any(each.history.may_have_ddp for each in call_logs) or _is_ddp_at_work():
         return ()
-    models = replicas.live_ddps()
+    models = ddp.live_ddps()
     # DDP answers under a lock, which it also holds while it waits in a collective.
     with contextlib.suppress(OSError):
         return tuple(within(times.ASKING_DDP, _ask, models)[:_MAX_NAMES])
@@ -27,11 +27,11 @@ def parameters(call_logs: Sequence[CallLog]) -> tuple[str, ...]:
 
 
 def _ask(models: list[Any]) -> list[str]:
-    before = [name for ddp in models for name in replicas.without_a_gradient(ddp)]
+    before = [name for ddp in models for name in ddp.without_a_gradient(ddp)]
     if not before or _is_ddp_at_work():
         return []
     # A backward pass that began and ended meanwhile would give another answer now.
-    after = [name for ddp in models for name in replicas.without_a_gradient(ddp)]
+    after = [name for ddp in models for name in ddp.without_a_gradient(ddp)]
     return before if before == after else []
 
 

@@ -12,9 +12,8 @@ from safecoll._checks.exchange.evidence import TURN, AwaitedCall, Wait
 from safecoll._checks.record import blocking, fingerprint
 from safecoll._checks.record.blocking import Blocked, HandleWait
 from safecoll._checks.record.call_log import CallLog
-from safecoll._checks.record.events import Issued, Route
+from safecoll._checks.record.events import Issued, Position, Route
 from safecoll._checks.record.fingerprint import as_users_see_it
-from safecoll._checks.record.progress import Position
 from safecoll._checks.watchdog.registry import Registry
 from safecoll._faults import site
 from safecoll._faults.ranges import Ranges, to_ranges

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from safecoll._core.backends.transport import BelowObserver, Methods, ThroughDispatcher, Transport
-from safecoll._core.buffers import pending, reductions
+from safecoll._core.buffers import reductions
 from safecoll._core.buffers.layout import WIRE_DTYPES, tensors_in
 from safecoll._core.buffers.reductions import Reduction
 from safecoll._core.buffers.staging import Stage, Unstaged, shaped
@@ -57,8 +57,6 @@ class Backend:
         self._group = weakref.ref(group)
         self.device_type = device_type
         self.group_id = id(group)
-        carrier = groups.backend_of(group, device_type)
-        self.source = pending.Source(group, None if carrier is group else carrier)
         self.name = groups.backend_name(group, device_type)
         self.accelerator = devices.accelerator(device_type)
         self.timeout = groups.group_timeout(group, device_type)

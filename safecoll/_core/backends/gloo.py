@@ -11,11 +11,9 @@ from torch import Tensor
 from typing_extensions import override
 
 from safecoll._core.backends.backend import NO_DTYPES, Backend
-from safecoll._core.buffers.pending import outlast_callbacks_of
 from safecoll._core.buffers.reductions import Reduction
 from safecoll._core.buffers.staging import NOTHING_STAGED, Stage
-from safecoll._core.buffers.transfer import Transfer
-from safecoll._core.buffers.work import CheckedWork, DeviceHandle, Handle
+from safecoll._core.buffers.work import CheckedWork, Handle, outlast_callbacks_of
 from safecoll._faults.errors import ArgumentValueError
 from safecoll._torch import groups
 from safecoll._torch import operations as ops
@@ -121,6 +119,8 @@ class Gloo(Backend):
         self, works: Sequence[Any], step: Step, stage: Stage | None, is_observed: bool
     ) -> Any:
         if step.operation in ops.TRANSFERS:
+            from safecoll._core.buffers.transfer import Transfer
+
             route = id(self), step.root, step.tag
             return Transfer(
                 works, stage or NOTHING_STAGED, step.operation is ops.SEND, route, self.timeout
@@ -132,6 +132,8 @@ class Gloo(Backend):
             return works[0]
         handle: Handle
         if self.accelerator:
+            from safecoll._core.buffers.queued import DeviceHandle
+
             handle = DeviceHandle(works, stage, self.accelerator, stage.tensors[0].device.index)
         else:
             handle = Handle(works, stage)

@@ -12,8 +12,9 @@ from safecoll._core.backends.backend import Backend
 from safecoll._core.buffers import pending, queued
 from safecoll._core.buffers.queued import QueuedCollective, QueuedHandle, QueuedTransfer
 from safecoll._core.buffers.staging import Stage
+from safecoll._torch import groups
 from safecoll._torch import operations as ops
-from safecoll._torch.devices import Accelerator
+from safecoll._torch.accelerators import Accelerator
 from safecoll._torch.operations import Step
 
 
@@ -21,6 +22,11 @@ class QueuedBackend(Backend):
     """Keeps track of the calls and copies that may still be unfinished on the device."""
 
     accelerator: Accelerator
+
+    def __init__(self, group: Any, device_type: str) -> None:
+        super().__init__(group, device_type)
+        carrier = groups.backend_of(group, device_type)
+        self.source = pending.Source(group, None if carrier is group else carrier)
 
     @override
     def finish_copies(self, tensors: Sequence[Tensor] | None = None) -> None:
@@ -32,6 +38,7 @@ class QueuedBackend(Backend):
     @override
     def close(self) -> None:
         queued.finish_deferred_copies(self.group_id)
+        pending.forget_group(self.group_id)
 
     @override
     def note_waited_transfer(self, tensor: Tensor) -> None:

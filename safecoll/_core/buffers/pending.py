@@ -1,21 +1,17 @@
-"""Calls in flight that a barrier, or the end of the process, has to know of."""
+"""Calls that may be waiting for a peer on a device, which a barrier has to know of."""
 
 from __future__ import annotations
 
 import collections
 import contextlib
-import math
-import os
-import time
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from safecoll._faults import exiting
 from safecoll._torch import groups
-from safecoll._torch.devices import Accelerator
 
-EXIT_GRACE_SECONDS = 10.0
+if TYPE_CHECKING:
+    from safecoll._torch.accelerators import Accelerator
 
 
 class Source:
@@ -74,10 +70,9 @@ def note_collective(device: Accelerator, source: Source, is_done: Callable[[], b
     return collective
 
 
-def forget_group(group_id: int | None) -> None:
-    """The group is ending. None stands for all groups."""
+def forget_group(group_id: int) -> None:
     for call in (*_collectives.copy().values(), *_transfers.copy()):
-        if group_id in (None, call.source.group_id):
+        if call.source.group_id == group_id:
             call.let_go()
             _collectives.pop(call.source.group_id, None)
             with contextlib.suppress(ValueError):
@@ -104,41 +99,3 @@ def _drop_finished(most: int) -> None:
             transfer = _transfers.popleft()
             if not transfer.has_ended():
                 _transfers.append(transfer)
-
-
-# For each callback that a backend's thread has yet to run: what makes it run at once.
-_callbacks: dict[object, Callable[[], object]] = {}
-
-
-def note_callback(key: object, abort: Callable[[], object]) -> None:
-    _callbacks[key] = abort
-    exiting.before_shutdown(_outlast_callbacks)
-
-
-def forget_callback(key: object, _: object) -> None:
-    _callbacks.pop(key, None)
-
-
-def outlast_callbacks_of(abort: Callable[[], object], _backend: object) -> None:
-    """Keep a backend alive for them. Older torch holds the GIL while it waits for its calls."""
-    while abort in list(_callbacks.values()):
-        time.sleep(0.005)
-
-
-def _outlast_callbacks() -> None:
-    """A callback that ran while Python shuts down would abort the process."""
-    _wait_for_callbacks(math.inf if groups.GLOO_FINISHES_CALLS_AT_EXIT else EXIT_GRACE_SECONDS)
-    for abort in set(_callbacks.values()):
-        abort()
-    _wait_for_callbacks(1)
-    time.sleep(0.05)  # The last one's thread needs the GIL once more, to let go of it.
-
-
-def _wait_for_callbacks(seconds: float) -> None:
-    deadline = time.monotonic() + seconds
-    while _callbacks and time.monotonic() < deadline:
-        time.sleep(0.005)
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_callbacks.clear)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import sys
+import threading
 import weakref
 from collections.abc import Callable, Sequence
 from datetime import timedelta
@@ -16,10 +17,10 @@ from typing_extensions import override
 from safecoll._core.buffers import pending
 from safecoll._core.buffers.overlap import Region, overlap, region_of
 from safecoll._core.buffers.staging import Stage
-from safecoll._core.buffers.work import CheckedWork, DeviceHandle, Future, Handle, when_done
-from safecoll._torch import devices, groups
+from safecoll._core.buffers.work import CheckedWork, Future, Handle, when_done
+from safecoll._torch import accelerators, groups
+from safecoll._torch.accelerators import Accelerator, keep_alive
 from safecoll._torch.changes import Changes
-from safecoll._torch.devices import Accelerator
 from safecoll._torch.groups import NO_TIMEOUT
 
 
@@ -65,6 +66,51 @@ def finish_deferred_copies(group_id: int | None = None) -> None:
     for handle in list(_deferred):
         if group_id in (None, handle.source.group_id):
             handle.finish_unasked()
+
+
+class DeviceHandle(Handle):
+    """Copies back on the stream that first waits. Any other stream then waits for that one."""
+
+    def __init__(
+        self, works: Sequence[Any], stage: Stage, accelerator: Accelerator, index: int | None
+    ) -> None:
+        self._accelerator = accelerator
+        self._index = index
+        self._origin = accelerator.stream(index)
+        self._copied: Any = None
+        self._lock = threading.RLock()
+        super().__init__(works, stage)
+
+    @override
+    def is_completed(self) -> bool:
+        return super().is_completed() and (self._copied is None or self._copied.query())
+
+    def block_current_stream(self) -> None:
+        for work in self._works:
+            work.block_current_stream()
+        self._copy_back()
+
+    @override
+    def _copy_back(self) -> None:
+        stream = self._accelerator.stream(self._index)
+        with self._lock:
+            if stream != self._origin:
+                for tensor in self._stage.tensors:
+                    keep_alive(tensor, stream)
+            if self._stage.must_copy_back:
+                self._stage.copy_back()
+                self._copied = stream.record_event()
+            elif self._copied is not None:
+                stream.wait_event(self._copied)
+
+    @override
+    def _new_future(self) -> Future:
+        def copy_back() -> None:
+            self._copy_back()
+            if self._copied is not None:
+                self._copied.synchronize()
+
+        return when_done([w.get_future() for w in self._works], copy_back, self._stage.results)
 
 
 class _Observed(Handle):
@@ -155,7 +201,7 @@ class QueuedHandle(DeviceHandle):
             if not earlier.source.is_live or earlier.is_completed():
                 earlier.finish_unasked()
         if not _changes:
-            devices.before_synchronizing(_changes, finish_deferred_copies)
+            accelerators.before_synchronizing(_changes, finish_deferred_copies)
         _deferred[self] = None
 
     def finish_unasked(self) -> None:

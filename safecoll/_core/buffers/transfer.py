@@ -24,9 +24,14 @@ from typing import Any
 import torch
 from typing_extensions import override
 
-from safecoll._core.buffers.pending import EXIT_GRACE_SECONDS
 from safecoll._core.buffers.staging import Stage
-from safecoll._core.buffers.work import Future, Handle, waits
+from safecoll._core.buffers.work import (
+    EXIT_GRACE_SECONDS,
+    Future,
+    Handle,
+    unfinished_futures,
+    waits,
+)
 from safecoll._core.signals import is_interruption
 from safecoll._faults import exiting
 from safecoll._faults.errors import DistBackendError
@@ -49,9 +54,6 @@ class _Message:
     # Whoever clears it makes the one wait. Python runs no other thread or signal handler between a
     # test and an assignment.
     is_unclaimed = True
-
-    # Whether the program has a future for it, and so perhaps a callback.
-    has_future = False
 
     def __init__(self, work: Any, stage: Stage, is_send: bool, route: object) -> None:
         """Messages with one `route` end in order."""
@@ -152,9 +154,6 @@ class _Background:
             self._open.add(message)
             self._queue_dropped(message)
 
-    def has_futures(self) -> bool:
-        return any(message.has_future for message in (*self._open.copy(), *self._queued.copy()))
-
     def _queue_dropped(self, message: _Message) -> None:
         route = message.route
         if route not in self._dropped_sends and len(self._dropped_sends) >= _MAX_ROUTES:
@@ -216,11 +215,6 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=lambda: _Background.__init__(_background))
 
 
-def has_pending_futures() -> bool:
-    """Whether a transfer's end may yet run a callback of the program's."""
-    return _background.has_futures()
-
-
 class Transfer(Handle):
     """What `isend` and `irecv` return on Gloo."""
 
@@ -271,12 +265,15 @@ class Transfer(Handle):
 
         def relay(outcome: concurrent.futures.Future[None]) -> None:
             error = outcome.exception()
-            if isinstance(error, Exception):
-                future.set_exception(error)  # type: ignore[arg-type, unused-ignore]
-            else:
-                future.set_result(results)
+            try:
+                if isinstance(error, Exception):
+                    future.set_exception(error)  # type: ignore[arg-type, unused-ignore]
+                else:
+                    future.set_result(results)
+            finally:
+                unfinished_futures.discard(id(future))
 
-        self._message.has_future = True
+        unfinished_futures.add(id(future))
         self._message.outcome.add_done_callback(relay)
         _background.watch(self._message)
         return future

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import threading
+import math
+import os
 import time
 from collections.abc import Callable, Sequence
 from datetime import timedelta
@@ -15,19 +16,24 @@ import torch
 from torch import Tensor
 from typing_extensions import override
 
-from safecoll._core.buffers import pending
 from safecoll._core.buffers.staging import NOTHING_STAGED, Stage
 from safecoll._core.observer import Observer
 from safecoll._core.signals import is_interruption
+from safecoll._faults import exiting
 from safecoll._torch import Work, groups
-from safecoll._torch.devices import Accelerator, keep_alive
 from safecoll._torch.groups import NO_TIMEOUT
 from safecoll._torch.owners import waits_for_peers
+
+EXIT_GRACE_SECONDS = 10.0
+# For each callback that a backend's thread has yet to run: what makes it run at once.
+_callbacks: dict[object, Callable[[], object]] = {}
 
 Future: TypeAlias = "torch.futures.Future[list[Tensor]]"
 
 # For each thread that is in a handle's `wait()`: the handle's ticket, its timeout, and its start.
 waits: dict[int, tuple[Any, timedelta, float]] = {}
+# The ids of the futures of sends and receives whose end may yet run a callback of the program's.
+unfinished_futures: set[int] = set()
 
 
 class Handle(Work):
@@ -92,8 +98,8 @@ class Handle(Work):
             with contextlib.suppress(RuntimeError):
                 future = self.get_future()
                 key = object()
-                pending.note_callback(key, abort)
-                future.add_done_callback(functools.partial(pending.forget_callback, key))
+                note_callback(key, abort)
+                future.add_done_callback(functools.partial(forget_callback, key))
 
     def _explain(self, failure: BaseException) -> None:
         """The observer may have a better error to raise."""
@@ -165,46 +171,35 @@ class RegisteredWork(CheckedWork):
         return is_done
 
 
-class DeviceHandle(Handle):
-    """Copies back on the stream that first waits. Any other stream then waits for that one."""
+def note_callback(key: object, abort: Callable[[], object]) -> None:
+    _callbacks[key] = abort
+    exiting.before_shutdown(_outlast_callbacks)
 
-    def __init__(
-        self, works: Sequence[Any], stage: Stage, accelerator: Accelerator, index: int | None
-    ) -> None:
-        self._accelerator = accelerator
-        self._index = index
-        self._origin = accelerator.stream(index)
-        self._copied: Any = None
-        self._lock = threading.RLock()
-        super().__init__(works, stage)
 
-    @override
-    def is_completed(self) -> bool:
-        return super().is_completed() and (self._copied is None or self._copied.query())
+def forget_callback(key: object, _: object) -> None:
+    _callbacks.pop(key, None)
 
-    def block_current_stream(self) -> None:
-        for work in self._works:
-            work.block_current_stream()
-        self._copy_back()
 
-    @override
-    def _copy_back(self) -> None:
-        stream = self._accelerator.stream(self._index)
-        with self._lock:
-            if stream != self._origin:
-                for tensor in self._stage.tensors:
-                    keep_alive(tensor, stream)
-            if self._stage.must_copy_back:
-                self._stage.copy_back()
-                self._copied = stream.record_event()
-            elif self._copied is not None:
-                stream.wait_event(self._copied)
+def outlast_callbacks_of(abort: Callable[[], object], _backend: object) -> None:
+    """Keep a backend alive for them. Older torch holds the GIL while it waits for its calls."""
+    while abort in list(_callbacks.values()):
+        time.sleep(0.005)
 
-    @override
-    def _new_future(self) -> Future:
-        def copy_back() -> None:
-            self._copy_back()
-            if self._copied is not None:
-                self._copied.synchronize()
 
-        return when_done([w.get_future() for w in self._works], copy_back, self._stage.results)
+def _outlast_callbacks() -> None:
+    """A callback that ran while Python shuts down would abort the process."""
+    _wait_for_callbacks(math.inf if groups.GLOO_FINISHES_CALLS_AT_EXIT else EXIT_GRACE_SECONDS)
+    for abort in set(_callbacks.values()):
+        abort()
+    _wait_for_callbacks(1)
+    time.sleep(0.05)  # The last one's thread needs the GIL once more, to let go of it.
+
+
+def _wait_for_callbacks(seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    while _callbacks and time.monotonic() < deadline:
+        time.sleep(0.005)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_callbacks.clear)

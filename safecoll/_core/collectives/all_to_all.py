@@ -54,16 +54,14 @@ def all_to_all_single(
             step = Step(ALL_TO_ALL_FLAT, (output, input, *given))
             return fast.send(step, _described(output, input, *given), async_op)
 
+    arguments = {
+        "input": input,
+        "output": output,
+        "output_split_sizes": output_split_sizes,
+        "input_split_sizes": input_split_sizes,
+    }
     return general_route(
-        "all_to_all_single",
-        _all_to_all_single,
-        group,
-        async_op,
-        kwargs,
-        input=input,
-        output=output,
-        output_split_sizes=output_split_sizes,
-        input_split_sizes=input_split_sizes,
+        "all_to_all_single", _all_to_all_single, group, async_op, kwargs, **arguments
     )
 
 
@@ -161,15 +159,8 @@ def all_to_all(
     if is_compiling():
         args = output_tensor_list, input_tensor_list, group, async_op
         return traced(all_to_all, "output_tensor_list", args, kwargs)
-    return general_route(
-        "all_to_all",
-        _all_to_all,
-        group,
-        async_op,
-        kwargs,
-        input_tensor_list=input_tensor_list,
-        output_tensor_list=output_tensor_list,
-    )
+    arguments = {"input_tensor_list": input_tensor_list, "output_tensor_list": output_tensor_list}
+    return general_route("all_to_all", _all_to_all, group, async_op, kwargs, **arguments)
 
 
 def _all_to_all(

@@ -47,9 +47,8 @@ def all_gather(
     if fast and not kwargs and is_safe_list(tensor_list, fast.size, tensor, spec, fast.rank):
         return fast.send(Step(ALL_GATHER, ([tensor_list], [tensor])), spec, async_op)
 
-    return general_route(
-        "all_gather", _all_gather, group, async_op, kwargs, tensor=tensor, tensor_list=tensor_list
-    )
+    arguments = {"tensor": tensor, "tensor_list": tensor_list}
+    return general_route("all_gather", _all_gather, group, async_op, kwargs, **arguments)
 
 
 def _all_gather(call: Call, tensor: Tensor, tensor_list: Sequence[Tensor]) -> MaybeWork:
@@ -150,15 +149,8 @@ def _all_gather_flat(
         whole = safe_whole(output_tensor, input_tensor, spec, fast.size, fast.rank)
         if whole and not whole.is_tracked:
             return fast.send(Step(ALL_GATHER_FLAT, (output_tensor, input_tensor)), spec, async_op)
-    return general_route(
-        name,
-        _all_gather_into,
-        group,
-        async_op,
-        kwargs,
-        input_tensor=input_tensor,
-        output_tensor=output_tensor,
-    )
+    arguments = {"input_tensor": input_tensor, "output_tensor": output_tensor}
+    return general_route(name, _all_gather_into, group, async_op, kwargs, **arguments)
 
 
 def _all_gather_into(call: Call, input_tensor: Tensor, output_tensor: Tensor) -> MaybeWork:
@@ -203,14 +195,9 @@ def all_gather_coalesced(
     if is_compiling():
         args = output_tensor_lists, input_tensor_list, group, async_op
         return traced(all_gather_coalesced, "output_tensor_lists", args, kwargs)
+    arguments = {"input_tensor_list": input_tensor_list, "output_tensor_lists": output_tensor_lists}
     return general_route(
-        "all_gather_coalesced",
-        _all_gather_coalesced,
-        group,
-        async_op,
-        kwargs,
-        input_tensor_list=input_tensor_list,
-        output_tensor_lists=output_tensor_lists,
+        "all_gather_coalesced", _all_gather_coalesced, group, async_op, kwargs, **arguments
     )
 
 
@@ -285,17 +272,8 @@ def gather(
         elif is_safe_list(gather_list, fast.size, tensor, spec, root) and not spec.requires_grad:
             return fast.send(Step(GATHER, ([gather_list], [tensor]), None, root), spec, async_op)
 
-    return general_route(
-        "gather",
-        _gather,
-        group,
-        async_op,
-        kwargs,
-        tensor=tensor,
-        gather_list=gather_list,
-        dst=dst,
-        group_dst=group_dst,
-    )
+    arguments = {"tensor": tensor, "gather_list": gather_list, "dst": dst, "group_dst": group_dst}
+    return general_route("gather", _gather, group, async_op, kwargs, **arguments)
 
 
 def _gather(
@@ -339,17 +317,13 @@ def gather_single(
     if is_compiling():
         args = tensor, gather_tensor, dst, group, async_op, group_dst
         return traced(gather_single, "gather_tensor", args, kwargs)
-    return general_route(
-        "gather_single",
-        _gather_single,
-        group,
-        async_op,
-        kwargs,
-        tensor=tensor,
-        gather_tensor=gather_tensor,
-        dst=dst,
-        group_dst=group_dst,
-    )
+    arguments = {
+        "tensor": tensor,
+        "gather_tensor": gather_tensor,
+        "dst": dst,
+        "group_dst": group_dst,
+    }
+    return general_route("gather_single", _gather_single, group, async_op, kwargs, **arguments)
 
 
 def _gather_single(

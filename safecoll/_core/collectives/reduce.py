@@ -57,9 +57,8 @@ def all_reduce(
         if is_safe_list([out], 1, tensor, spec, 0):
             return fast.send(Step(ALL_REDUCE_INTO, (out, tensor), name), spec, async_op)
 
-    return general_route(
-        "all_reduce", _all_reduce, group, async_op, kwargs, tensor=tensor, op=op, out=out
-    )
+    arguments = {"tensor": tensor, "op": op, "out": out}
+    return general_route("all_reduce", _all_reduce, group, async_op, kwargs, **arguments)
 
 
 def _all_reduce(call: Call, tensor: Tensor, op: Op, out: Tensor | None) -> MaybeWork:
@@ -118,14 +117,9 @@ def all_reduce_coalesced(
         tensors = [tensors]
     if is_compiling():
         return traced(all_reduce_coalesced, "tensors", (tensors, op, group, async_op), kwargs)
+    arguments = {"tensors": tensors, "op": op}
     return general_route(
-        "all_reduce_coalesced",
-        _all_reduce_coalesced,
-        group,
-        async_op,
-        kwargs,
-        tensors=tensors,
-        op=op,
+        "all_reduce_coalesced", _all_reduce_coalesced, group, async_op, kwargs, **arguments
     )
 
 
@@ -177,17 +171,8 @@ def reduce(
         if root == fast.rank or (root is not None and fast.backend.keeps_reduce_inputs):
             return fast.send(Step(REDUCE, ([tensor],), name, root), spec, async_op)
 
-    return general_route(
-        "reduce",
-        _reduce,
-        group,
-        async_op,
-        kwargs,
-        tensor=tensor,
-        op=op,
-        dst=dst,
-        group_dst=group_dst,
-    )
+    arguments = {"tensor": tensor, "op": op, "dst": dst, "group_dst": group_dst}
+    return general_route("reduce", _reduce, group, async_op, kwargs, **arguments)
 
 
 def _reduce(

@@ -50,16 +50,8 @@ def reduce_scatter(
     if fast and not kwargs and is_safe_list(input_list, fast.size, output, spec, fast.rank):
         return fast.send(Step(REDUCE_SCATTER, ([output], [input_list]), name), spec, async_op)
 
-    return general_route(
-        "reduce_scatter",
-        _reduce_scatter,
-        group,
-        async_op,
-        kwargs,
-        output=output,
-        input_list=input_list,
-        op=op,
-    )
+    arguments = {"output": output, "input_list": input_list, "op": op}
+    return general_route("reduce_scatter", _reduce_scatter, group, async_op, kwargs, **arguments)
 
 
 def _reduce_scatter(call: Call, output: Tensor, input_list: Sequence[Tensor], op: Op) -> MaybeWork:
@@ -158,9 +150,8 @@ def _reduce_scatter_flat(
         whole = safe_whole(input, output, spec, fast.size, fast.rank)
         if whole and not whole.requires_grad:
             return fast.send(Step(REDUCE_SCATTER_FLAT, (output, input), name), spec, async_op)
-    return general_route(
-        function, _reduce_scatter_from, group, async_op, kwargs, output=output, input=input, op=op
-    )
+    arguments = {"output": output, "input": input, "op": op}
+    return general_route(function, _reduce_scatter_from, group, async_op, kwargs, **arguments)
 
 
 def _reduce_scatter_from(call: Call, output: Tensor, input: Tensor, op: Op) -> MaybeWork:

@@ -48,16 +48,8 @@ def broadcast(
     if fast and root is not None and not (kwargs or (spec.requires_grad and is_grad_enabled())):
         return fast.send(Step(BROADCAST, ([tensor],), None, root), spec, async_op)
 
-    return general_route(
-        "broadcast",
-        _broadcast,
-        group,
-        async_op,
-        kwargs,
-        tensor=tensor,
-        src=src,
-        group_src=group_src,
-    )
+    arguments = {"tensor": tensor, "src": src, "group_src": group_src}
+    return general_route("broadcast", _broadcast, group, async_op, kwargs, **arguments)
 
 
 def _broadcast(call: Call, tensor: Tensor, src: int | None, group_src: int | None) -> MaybeWork:
@@ -112,17 +104,8 @@ def scatter(
         elif is_safe_list(scatter_list, fast.size, tensor, spec, root):
             return fast.send(Step(SCATTER, ([tensor], [scatter_list]), None, root), spec, async_op)
 
-    return general_route(
-        "scatter",
-        _scatter,
-        group,
-        async_op,
-        kwargs,
-        tensor=tensor,
-        scatter_list=scatter_list,
-        src=src,
-        group_src=group_src,
-    )
+    arguments = {"tensor": tensor, "scatter_list": scatter_list, "src": src, "group_src": group_src}
+    return general_route("scatter", _scatter, group, async_op, kwargs, **arguments)
 
 
 def _scatter(

@@ -17,6 +17,7 @@ from safecoll._checks.record.call_log import CallLog
 from safecoll._checks.record.events import Event
 from safecoll._diagnostics.reading import Reading
 from safecoll._torch import frames, replicas
+from safecoll._torch.ddp import ddps_in
 from safecoll._torch.tensors import owns_plain_memory, version_of
 
 
@@ -123,7 +124,7 @@ class Tracer:
             self._versions = {}
         if event.site.identity() not in self._sites_of_passes:
             self._sites_of_passes.add(event.site.identity())
-            self._wrappers = [*map(weakref.ref, replicas.ddps_in(replicas.live_modules()))]
+            self._wrappers = [*map(weakref.ref, ddps_in(replicas.live_modules()))]
         changed: dict[torch.device, dict[str, Tensor]] = {}
         for ddp in filter(None, (wrapper() for wrapper in self._wrappers)):
             for name, parameter in ddp.module.named_parameters():

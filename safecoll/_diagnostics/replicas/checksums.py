@@ -21,6 +21,7 @@ from safecoll._faults import site
 from safecoll._faults.logs import Warnings
 from safecoll._torch import devices, groups, replicas
 from safecoll._torch.changes import Changes
+from safecoll._torch.ddp import ddps_in, parameters_of
 from safecoll._torch.tensors import owns_plain_memory, version_of
 
 _REMEMBERED = 512
@@ -198,7 +199,7 @@ class Checksummer:
         wrappers = self._wrappers.among(modules)
         owners = _owners_of(modules)
         found: dict[Any, _Replicated] = collections.defaultdict(_Replicated)
-        for ddp in replicas.ddps_in(wrappers):
+        for ddp in ddps_in(wrappers):
             if any(id(each) in places for each in ddp.parameters()):
                 found[ddp.process_group].models.append(ddp)
                 for name, each in self._covered_of(ddp, places):
@@ -224,7 +225,7 @@ class Checksummer:
 
     def _covered_of(self, ddp: Any, places: dict[int, int]) -> Iterator[tuple[str, Tensor]]:
         """The optimizer's parameters of this model. One optimizer also gets the frozen ones."""
-        named = replicas.parameters_of(ddp)
+        named = parameters_of(ddp)
         first = next((name for name, each in named.items() if each.requires_grad), "")
         covers_the_frozen = id(named.get(self._anchors.setdefault(ddp, first))) in places
         for name, each in named.items():
@@ -281,7 +282,7 @@ class Checksummer:
             ids=[id(named[each]) for each in order],
             optimizer=weakref.ref(optimizer),
             models=[*map(weakref.ref, found.models)],
-            ddps=[*map(weakref.ref, replicas.ddps_in(found.models))],
+            ddps=[*map(weakref.ref, ddps_in(found.models))],
         )
 
 

@@ -22,9 +22,11 @@ from safecoll._diagnostics.slow_ranks import detector, reports, timing
 from safecoll._diagnostics.slow_ranks.detector import Slowness, Timing
 from safecoll._diagnostics.slow_ranks.sampler import Sampler
 from safecoll._diagnostics.slow_ranks.schedule import Schedule
-from safecoll._diagnostics.slow_ranks.times import LONGEST_SLOW_QUIET
 from safecoll._diagnostics.slow_ranks.wait_timer import WaitTimer
 from safecoll._faults.report import Report
+
+# The warning is repeated after at most so long.
+LONGEST_SLOW_QUIET = 86400.0
 
 _PLAIN = Question()
 _AFTER_A_CLOSE_LOOK = Question(number=1)

@@ -15,15 +15,18 @@ from safecoll._checks import times
 from safecoll._checks.watchdog.monitor import Monitor
 from safecoll._diagnostics.slow_ranks.detector import SLICES, SLICES_IN_A_WINDOW, Spot
 from safecoll._diagnostics.slow_ranks.occupation import CollectorClock, Occupation, StackReader
-from safecoll._diagnostics.slow_ranks.times import (
-    CLOSE_LOOK,
-    CLOSE_LOOK_TICK,
-    LATE_LOOK,
-    SHORT_WINDOW,
-)
 from safecoll._diagnostics.slow_ranks.wait_timer import WaitTimer
 from safecoll._faults.site import Site
 from safecoll._faults.threads import OwnThread
+
+# The sampler never looks more often than this, which takes about a hundredth of a core.
+CLOSE_LOOK_TICK = 0.004
+# It does that for at most so long, to compare single calls.
+CLOSE_LOOK = 30.0
+# With a `slow_after` up to this it always does, since rarer looks would hardly be cheaper.
+SHORT_WINDOW = 8.0
+# If a look is later than this although the process used no CPU, the process was suspended.
+LATE_LOOK = 0.05
 
 # That puts a window's share within about 0.03.
 _SAMPLES_IN_A_SLICE = 128

@@ -16,8 +16,7 @@ from safecoll._diagnostics.slow_ranks.detector import (
     Spot,
     Timing,
 )
-from safecoll._diagnostics.slow_ranks.sampler import CloseSample, Slice
-from safecoll._diagnostics.slow_ranks.times import CLOSE_LOOK_TICK
+from safecoll._diagnostics.slow_ranks.sampler import CLOSE_LOOK_TICK, CloseSample, Slice
 
 _MAX_SPOTS = 48
 _MAX_GROUPS = 16

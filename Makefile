@@ -80,7 +80,7 @@ ifeq ($(BACKEND),gloo)
 	$(BIN)/python -m benchmarks.faults
 	$(BIN)/python -m benchmarks.across_hosts
 	$(BIN)/python -m benchmarks.many_ranks
-	$(BIN)/python -m benchmarks.roll_call
+	$(BIN)/python -m benchmarks.start_up
 	$(BIN)/python -m benchmarks.slow_ranks
 	$(BIN)/python -m benchmarks.helpers
 	$(BIN)/python -m benchmarks.kit

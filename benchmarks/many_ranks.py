@@ -19,10 +19,10 @@ from safecoll._checks.exchange.channel import Channel
 from safecoll._checks.exchange.store import JobStore
 from safecoll._checks.observer import GroupObserver
 from safecoll._checks.precheck import Precheck
-from safecoll._checks.record.board import Board
 from safecoll._checks.record.call_log import CallLog
 from safecoll._checks.record.events import Receipt
 from safecoll._checks.record.fingerprint import Fingerprint
+from safecoll._checks.record.shared_table import SharedTable
 from safecoll._checks.watchdog.loop import Watchdog
 from safecoll._faults.logs import Warnings
 from safecoll._faults.ranges import to_ranges
@@ -61,7 +61,7 @@ class Simulation:
 
     def __init__(self, size, sizes=()):
         self.store, self.now = SimulatedStore(), 0.0
-        boards = [Board(rank) for rank in range(size)]
+        boards = [SharedTable(rank) for rank in range(size)]
         self.watchdogs = [Watchdog(Channel(size, b, self.store, Warnings())) for b in boards]
         self._prechecks = [Precheck(watchdog) for watchdog in self.watchdogs]
         for precheck in self._prechecks:  # One loop runs all ranks, so none can wait for another.
@@ -76,7 +76,7 @@ class Simulation:
     def _group(self, title, members):
         observers, ranges = [], to_ranges(members)
         for precheck in map(self._prechecks.__getitem__, members):
-            call_log = CallLog(f"{title} {members}", title, members, precheck.channel.board, bool)
+            call_log = CallLog(f"{title} {members}", title, members, precheck.channel.shm, bool)
             call_log.ranges = ranges
             precheck.adopt(call_log)
             observers.append(GroupObserver(call_log, precheck))

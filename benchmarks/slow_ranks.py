@@ -265,7 +265,7 @@ def store():
     heading("Ranks", "Warned after", "Requests/s that it adds", "Store busy")
     for size in SIZES:
         simulation = SlowSimulation(size, slow={size // 3: 0.3})
-        simulation.tick_seconds = max(2.5, simulation.watchdogs[0].monitor.pace.news_seconds / 2)
+        simulation.tick_seconds = max(2.5, simulation.watchdogs[0].monitor.pace.poll_seconds / 2)
         while not simulation.watchdogs[0].monitor.verdicts.warnings:
             simulation.tick()
         warned_at = simulation.now
@@ -273,7 +273,7 @@ def store():
         while simulation.now < warned_at + 360:
             simulation.tick()
         pace = simulation.watchdogs[0].monitor.pace
-        for_news = size / max(pace.news_seconds, simulation.tick_seconds)
+        for_news = size / max(pace.poll_seconds, simulation.tick_seconds)
         added = simulation.store.traffic["requests"] / (simulation.now - warned_at) - for_news
         say(size, f"{warned_at / 60:.0f} min", f"{added:.0f}", f"{added * seconds_each:.1%}")
 

@@ -12,7 +12,7 @@ from safecoll._faults.errors import LostRankError as LostRankError
 from safecoll._faults.errors import MismatchError as MismatchError
 from safecoll._faults.errors import StallError as StallError
 
-__version__ = "0.5.0"
+__version__ = "0.5.1"
 
 Report: _typing.TypeAlias = _saved.ReportDict
 

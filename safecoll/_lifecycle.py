@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
@@ -19,11 +20,17 @@ from safecoll._core.settings import STRICT_LEVELS, settings
 from safecoll._core.signals import is_interruption
 from safecoll._faults.alarm import raise_unraised, wait_for_aborts
 from safecoll._faults.logs import Warnings
-from safecoll._torch import c10d, features, groups
+from safecoll._torch import c10d, devices, features, groups
 from safecoll._torch.changes import for_the_direct_path
 
 if TYPE_CHECKING:
     from safecoll._checks.watchdog.inbox import How
+
+# A call must not be the first to import a module, because a signal handler's call in the middle of
+# that would find half of it. A build of torch for the CPU never needs these two.
+if devices.TORCH_HAS_GPUS:
+    importlib.import_module("safecoll._core.backends.nccl")
+    importlib.import_module("safecoll._core.collectives.device_barrier")
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -61,7 +68,7 @@ _choose_the_inspector()
 def _starting_the_checks(original: Callable[_P, _R]) -> Callable[_P, _R]:
     def function(*args: _P.args, **kwargs: _P.kwargs) -> _R:
         was_initialized = c10d.is_initialized()
-        with _roll_call(original, args, kwargs):
+        with _start_up_check(original, args, kwargs):
             returned = original(*args, **kwargs)
         if c10d.is_initialized() and not was_initialized:
             _start(is_new=True)
@@ -75,14 +82,14 @@ def _starting_the_checks(original: Callable[_P, _R]) -> Callable[_P, _R]:
     return function
 
 
-def _roll_call(
+def _start_up_check(
     function: Callable[..., Any], args: Any, kwargs: Any
 ) -> AbstractContextManager[None]:
     if settings.checks != "off" and features.CHECKS.is_there and not c10d.is_initialized():
         with suppress(ImportError):  # `_start` says so.
             from safecoll._checks import session
 
-            return session.roll_call(function, args, kwargs)
+            return session.checking_the_start(function, args, kwargs)
     return nullcontext()
 
 
@@ -108,12 +115,15 @@ def watch() -> None:
 
 
 def _start(*, is_new: bool) -> None:
-    """`is_new` says that no group has been used yet."""
+    """Start the checks. `is_new` says that no group has been used yet."""
     group = groups.default_group()
     if settings.nccl != "torch" and features.DIRECT_PATH.is_there:
         from safecoll._torch import direct
 
         direct.listen(are_groups_new=is_new)
+        if "nccl" in groups.backend_name(group, "cuda"):
+            importlib.import_module("safecoll._nccl.choice")
+            importlib.import_module("safecoll._nccl.direct")
     if settings.checks == "off":
         return
     if settings.checks not in STRICT_LEVELS and not features.CHECKS.works:
@@ -149,7 +159,7 @@ def is_watching() -> bool:
 
 
 def stop_checks(how: How) -> None:
-    """`how` says what becomes of this rank."""
+    """End the checks. `how` tells the other ranks what becomes of this one."""
     if _were_checks_loaded():
         from safecoll._checks import session
 
@@ -157,7 +167,7 @@ def stop_checks(how: How) -> None:
 
 
 def _were_checks_loaded() -> bool:
-    """Not `is_watching`: another thread may be stopping them, and must be waited for."""
+    """Whether they ever ran. Another thread may be stopping them, and must be waited for."""
     return "safecoll._checks.session" in sys.modules
 
 

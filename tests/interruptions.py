@@ -79,7 +79,7 @@ def run(call, first, interrupt=raise_interrupt):
 
 
 def counted(call_log):
-    return call_log.count + (sum(call_log.transfers.counts().values()) if call_log.transfers else 0)
+    return call_log.count + (sum(call_log.p2p_log.counts().values()) if call_log.p2p_log else 0)
 
 
 def assert_each_is_finished_exactly_if_counted(rank, device):

@@ -107,7 +107,7 @@ def test_a_receive_can_be_waited_on_twice_and_names_its_sender(rank):
 
 @on_ranks(2)
 def test_a_dropped_send_is_delivered_and_then_freed(rank):
-    from safecoll._core.buffers.transfer import _background
+    from safecoll._core.buffers.gloo_p2p import _background
 
     for number in range(50) if rank else ():
         dist.isend(

@@ -38,7 +38,7 @@ FOR_THE_DIRECT_PATH = {
     *(f"{un}register_{kind}_hook" for un in ("", "un") for kind in ("pre", "post")),
 }
 FUNCTIONS = {"torch.distributed.distributed_c10d._process_group_name"}
-THREADS = {"safecoll-watchdog", "safecoll-roll-call", "safecoll-request"}
+THREADS = {"safecoll-watchdog", "safecoll-start-up", "safecoll-request"}
 
 
 def state():
@@ -125,7 +125,7 @@ def test_what_a_default_job_changes_and_starts(join, hosts):
     kernels = {name.partition("::")[2] for name in changed if name.startswith("kernel c10d::")}
     methods = {name.rpartition(".")[2] for name in changed if "distributed_c10d:" in name}
     rest = {name for name in changed if "c10d:" not in name}
-    assert "allreduce_" in kernels and kernels <= {*operators.COLLECTIVES, *operators.TRANSFERS}
+    assert "allreduce_" in kernels and kernels <= {*operators.COLLECTIVES, *operators.P2P}
     assert methods <= FOR_THE_CHECKS | (FOR_THE_DIRECT_PATH if torch.version.cuda else set())
     assert rest == FUNCTIONS
     assert started - {"QueueFeederThread"} == THREADS

@@ -61,6 +61,12 @@ def test_there_is_no_circle():
     assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(SOURCES)
 
 
+def test_no_two_classes_have_one_name():
+    classes = [node for source in SOURCES.values() for node in ast.parse(source).body]
+    names = [node.name.lstrip("_") for node in classes if isinstance(node, ast.ClassDef)]
+    assert {name for name in names if names.count(name) > 1} == set()
+
+
 def modules_that_match(pattern):
     return {module for module, source in SOURCES.items() if re.search(pattern, source)}
 

@@ -11,8 +11,8 @@ import torch.distributed as torch_dist
 from torch import ones, zeros
 
 import safecoll as dist
-from safecoll._core.buffers.transfer import _background
-from tests import interruptions
+from safecoll._core.buffers.gloo_p2p import _background
+from tests import interruptions, programs
 from tests.interruptions import Subclass
 from tests.ranks import eventually, on_ranks, record_log
 
@@ -170,6 +170,20 @@ def forgets_its_arguments(number, frame):
 def takes_itself_out(*arguments):
     signal.signal(arguments[0], signal.SIG_IGN)
     raise TimeoutError
+
+
+@pytest.mark.parametrize("start", ["safecoll", "torch.distributed"])
+def test_no_call_imports_a_module_that_a_handlers_call_could_find_half_done(start):
+    programs.python(
+        f"""
+        import datetime, sys, torch, safecoll
+        {start}.init_process_group("gloo", store=safecoll.HashStore(), rank=0, world_size=1)
+        before = set(sys.modules)
+        safecoll.all_reduce(torch.ones(2, 2).t(), async_op=True).wait()
+        safecoll.barrier(timeout=datetime.timedelta(seconds=9))
+        assert not [name for name in sys.modules.keys() - before if name.startswith("safecoll")]
+        """
+    )
 
 
 @pytest.mark.parametrize("handler", [forgets_its_arguments, takes_itself_out])

@@ -1,7 +1,5 @@
 """Tells the kernel that a thread's next call on a group is safecoll's own."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -21,19 +19,19 @@ class Announcement:
     sent: Iterable[Any] = ()
 
 
-class _Thread(threading.local):
+class _PendingAnnouncement(threading.local):
     """The calling thread's pending announcement."""
 
     announcement: Announcement | None = None
 
 
-_thread = _Thread()
+_thread = _PendingAnnouncement()
 
 
 def around(
     group: Any, call: Fingerprint | None, works: list[Any], launch: Callable[[], object]
 ) -> None:
-    """If an exception hides the call's work, that is added to `works`.
+    """Run `launch` as an announced call. If an exception hides its work, add that to `works`.
 
     It is not a context manager, whose `__exit__` a signal could cut short.
     """
@@ -50,7 +48,7 @@ def around(
 
 
 def take(group: Any) -> Announcement | None:
-    """None too if it is for another group, as it is in a signal handler's call."""
+    """Return this thread's announcement for the group. A signal handler's call has none."""
     found = _thread.announcement
     if found is None or found.group is not group:
         return None

@@ -1,7 +1,5 @@
 """Ranks of an NCCL group on one GPU, and ranks that have also made a context on another's."""
 
-from __future__ import annotations
-
 import collections
 import itertools
 import math
@@ -11,7 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from safecoll._checks import times
-from safecoll._checks.exchange.evidence import Evidence, Inquiry, Statement
+from safecoll._checks.exchange.evidence import Evidence, Inquiry, Snapshot
 from safecoll._checks.record import summary
 from safecoll._checks.watchdog.check import Check, answers_in, encoded
 from safecoll._checks.watchdog.monitor import Monitor, Outcome
@@ -41,7 +39,7 @@ def of_this_process(indices: dict[str, int], groups: Iterable[str]) -> RankGpus:
 
 
 @dataclass
-class _Memory:
+class _Published:
     published: RankGpus | None = None
     next_look: float = -math.inf
     wanted: Inquiry | None = None
@@ -49,7 +47,7 @@ class _Memory:
 
 def suspect(monitor: Monitor) -> Inquiry | None:
     """A rank publishes its GPUs when they change, and then reads those of its host's ranks."""
-    memory = monitor.memory(_Memory)
+    memory = monitor.memory(_Published)
     is_due = monitor.tick.is_hurried or monitor.now >= memory.next_look
     if not is_due or "device" in monitor.verdicts.warnings:
         return memory.wanted
@@ -59,9 +57,7 @@ def suspect(monitor: Monitor) -> Inquiry | None:
         channel = monitor.channel
         memory.published = own
         channel.put(f"gpus/{monitor.rank}", own, to_store=False)
-        read = {
-            r: channel.get(RankGpus, f"gpus/{r}", from_store=False) for r in channel.board.peers
-        }
+        read = {r: channel.get(RankGpus, f"gpus/{r}", from_store=False) for r in channel.shm.peers}
         known = {rank: each for rank, each in read.items() if each} | {monitor.rank: own}
         hearsay = {rank: encoded(each) for rank, each in known.items()}  # NCCL may end some ranks.
         memory.wanted = Inquiry(hearsay=hearsay) if report_on(known) else None
@@ -74,8 +70,8 @@ def _own(monitor: Monitor) -> RankGpus | None:
     return of_this_process(progress.gpus, groups) if progress and groups else None
 
 
-def extend(monitor: Monitor, inquiry: Inquiry, said: Statement) -> Statement:
-    return said._replace(answer=encoded(_own(monitor)))
+def extend(monitor: Monitor, inquiry: Inquiry, snapshot: Snapshot) -> Snapshot:
+    return snapshot._replace(answer=encoded(_own(monitor)))
 
 
 def detect(inquiry: Inquiry, evidence: Evidence) -> Report | None:
@@ -83,7 +79,7 @@ def detect(inquiry: Inquiry, evidence: Evidence) -> Report | None:
 
 
 def conclude(monitor: Monitor, outcome: Outcome) -> None:
-    monitor.memory(_Memory).wanted = None
+    monitor.memory(_Published).wanted = None
 
 
 CHECK = Check("devices", suspect, detect, extend, conclude=conclude)

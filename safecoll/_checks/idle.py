@@ -1,10 +1,8 @@
 """Warns once of a job that has stopped making calls, although no rank waits for another."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
-from safecoll._checks.exchange.evidence import Evidence, Inquiry, Statement
+from safecoll._checks.exchange.evidence import Evidence, Inquiry, Snapshot
 from safecoll._checks.record import blocking
 from safecoll._checks.watchdog.check import Check, answers_in, encoded
 from safecoll._checks.watchdog.monitor import Monitor
@@ -58,17 +56,17 @@ def _is_still(monitor: Monitor, stalls: float) -> bool:
     return has_not_moved and _stalls_since(monitor, monitor.activity.called_at) >= stalls
 
 
-def extend(monitor: Monitor, inquiry: Inquiry, said: Statement) -> Statement:
+def extend(monitor: Monitor, inquiry: Inquiry, snapshot: Snapshot) -> Snapshot:
     """A rank whose threads have not moved answers with the seconds since its last call."""
     if not _is_still(monitor, _PATIENCE / 2):
-        return said
-    return said._replace(answer=encoded(monitor.now - monitor.activity.called_at))
+        return snapshot
+    return snapshot._replace(answer=encoded(monitor.now - monitor.activity.called_at))
 
 
 def detect(inquiry: Inquiry, evidence: Evidence) -> Report | None:
     seconds = answers_in(inquiry, evidence, float)
     is_unseen = any(not each.departure or each.is_unchecked for each in evidence.silent.values())
-    if is_unseen or seconds.keys() != evidence.statements.keys():
+    if is_unseen or seconds.keys() != evidence.snapshots.keys():
         return None
     ranks = sorted([*seconds, *evidence.silent])
     lines = [

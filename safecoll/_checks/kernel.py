@@ -3,8 +3,6 @@
 A kernel at the BackendSelect key, which every call has, records the call and redispatches.
 """
 
-from __future__ import annotations
-
 import collections
 import contextlib
 import functools
@@ -19,7 +17,7 @@ import torch
 from safecoll._checks import announcement
 from safecoll._checks.announcement import Announcement
 from safecoll._checks.observer import GroupObserver
-from safecoll._checks.record import leads, operators
+from safecoll._checks.record import ahead, operators
 from safecoll._checks.record.call_log import CallLog
 from safecoll._checks.record.events import Receipt
 from safecoll._checks.record.fingerprint import Fingerprint
@@ -54,7 +52,7 @@ def install(observer_of: ObserverOf) -> None:
     library = torch.library.Library("c10d", "IMPL")
     changes.note("c10d operators", lambda: observing.destroy_library(library))
     observing.follow_estimates(changes)
-    for name in (*operators.COLLECTIVES, *operators.TRANSFERS):
+    for name in (*operators.COLLECTIVES, *operators.P2P):
         operator = dispatcher.c10d_operator(name)
         if operator:
             kernel = _Kernel(name, operator, observer_of).kernel
@@ -82,7 +80,7 @@ class _Kernel:
         self._name = name
         self._operator = operator
         self._observer_of = observer_of
-        self._is_transfer = name in operators.TRANSFERS
+        self._is_p2p = name in operators.P2P
         self._is_wildcard = name == "recv_any_source_"
         self._has_splits = name == "alltoall_base_"
         self._keys_below = observing.keys_below_backend_select()
@@ -118,7 +116,7 @@ class _Kernel:
 
         call_log = observer.call_log
         receipt = Receipt()
-        tag = args[self._tag_at] if self._is_transfer else 0
+        tag = args[self._tag_at] if self._is_p2p else 0
         is_async = self._is_async(args, call_log)
         gpu = tensors[0].device.index if call_log.progress else None
         postponed = None
@@ -133,7 +131,7 @@ class _Kernel:
                 observer.record(call, receipt, True, tag, gpu)
         except BaseException:
             if not results:
-                call_log.retract(receipt.ticket)
+                call_log.retract(receipt.call_id)
             raise
         [result] = results
         if postponed:
@@ -160,15 +158,13 @@ class _Kernel:
         observer = self._observer_of(group, device_type)
         if observer is None:
             return None, None, True, keys & self._keys_below
-        if announced and (self._is_wildcard or not self._is_transfer):
+        if announced and (self._is_wildcard or not self._is_p2p):
             return observer, announced.fingerprint, True, keys & self._keys_below
         call_log = observer.call_log
         size = len(call_log.members)
         root = args[self._root_at] if self._root_at else None
-        if self._is_transfer:
-            found = operators.inspect_transfer(
-                self._name, tensors[0], root, args[self._tag_at], size
-            )
+        if self._is_p2p:
+            found = operators.inspect_p2p(self._name, tensors[0], root, args[self._tag_at], size)
             return observer, *found, keys & self._keys_below
         signature = call_log.key, op, root, specs
         known = self._known.get(signature)
@@ -183,10 +179,10 @@ class _Kernel:
         return observer, *known
 
     def _is_async(self, args: Any, call_log: CallLog) -> bool:
-        if not self._is_transfer:  # The dispatcher leaves out arguments that have their defaults.
+        if not self._is_p2p:  # The dispatcher leaves out arguments that have their defaults.
             return len(args) <= self._async_at or bool(args[self._async_at])
         if call_log.progress or not call_log.is_on_one_host:
-            return not frames.is_in_a_blocking_transfer()
+            return not frames.is_in_a_blocking_p2p_call()
         return True
 
     def _work_in(self, result: Any) -> Any:
@@ -205,14 +201,14 @@ class _Kernel:
         assert call_log.device
         caller = frames.torch_function_above_the_kernel() if is_async else None
         async_op = bool(caller.f_locals.get("async_op")) if caller else None
-        if self._is_transfer and call_log.transfers and receipt.ticket:
-            unmet = call_log.transfers.of_plain_torch
+        if self._is_p2p and call_log.p2p_log and receipt.call_id:
+            unmet = call_log.p2p_log.of_plain_torch
             is_first = not unmet
-            unmet[receipt.ticket.route] = receipt.ticket, time.monotonic()
+            unmet[receipt.call_id.route] = receipt.call_id, time.monotonic()
             comparison = observer.registry.get(call_log.key)
             if is_first and comparison:
-                are_met = functools.partial(leads.are_transfers_met, comparison)
-                pending.note_transfer(call_log.device, pending.Source(group), are_met)
+                are_met = functools.partial(ahead.is_all_p2p_met, comparison)
+                pending.note_p2p(call_log.device, pending.Source(group), are_met)
         elif caller and async_op:
             work = self._work_in(result)
             if work:
@@ -221,14 +217,14 @@ class _Kernel:
                 is_done = functools.partial(_is_done_or_dropped, weakref.ref(work))
                 pending.note_collective(call_log.device, pending.Source(group), is_done)
         for listener in observer.wait_listeners:
-            if self._is_transfer or async_op is not None:
+            if self._is_p2p or async_op is not None:
                 listener.on_unseen_wait()
             elif not is_async:
                 listener.after_wait()
 
 
 def _is_done_or_dropped(reference: weakref.ref[Any]) -> bool:
-    """Once the program has dropped the work, only the ranks' counts tell who is waiting."""
+    """Whether the work has finished or is gone. After that only the ranks' counts show a wait."""
     work = reference()
     return work is None or bool(work.is_completed())
 

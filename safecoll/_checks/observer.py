@@ -21,19 +21,19 @@ from safecoll._checks.record.events import (
     ANY_RANK,
     Conflict,
     Event,
-    Issued,
     PeerCall,
     Receipt,
+    RecordedCall,
     Route,
 )
 from safecoll._checks.record.fingerprint import Fingerprint, as_users_see_it
-from safecoll._checks.watchdog import snapshots
+from safecoll._checks.watchdog import this_rank
 from safecoll._checks.watchdog.inbox import Request
 from safecoll._checks.watchdog.registry import Listener
 from safecoll._checks.watchdog.waits import broken_call
 from safecoll._core.buffers.specs import TensorSpec
 from safecoll._core.buffers.staging import Stage, StagePlan
-from safecoll._core.buffers.work import Handle
+from safecoll._core.buffers.work import SafeWork
 from safecoll._core.observer import Description
 from safecoll._core.settings import STRICT_LEVELS, settings
 from safecoll._core.signals import is_interruption
@@ -103,7 +103,7 @@ class GroupObserver:
 
     def _before_described(self, step: Step, call: Description, async_op: bool) -> None:
         found = fingerprint.of_description(call, len(self.call_log.members))
-        tag = step.tag if found.is_transfer else 0
+        tag = step.tag if found.is_p2p else 0
         gpu = call.tensors[0].device.index if call.tensors else None
         self.record(found, step, async_op, tag, gpu, list(call.inputs or call.tensors))
 
@@ -153,14 +153,14 @@ class GroupObserver:
                 call_log.add_replayable(event)
                 return
         if event.size_code:
-            self._record_transfer(event, tag, receipt, async_op, gpu)
+            self._record_p2p(event, tag, receipt, async_op, gpu)
         else:
             if call_log.count < 2:  # Once a call has finished, every rank has started its checks.
                 self._precheck.find_restart(call_log)
             if call_log.add(event, receipt, not async_op, gpu):
-                self._compare_neighbours(receipt.ticket, event, async_op)
+                self._compare_neighbours(receipt.call_id, event, async_op)
             if event.needs_more or not call_log.is_on_one_host:
-                self._compare_off_the_board(receipt.ticket, event, async_op)
+                self._compare_through_the_store(receipt.call_id, event, async_op)
         if call_log.is_disputed or call_log.error:
             self._precheck.raise_if_at_fault(Request(call_log))
         if self.registry.listeners:
@@ -192,7 +192,7 @@ class GroupObserver:
         if call_log.unread == number:
             self._precheck.check_new_call(call_log, None, may_wait=not async_op)
 
-    def _compare_off_the_board(self, number: int, event: Event, async_op: bool) -> None:
+    def _compare_through_the_store(self, number: int, event: Event, async_op: bool) -> None:
         previous = self._latest_kind
         self._latest_kind = event.kind
         is_strict = settings.checks in STRICT_LEVELS
@@ -206,7 +206,7 @@ class GroupObserver:
             call_log.latest_with_splits = number
         is_new = False
         if is_unseen and is_strict:
-            self._precheck.check_strictly(call_log, Issued(call_log.key, event, number))
+            self._precheck.check_strictly(call_log, RecordedCall(call_log.key, event, number))
         if is_unseen:
             is_new = self._is_new(previous, event.kind)
             if not event.needs_more and event.balance is None:
@@ -229,23 +229,23 @@ class GroupObserver:
 
     # Sends and receives
 
-    def _record_transfer(
+    def _record_p2p(
         self, event: Event, tag: int, receipt: Receipt | Step, async_op: bool, gpu: int | None
     ) -> None:
         call_log = self.call_log
-        if call_log.transfers and call_log.transfers.wildcards:
+        if call_log.p2p_log and call_log.p2p_log.wildcards:
             self._precheck.pair_wildcards(call_log)
-        theirs = call_log.add_transfer(event, tag, receipt, not async_op, gpu)
+        theirs = call_log.add_p2p(event, tag, receipt, not async_op, gpu)
         if theirs:
-            self._pair(receipt.ticket, theirs)
+            self._pair(receipt.call_id, theirs)
         if not call_log.is_on_one_host:
-            self._pair_off_the_board(receipt.ticket, async_op)
+            self._pair_through_the_store(receipt.call_id, async_op)
 
-    def _pair(self, ours: Issued, theirs: PeerCall) -> None:
-        """Raise if the other half of a transfer proves to differ."""
+    def _pair(self, ours: RecordedCall, theirs: PeerCall) -> None:
+        """Raise if the other half of a p2p call proves to differ."""
         call_log = self.call_log
-        assert call_log.transfers
-        earlier = call_log.transfers.earlier_tags(ours)
+        assert call_log.p2p_log
+        earlier = call_log.p2p_log.earlier_tags(ours)
         conflict = conflict_of_pair(
             call_log, ours, theirs, earlier, self._precheck.channel.warnings
         )
@@ -253,13 +253,13 @@ class GroupObserver:
             conflict = conflict._replace(is_certain=True, is_held_back=True)
             self._precheck.raise_if_at_fault(Request(call_log, conflict))
 
-    def _pair_off_the_board(self, ours: Issued, async_op: bool) -> None:
+    def _pair_through_the_store(self, ours: RecordedCall, async_op: bool) -> None:
         call_log = self.call_log
         route = ours.route
         assert route
         if route.peer == ANY_RANK and self._is_new(ANY_RANK):
             self._precheck.announce_wildcards(call_log)
-        if not ours.number or call_log.members[route.peer] in self._precheck.channel.board.peers:
+        if not ours.number or call_log.members[route.peer] in self._precheck.channel.shm.peers:
             return
         if settings.checks in STRICT_LEVELS:
             self._precheck.check_strictly(call_log, ours)
@@ -267,7 +267,7 @@ class GroupObserver:
         previous = self._latest_kinds.get(route)
         self._latest_kinds[route] = ours.event.kind
         if self._is_new(route, previous, ours.event.kind):
-            # A route's first transfer is new at both of its ends, so the later one will see it.
+            # A route's first p2p call is new at both of its ends, so the later one will see it.
             self._precheck.check_new_call(call_log, ours, may_wait=not async_op and ours.number > 1)
 
     # The rest of a call
@@ -282,41 +282,41 @@ class GroupObserver:
 
     def failed(self, step: Step, error: BaseException, was_sent: bool) -> None:
         if not (was_sent or failures.is_connection_loss(error)):
-            self.call_log.retract(step.ticket)
+            self.call_log.retract(step.call_id)
         is_unexplained = isinstance(error, RuntimeError) and "report" not in vars(error)
         if is_unexplained and not is_interruption(error):
-            self._explain(error, step.root if step.operation in ops.TRANSFERS else None)
+            self._explain(error, step.root if step.operation in ops.P2P else None)
 
     def new_stage(self, plan: StagePlan, tensors: Sequence[Tensor], async_op: bool) -> Stage:
         return (self._stager or Listener()).new_stage(plan, tensors, async_op, self.call_log)
 
-    def handed_out(self, handle: Any, step: Step, stage: Stage | None) -> Any:
-        if isinstance(handle, Handle):
-            handle.observer = self
-            handle.ticket = self._issued(step)
+    def handed_out(self, work: Any, step: Step, stage: Stage | None) -> Any:
+        if isinstance(work, SafeWork):
+            work.observer = self
+            work.call_id = self._recorded_call(step)
         stager = self._stager if self.registry.listeners else None
         if not stager:
-            return handle
+            return work
 
-        is_queued = self.call_log.device and step.operation not in ops.TRANSFERS
+        is_queued = self.call_log.device and step.operation not in ops.P2P
         queue = self.call_log if is_queued else None
-        return stager.wrap_handle(handle, stage, step.operation.kind, queue)
+        return stager.wrap_work(work, stage, step.operation.kind, queue)
 
-    def _issued(self, step: Step) -> Issued | None:
-        """That of a call just sent. If it has no ticket, the kernel has recorded it."""
+    def _recorded_call(self, step: Step) -> RecordedCall | None:
+        """Find the record of a call that was just sent. If it has no id, the kernel recorded it."""
         call_log = self.call_log
-        if isinstance(step.ticket, Issued):
-            return step.ticket
-        if step.operation not in ops.TRANSFERS:
-            return call_log.issued_at(step.ticket or call_log.count)
-        if not call_log.transfers:
+        if isinstance(step.call_id, RecordedCall):
+            return step.call_id
+        if step.operation not in ops.P2P:
+            return call_log.recorded_call(step.call_id or call_log.count)
+        if not call_log.p2p_log:
             return None
-        return call_log.transfers.latest(step.operation is ops.SEND, step.root, step.tag)
+        return call_log.p2p_log.latest(step.operation is ops.SEND, step.root, step.tag)
 
-    def before_wait(self, ticket: Issued | None) -> None:
+    def before_wait(self, call_id: RecordedCall | None) -> None:
         progress = self.call_log.progress
-        if progress and ticket and ticket.route:
-            progress.note_wait(ticket)
+        if progress and call_id and call_id.route:
+            progress.note_wait(call_id)
             return
         for listener in self.wait_listeners:
             listener.before_wait()
@@ -326,14 +326,14 @@ class GroupObserver:
         is_marked = False
         for listener in self.wait_listeners:
             is_marked |= listener.after_wait()
-        if call_log.transfers:
+        if call_log.p2p_log:
             if call_log.progress and not is_marked:
                 call_log.progress.note_wait(None)
-            if call_log.transfers.wildcards:
+            if call_log.p2p_log.wildcards:
                 self._precheck.pair_wildcards(call_log)
 
-    def wait_failed(self, ticket: Issued | None, error: BaseException) -> None:
-        self._explain(error, ticket.peer if ticket else None)
+    def wait_failed(self, call_id: RecordedCall | None, error: BaseException) -> None:
+        self._explain(error, call_id.peer if call_id else None)
 
     def _explain(self, failure: BaseException, peer: int | None) -> None:
         """A call failed, perhaps for the group rank `peer`. Raise the fault behind that, if any."""
@@ -365,18 +365,18 @@ class GroupObserver:
         is_open = not request.is_settled.is_set() or request.loss is not None
         return is_open and time.monotonic() - asked_at < times.EXPLAINING_A_FAILURE
 
-    def account_of(self, kind: str, ticket: Any) -> Account:
+    def account_of(self, kind: str, call_id: Any) -> Account:
         from safecoll._nccl.overdue import Account, Peer
 
         call_log = self.call_log
-        own = snapshots.info(self._precheck.monitor, call_log)
-        event = call_log.event_at(ticket or 0)
+        own = this_rank.info(self._precheck.monitor, call_log)
+        event = call_log.event_at(call_id or 0)
         if not (event and event.fingerprint.call == kind):
             return Account(kind, own=own)
         peers = {}
         for rank in call_log.members:
-            life = self._precheck.channel.board.state_of(rank)
+            life = self._precheck.channel.shm.state_of(rank)
             if life:
-                peers[rank] = Peer(call_log.call_on_the_board(rank, ticket) is not None, life)
+                peers[rank] = Peer(call_log.call_in_shm(rank, call_id) is not None, life)
         call = as_users_see_it(event.fingerprint, call_log.members)
-        return Account(str(call), str(event.site), ticket, own, peers)
+        return Account(str(call), str(event.site), call_id, own, peers)

@@ -3,8 +3,6 @@
 Under "warn" nothing here waits or raises, but for the last comparison as the checks end.
 """
 
-from __future__ import annotations
-
 import math
 import threading
 import time
@@ -18,9 +16,9 @@ from safecoll._checks.mismatch.budget import Budget, Hold, longest_hold
 from safecoll._checks.mismatch.comparison import dispute_of
 from safecoll._checks.mismatch.gate import Gate
 from safecoll._checks.mismatch.window import conflicts_of_wildcards
-from safecoll._checks.record import leads
+from safecoll._checks.record import ahead
 from safecoll._checks.record.call_log import CallLog
-from safecoll._checks.record.events import Conflict, Issued
+from safecoll._checks.record.events import Conflict, RecordedCall
 from safecoll._checks.watchdog.inbox import Request, Restart
 from safecoll._checks.watchdog.loop import Watchdog
 from safecoll._core.settings import settings
@@ -46,8 +44,8 @@ class Precheck:
         return Gate(self.channel, self.budget, self.monitor.departures.has_left)
 
     def find_restart(self, call_log: CallLog) -> None:
-        if self.budget.is_resting("barriers"):
-            self.channel.board.refresh()
+        if self.budget.is_paused("barriers"):
+            self.channel.shm.refresh()
             return
         with self.budget.hold(call_log.traits.timeout):
             self._find_restart()
@@ -84,7 +82,7 @@ class Precheck:
             self.inbox.post(request)
             return
         self.inbox.post(request)
-        slowness = 2 * (self.monitor.pace.news_seconds - times.SHORTEST_PERIOD)
+        slowness = 2 * (self.monitor.pace.poll_seconds - times.SHORTEST_PERIOD)
         is_settled = request.is_settled.wait(times.STUCK_WATCHDOG + slowness)
         if not is_settled and conflict and conflict.is_certain:
             _stop_without_the_watchdog(request.call_log, conflict)
@@ -96,14 +94,14 @@ class Precheck:
 
     # Going through the gate
 
-    def check_new_call(self, call_log: CallLog, transfer: Issued | None, may_wait: bool) -> None:
-        """Compare its latest collective, or the transfer."""
+    def check_new_call(self, call_log: CallLog, p2p: RecordedCall | None, may_wait: bool) -> None:
+        """Compare its latest collective, or the p2p call."""
         group = self.registry.get(call_log.key)
         if group:
-            check = lambda hold: self.gate.check_new_call(hold, group, transfer)  # noqa: E731
+            check = lambda hold: self.gate.check_new_call(hold, group, p2p)  # noqa: E731
             self._hold(call_log, check, may_wait)
 
-    def check_strictly(self, call_log: CallLog, call: Issued) -> None:
+    def check_strictly(self, call_log: CallLog, call: RecordedCall) -> None:
         """Under "strict", compare a call with no wait for a peer, and outside the budget."""
         group = self.registry.get(call_log.key)
         if group and (call_log.is_compared or call.route):
@@ -124,7 +122,7 @@ class Precheck:
         """Compare the calls before its latest, which is a barrier."""
         groups = self.registry.live_groups
         for group in groups:
-            if group.call_log.transfers:
+            if group.call_log.p2p_log:
                 self.pair_wildcards(group.call_log)
         own = self.registry.get(call_log.key)
         if own:
@@ -133,19 +131,19 @@ class Precheck:
     def is_ahead_of_a_peer(self, barrier: CallLog, may_wait: bool) -> bool:
         call_logs = [group.call_log for group in self.registry.live_groups]
         may_wait = may_wait and not settings.only_warns
-        return leads.is_ahead_of_a_peer(barrier, call_logs, self.channel.board, may_wait)
+        return ahead.is_ahead_of_a_peer(barrier, call_logs, self.channel.shm, may_wait)
 
     def check_before_destroying(self, call_logs: Sequence[CallLog]) -> None:
         """A group other than the default one is ending. What is found is for `raise_unraised`."""
         self._settle_wildcards(call_logs)
-        if self.budget.is_resting("barriers"):
+        if self.budget.is_paused("barriers"):
             return
         with self.budget.hold(_shortest_timeout(call_logs)) as hold:
             finding = self._compare_last_calls(hold, call_logs)
         self._settle(finding)
 
     def check_at_the_end(self) -> None:
-        """No comparison can follow this one, so it is made even if the budget is spent."""
+        """Compare the last calls. Nothing can follow, so it is done even with no budget."""
         call_logs = self.registry.call_logs
         self._settle_wildcards(call_logs)
         seconds = longest_hold(_shortest_timeout(call_logs))
@@ -173,7 +171,7 @@ class Precheck:
 
     def _wait_for_all_to_check(self, deadline: float) -> None:
         """A fault shows only between some ranks. They get a moment to find it before this goes."""
-        if not (self.channel.spans_hosts and self.channel.board.latest_key):
+        if not (self.channel.spans_hosts and self.channel.shm.latest_key):
             return
         store = self.channel.store
         size = self.channel.size
@@ -202,12 +200,12 @@ class Precheck:
             self.registry.is_holding_a_call = False
         if finding:
             call_log, conflict = finding
-            is_latest = bool(conflict.transfer) or conflict.number == call_log.count
+            is_latest = bool(conflict.p2p) or conflict.number == call_log.count
             conflict = conflict._replace(is_held_back=call_log is calling and is_latest)
             self.raise_if_at_fault(Request(call_log, conflict))
 
     def _finding_of(self, check: Callable[[], Finding | None]) -> Finding | None:
-        """Only a signal handler's error gets through."""
+        """Run a comparison. An error in it is logged, unless a signal handler raised it."""
         try:
             return check()
         except Exception as error:
@@ -222,7 +220,10 @@ def _shortest_timeout(call_logs: Sequence[CallLog]) -> float:
 
 
 def _stop_without_the_watchdog(call_log: CallLog, conflict: Conflict) -> None:
-    """It is stuck, in a log handler perhaps, and the board is proof enough."""
+    """Stop the job without the watchdog, which is not responding, as in a stuck log handler.
+
+    The peer's call was read from shared memory, and that is proof enough.
+    """
     dispute = dispute_of(call_log, conflict)
     evidence = Evidence({}, {})
     report = dispute and detector.detect(dispute, evidence)

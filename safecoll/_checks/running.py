@@ -1,4 +1,4 @@
-"""The checks while they run: each group's observer, the board, and the watchdog's thread."""
+"""The checks while they run: each group's observer, shared memory, and the watchdog's thread."""
 
 from __future__ import annotations
 
@@ -22,9 +22,9 @@ from safecoll._checks.exchange.store import JobStore, within
 from safecoll._checks.observer import GroupObserver
 from safecoll._checks.precheck import Precheck
 from safecoll._checks.record import blocking, fingerprint
-from safecoll._checks.record.board import Board
 from safecoll._checks.record.call_log import CallLog, GroupTraits
 from safecoll._checks.record.events import Receipt
+from safecoll._checks.record.shared_table import SharedTable
 from safecoll._checks.start_up import restart
 from safecoll._checks.watchdog import shutdown
 from safecoll._checks.watchdog.inbox import How, Leaving, Refusal
@@ -43,8 +43,9 @@ from safecoll._torch import devices, features, groups, nccl, observing, stores
 from safecoll._torch.changes import Changes
 
 if TYPE_CHECKING:
-    from safecoll._checks.record.progress import Progress
     from safecoll._torch.accelerators import Accelerator
+if TYPE_CHECKING or features.RAW_CUDA.is_there:
+    from safecoll._checks.record.progress import Progress
 
 
 class Session:
@@ -60,17 +61,17 @@ class Session:
         """`is_new` says that no call has been made yet. `on_gone` is for a group that has gone."""
         self.group = weakref.ref(group)
         self._warnings = Warnings()
-        board = Board(group.rank())
+        shm = SharedTable(group.rank())
         # Torch's own `destroy_process_group` would otherwise close it before the last comparison.
         store = self._store = stores.default_store()
-        job, first_inquiry = within(times.JOINING_THE_STORE, rounds.join, store, board.rank)
+        job, first_inquiry = within(times.JOINING_THE_STORE, rounds.join, store, shm.rank)
         try:
-            board.share(settings.shm_dir, job.job)
+            shm.share(settings.shm_dir, job.job)
         except (OSError, ValueError) as error:
             self._warn_of_shared_memory(error)
         connect = tcp.connector(store)
         job_store = JobStore(connect, job.prefix, stores.is_served_by_rank_0(store))
-        self.channel = Channel(group.size(), board, job_store, self._warnings, job)
+        self.channel = Channel(group.size(), shm, job_store, self._warnings, job)
         self.watchdog = Watchdog(self.channel, first_inquiry, self._follow_restart)
         self.registry = self.watchdog.monitor.registry
         self.alarm: Alarm = self.registry.outside_groups
@@ -84,7 +85,7 @@ class Session:
         self._uses: collections.Counter[str] = collections.Counter()
         self._used = weakref.WeakSet([] if is_new else observing.that_may_have_been_used())
         self._groups_lock = threading.RLock()
-        self._seat_lock = threading.RLock()
+        self._restart_lock = threading.RLock()
         self._follows_until = math.inf
         self._is_closing = False
         self._thread = OwnThread("watchdog", self._run)
@@ -115,7 +116,7 @@ class Session:
     # Groups
 
     def observer_of(self, group: Any, device_type: str) -> GroupObserver | None:
-        """None for a group that is not observed. Only a signal handler's error gets through."""
+        """Return the group's observer, if it can have one. Only a signal handler raises."""
         try:
             return self._by_device[id(group), device_type]
         except KeyError:
@@ -165,8 +166,8 @@ class Session:
             traits = traits._replace(
                 progress=self._progress_on(device), unfinished_calls=unfinished
             )
-        board = self.channel.board
-        call_log = CallLog(f"{identity}/{use}", title, members, board, abort, device, traits)
+        shm = self.channel.shm
+        call_log = CallLog(f"{identity}/{use}", title, members, shm, abort, device, traits)
         _note_nccl_setting(call_log, backend)
         observer = GroupObserver(call_log, self._precheck)
         # The lock lets in a signal handler, whose call may have made one.
@@ -178,8 +179,6 @@ class Session:
 
     def _progress_on(self, device: Accelerator) -> Progress | None:
         if self.registry.progress is None and features.RAW_CUDA.works:
-            from safecoll._checks.record.progress import Progress
-
             self.registry.progress = Progress(device)
         return self.registry.progress
 
@@ -199,8 +198,8 @@ class Session:
             if not self._of_new_groups:
                 members = range(self.channel.size)
                 traits = GroupTraits(has_optional_calls=True)
-                board = self.channel.board
-                call_log = CallLog("new_group", "the job", members, board, bool, traits=traits)
+                shm = self.channel.shm
+                call_log = CallLog("new_group", "the job", members, shm, bool, traits=traits)
                 self._of_new_groups = GroupObserver(call_log, self._precheck)
                 self._adopt(call_log)
         found = fingerprint.of_new_group(ranks, groups.backend_name(world, "cpu"))
@@ -244,16 +243,19 @@ class Session:
         return blocking.waiting_for(turn)
 
     def latest_unraised(self) -> RuntimeError | None:
-        held = self.watchdog.monitor.verdicts.latest
-        if held is None or held.told.is_set() or settings.only_warns:
+        fault = self.watchdog.monitor.verdicts.latest
+        if fault is None or fault.told.is_set() or settings.only_warns:
             return None
-        return held.report.error()
+        return fault.report.error()
 
     def _follow_restart(self) -> None:
-        """Only while the job starts: later, a new round is another job's."""
+        """Move to a later name of the job, if a restart has opened one.
+
+        That is done only while the job starts. Afterwards a later name belongs to another job.
+        """
         channel = self.channel
         now = time.monotonic()
-        channel.board.refresh()
+        channel.shm.refresh()
         if now > self._follows_until or not channel.spans_hosts:
             return
         if any(
@@ -261,9 +263,9 @@ class Session:
             for each in self.registry.call_logs
         ):
             self._follows_until = min(self._follows_until, now + times.FOLLOWING_A_RESTART)
-        with self._seat_lock:
+        with self._restart_lock:
             add = functools.partial(channel.store.request, "add")
-            later = rounds.later_seat(channel.job, channel.board.rank, add)
+            later = rounds.later_registration(channel.job, channel.shm.rank, add)
             if later:
                 channel.move_to(later)
                 self._precheck.start_afresh()
@@ -296,10 +298,10 @@ class Session:
             listener.close()
         if leaving.how != "exited":
             address = stores.address_of(self._store)
-            restart.note_the_end(self.channel.store, address, self.channel.board.rank)
+            restart.note_the_end(self.channel.store, address, self.channel.shm.rank)
         self.channel.store.close()
         self._store = None
-        self.channel.board.close()
+        self.channel.shm.close()
         for call_log in self.registry.call_logs:
             call_log.withdraw()
         delivery.finish()
@@ -329,7 +331,7 @@ class Session:
 
 
 def can_be_observed(group: Any) -> bool:
-    """False if its ranks are not fixed, real processes."""
+    """Whether the group's ranks are a fixed set of real processes."""
     return not (groups.is_resizable(group) or observing.is_fake(group))
 
 

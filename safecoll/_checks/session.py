@@ -1,7 +1,5 @@
 """The checks' life in one process: from their start until the default group is destroyed."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import threading
@@ -13,7 +11,7 @@ from safecoll._checks.observer import GroupObserver
 from safecoll._checks.running import Session, can_be_observed
 from safecoll._checks.start_up import arguments, restart
 from safecoll._checks.start_up.arguments import Start
-from safecoll._checks.start_up.thread import RollCall
+from safecoll._checks.start_up.thread import StartUpThread
 from safecoll._checks.watchdog.inbox import How
 from safecoll._core import observer
 from safecoll._core.signals import is_interruption
@@ -21,7 +19,7 @@ from safecoll._faults import exiting
 from safecoll._torch import c10d
 
 current: Session | None = None
-_roll_call: RollCall | None = None
+_start_up: StartUpThread | None = None
 _starting = threading.Lock()
 _lock = threading.RLock()
 _inherited: list[Session] = []
@@ -35,8 +33,8 @@ def observer_of(group: Any, device_type: str) -> GroupObserver | None:
 
 
 @contextlib.contextmanager
-def roll_call(function: Callable[..., Any], args: Any, kwargs: Any) -> Iterator[None]:
-    """Around a call of torch's that may start the default group."""
+def checking_the_start(function: Callable[..., Any], args: Any, kwargs: Any) -> Iterator[None]:
+    """Run the start-up check around a call of torch's that may start the default group."""
     if not _starting.acquire(blocking=False):  # Under the patch, a device mesh makes another.
         yield
         _finish_starting()
@@ -46,8 +44,8 @@ def roll_call(function: Callable[..., Any], args: Any, kwargs: Any) -> Iterator[
         with arguments.following(function, args, kwargs, _hear_of):
             yield
     except BaseException as error:
-        if _roll_call:
-            _roll_call.after_failure(error)
+        if _start_up:
+            _start_up.after_failure(error)
         raise
     else:
         _finish_starting()
@@ -56,25 +54,25 @@ def roll_call(function: Callable[..., Any], args: Any, kwargs: Any) -> Iterator[
 
 
 def _hear_of(start: Start) -> None:
-    global _roll_call
-    if not (_roll_call or start.size < 2 or start.rank < 0):
+    global _start_up
+    if not (_start_up or start.size < 2 or start.rank < 0):
         if start.store is None:
             restart.wait_for_the_old_server(start)
         try:
-            _roll_call = RollCall(start, _has_met)
+            _start_up = StartUpThread(start, _has_met)
         except Exception as error:  # If the store is at fault, torch or the checks will say so.
             if is_interruption(error):
                 raise
-    if _roll_call and start.store is None:
-        _roll_call.before_connecting()
-    elif _roll_call:
-        _roll_call.after_connecting()
+    if _start_up and start.store is None:
+        _start_up.before_connecting()
+    elif _start_up:
+        _start_up.after_connecting()
 
 
 def _finish_starting() -> None:
     try:
-        if _roll_call:
-            _roll_call.after_success()
+        if _start_up:
+            _start_up.after_success()
     except RuntimeError:
         c10d.destroy_process_group()  # A start that fails leaves no group.
         raise
@@ -88,16 +86,16 @@ def _has_met() -> bool:
     return any(each.count > 1 for each in session.registry.call_logs)
 
 
-def _end_roll_call() -> None:
-    global _roll_call
-    ending = _roll_call
-    _roll_call = None
+def _end_the_start_up_check() -> None:
+    global _start_up
+    ending = _start_up
+    _start_up = None
     if ending:
         ending.end()
 
 
 def start(group: Any, is_new: bool) -> None:
-    """`group` is the default one. `is_new` says that no call has been made yet."""
+    """Start the checks for the default group. `is_new` says that no call has been made yet."""
     with _lock:
         if current and current.group() is group:
             return
@@ -109,8 +107,8 @@ def start(group: Any, is_new: bool) -> None:
 
 
 def stop(how: How = "unchecked") -> None:
-    """`how` says what becomes of this rank."""
-    _end_roll_call()
+    """End the checks. `how` tells the other ranks what becomes of this one."""
+    _end_the_start_up_check()
     _close(how)
 
 
@@ -150,10 +148,10 @@ def _set_current(session: Session | None) -> None:
 
 def _leave_to_the_parent() -> None:
     """A forked child is not a rank. It keeps the session's objects so as not to close them."""
-    global _lock, _roll_call, _starting
+    global _lock, _start_up, _starting
     _lock = threading.RLock()
     _starting = threading.Lock()
-    _roll_call = None
+    _start_up = None
     if current:
         _inherited.append(current)
         _set_current(None)

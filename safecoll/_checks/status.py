@@ -15,10 +15,10 @@ from typing import NamedTuple
 
 from safecoll._checks import times
 from safecoll._checks.exchange import messages
-from safecoll._checks.exchange.evidence import Inquiry, Statement
+from safecoll._checks.exchange.evidence import Inquiry, Snapshot
 from safecoll._checks.record import folder as folders
-from safecoll._checks.record.board import File
-from safecoll._checks.record.summary import host, of
+from safecoll._checks.record.shared_table import RankFile
+from safecoll._checks.record.summary import contents_of, host
 from safecoll._checks.watchdog.check import Check, answers_in, encoded
 from safecoll._checks.watchdog.monitor import Monitor, Outcome
 from safecoll._faults.ranges import Ranges
@@ -28,7 +28,7 @@ _ANSWER = "status.json"
 
 
 def ask(folder: str, seconds: float) -> dict[int, RankStatus]:
-    """Empty if no rank has answered after so long."""
+    """Ask the job for the state of its ranks. The result is empty if none answers in time."""
     began = time.monotonic()
     question = Path(folder, _QUESTION)
     with contextlib.suppress(OSError, ValueError):
@@ -78,7 +78,7 @@ class RankStatus(NamedTuple):
     pid: int | None = None
     seconds: float | None = None
     calls: int = 0
-    # By the key of the lane.
+    # By the key of the row.
     counts: dict[int, Count] = {}  # noqa: RUF012
     call: str | None = None
     call_line: str | None = None
@@ -86,9 +86,12 @@ class RankStatus(NamedTuple):
     waiting_share: float | None = None
 
 
-def sighting_of(file: File, life: str) -> RankStatus:
-    """`life` is the file's state, for which a rank must never ask its own file."""
-    seen = of(file)
+def status_of(file: RankFile, life: str) -> RankStatus:
+    """Read a rank's state from its file.
+
+    The caller supplies `life`, because a rank that tested its own file's lock would release it.
+    """
+    seen = contents_of(file)
     note = seen.note
     state = note.state
     since = note.since
@@ -100,8 +103,8 @@ def sighting_of(file: File, life: str) -> RankStatus:
         host=host(),
         pid=note.pid,
         seconds=round(max(time.time() - since, 0), 1),
-        calls=sum(lane.number for lane in seen.lanes.values()),
-        counts={key: Count(lane.number, lane.members) for key, lane in seen.collectives.items()},
+        calls=sum(row.number for row in seen.rows.values()),
+        counts={key: Count(row.number, row.members) for key, row in seen.collectives.items()},
         line=note.where,
         waiting_share=note.waiting_share,
     )
@@ -112,31 +115,31 @@ def sighting_of(file: File, life: str) -> RankStatus:
 
 
 @dataclass
-class _Memory:
+class _Pending:
     is_asked: bool = False
 
 
 def suspect(monitor: Monitor) -> Inquiry | None:
-    memory = monitor.memory(_Memory)
-    memory.is_asked |= take(monitor.channel.board.folder)
+    memory = monitor.memory(_Pending)
+    memory.is_asked |= take(monitor.channel.shm.folder)
     return Inquiry() if memory.is_asked else None
 
 
-def extend(monitor: Monitor, inquiry: Inquiry, said: Statement) -> Statement:
+def extend(monitor: Monitor, inquiry: Inquiry, snapshot: Snapshot) -> Snapshot:
     """Answer with this rank's state, and with that of its host's ranks which cannot answer."""
-    board = monitor.channel.board
-    own = board.own
+    shm = monitor.channel.shm
+    own = shm.own
     if own is None:
-        return said
-    peers = {rank: sighting_of(file, file.state) for rank, file in board.peers.items()}
+        return snapshot
+    peers = {rank: status_of(file, file.state) for rank, file in shm.peers.items()}
     mute = {r: each for r, each in peers.items() if each.state not in ("running", "waiting")}
-    return said._replace(answer=encoded(mute | {board.rank: sighting_of(own, "alive")}))
+    return snapshot._replace(answer=encoded(mute | {shm.rank: status_of(own, "alive")}))
 
 
 def conclude(monitor: Monitor, outcome: Outcome) -> None:
     if outcome.inquiry.opener != monitor.rank:
         return
-    monitor.memory(_Memory).is_asked = False
+    monitor.memory(_Pending).is_asked = False
     if outcome.evidence is None:
         return
     seen = {}
@@ -147,7 +150,7 @@ def conclude(monitor: Monitor, outcome: Outcome) -> None:
         seen[rank] = RankStatus(state, silence.info.host or None, silence.info.pid or None)
     for of_a_host in answers_in(outcome.inquiry, outcome.evidence, dict[int, RankStatus]).values():
         seen |= of_a_host
-    answer(monitor.channel.board.folder, seen)
+    answer(monitor.channel.shm.folder, seen)
 
 
 CHECK = Check("status", suspect, lambda inquiry, evidence: None, extend, conclude=conclude)

@@ -1,12 +1,10 @@
 """Warns of two collectives that are alike, and that some ranks make in the other order."""
 
-from __future__ import annotations
-
 import weakref
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from safecoll._checks.exchange.evidence import Evidence, Inquiry, Question, Statement
+from safecoll._checks.exchange.evidence import Evidence, Inquiry, Question, Snapshot
 from safecoll._checks.mismatch.comparison import Comparison, Crossing
 from safecoll._checks.record import blocks
 from safecoll._checks.record.events import Event
@@ -29,7 +27,7 @@ class Order(NamedTuple):
 
 
 @dataclass
-class _Memory:
+class _Swaps:
     # By group and peer: the latest call that met one from another line.
     latest: weakref.WeakKeyDictionary[Comparison, dict[int, Crossing]] = field(
         default_factory=weakref.WeakKeyDictionary
@@ -40,7 +38,7 @@ class _Memory:
 
 
 def suspect(monitor: Monitor) -> Inquiry | None:
-    memory = monitor.memory(_Memory)
+    memory = monitor.memory(_Swaps)
     for group in monitor.registry.groups:
         while group.crossings:
             later = group.crossings.popleft()
@@ -60,7 +58,7 @@ def _are_swapped(earlier: Crossing, later: Crossing) -> bool:
     )
 
 
-def _consider(memory: _Memory, group: Comparison, earlier: Crossing, later: Crossing) -> None:
+def _consider(memory: _Swaps, group: Comparison, earlier: Crossing, later: Crossing) -> None:
     lines = _lines_of(earlier.ours, later.ours)
     if lines in memory.settled or _may_be_on_purpose(earlier.ours, later.ours):
         memory.settled.add(lines)
@@ -89,14 +87,14 @@ def _order_of(group: Comparison, first: Event, second: Event) -> Order:
     return Order(*lines, str(first.fingerprint), group.call_log.title)
 
 
-def extend(monitor: Monitor, inquiry: Inquiry, said: Statement) -> Statement:
+def extend(monitor: Monitor, inquiry: Inquiry, snapshot: Snapshot) -> Snapshot:
     key, _, number = inquiry.question.key.partition("/")
     group = monitor.registry.get(key)
     first = group and group.call_log.event_at(int(number))
     second = group and group.call_log.event_at(inquiry.question.number)
     if not (group and first and second):
-        return said
-    return said._replace(answer=encoded(_order_of(group, first, second)))
+        return snapshot
+    return snapshot._replace(answer=encoded(_order_of(group, first, second)))
 
 
 def detect(inquiry: Inquiry, evidence: Evidence) -> Report | None:
@@ -118,7 +116,7 @@ def detect(inquiry: Inquiry, evidence: Evidence) -> Report | None:
 
 
 def conclude(monitor: Monitor, outcome: Outcome) -> None:
-    memory = monitor.memory(_Memory)
+    memory = monitor.memory(_Swaps)
     for order in answers_in(outcome.inquiry, Evidence({}, {}), Order).values():
         lines = frozenset([order.first, order.second])
         memory.settled.add(lines)

@@ -8,7 +8,7 @@ Those that grow with the job are worked out from these in `exchange/pace.py`.
 # It looks five times a second, which no step shows, and more often while a caller may be waiting.
 TICK = 0.2
 BUSY_TICK = 0.05
-# It leaves the store alone for so long, since this host's ranks may yet appear on the board.
+# It leaves the store alone for so long, since this host's ranks may yet appear in shared memory.
 STARTING = 1.0
 # After a longer gap between two looks the process was suspended, perhaps with its whole job.
 LONGEST_GAP = 2.0
@@ -25,11 +25,11 @@ FOLLOWING_A_RESTART = 3.0
 SHUTDOWN = 5.0
 # Within that, peers get so long to catch up with what a check has yet to compare.
 LAST_COMPARISON = 1.5
-# A rank that has had a report stays for its peers to read it: on one host, and beyond the news.
+# A rank that has had a report stays for its peers to read it: on one host, and beyond a poll.
 LINGERING = 0.2
 LINGERING_ACROSS_HOSTS = 0.3
-# The roll call looks this often in a small job, and allows as long again for a late look.
-ROLL_CALL_TICK = 0.25
+# The start-up check looks this often in a small job, and allows as long again for a late look.
+START_UP_TICK = 0.25
 
 # The store
 
@@ -40,7 +40,7 @@ REQUEST = 3.0
 # Attempts to reconnect back off from the first to the second.
 FIRST_RETRY = 0.1
 LONGEST_RETRY = 10.0
-# A small job publishes its calls, and asks for news, this often.
+# A small job publishes its calls, and polls for inquiries, this often.
 SHORTEST_PERIOD = 1.0
 # A window is read this long after its owner's turn to publish it.
 READING_LAG = 0.5
@@ -71,7 +71,7 @@ FIRST_DISTRUST = 5.0
 
 # Inquiries
 
-# The opener waits so long for statements, after the time that news takes.
+# The opener waits so long for snapshots, after the time between two polls.
 ANSWERING = 1.5
 # It waits less if a rank of its host is surely lost.
 ANSWERING_OF_A_LOSS = 0.6
@@ -82,7 +82,7 @@ MAJORITY = 3.0
 ASKING_ABOUT_THE_SILENT = 0.5
 # If the opener has died, the others conclude this much later.
 TAKEOVER = 1.5
-# A finished inquiry stays in the store so long, beyond the time that news takes.
+# A finished inquiry stays in the store so long, beyond the time between polls.
 READING_A_VERDICT = 3.0
 
 # Waits and losses

@@ -1,7 +1,5 @@
 """The `safecoll` command."""
 
-from __future__ import annotations
-
 import argparse
 import dataclasses
 import sys

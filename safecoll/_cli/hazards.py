@@ -1,7 +1,5 @@
 """The self-test's cases. Each runs on every rank, through plain torch or through safecoll."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,7 +14,7 @@ from safecoll._torch import features
 
 @dataclass(frozen=True)
 class Rank:
-    """The one that runs a case, and the library that it runs it through."""
+    """A rank that runs a case, and the library that it runs it through."""
 
     dist: Any
     rank: int
@@ -28,7 +26,7 @@ class Rank:
 
 
 @dataclass(frozen=True)
-class Hazard:
+class SelfTestCase:
     """One case of the self-test, with its right answer."""
 
     title: str
@@ -40,13 +38,13 @@ class Hazard:
     needs_the_checks: bool = False
 
 
-HAZARDS: list[Hazard] = []
+HAZARDS: list[SelfTestCase] = []
 
 
 def _hazard(
     title: str, right: Callable[[int, int], Any], **traits: bool
 ) -> Callable[[Callable[[Rank], Any]], None]:
-    return lambda run: HAZARDS.append(Hazard(title, run, right, **traits))
+    return lambda run: HAZARDS.append(SelfTestCase(title, run, right, **traits))
 
 
 @_hazard("gather a column", lambda rank, n: [0, 1] * n if rank == 0 else [])

@@ -1,7 +1,5 @@
 """`safecoll run`: becomes the command, with every Python process under it patched."""
 
-from __future__ import annotations
-
 import os
 import signal
 import subprocess

@@ -1,7 +1,5 @@
 """`safecoll selftest`: the main hazards through plain torch and safecoll, side by side."""
 
-from __future__ import annotations
-
 import functools
 import math
 import os
@@ -11,7 +9,7 @@ from typing import Any
 import torch
 
 import safecoll
-from safecoll._cli.hazards import HAZARDS, Hazard
+from safecoll._cli.hazards import HAZARDS, SelfTestCase
 from safecoll._cli.supervisor import DIRECT, PATIENCE, TIMEOUT_SECONDS, CannotStart, Job, Supervisor
 from safecoll._faults.text import aligned, name_ranks
 from safecoll._torch import features, nccl, torch_dist
@@ -131,7 +129,7 @@ def report(backend: str, plain: list[list[Any]], safe: list[list[Any]]) -> tuple
     return lines, right[1] == total
 
 
-def _wrong_ranks(hazard: Hazard, outcome: list[Any]) -> list[int]:
+def _wrong_ranks(hazard: SelfTestCase, outcome: list[Any]) -> list[int]:
     """The ranks that went wrong, those that crashed first."""
     size = len(outcome)
     wrong = [rank for rank in range(size) if not _agree(outcome[rank], hazard.right(rank, size))]

@@ -1,7 +1,5 @@
 """`safecoll status`: where the ranks are of each job that has a rank on this host."""
 
-from __future__ import annotations
-
 import collections
 import contextlib
 import json
@@ -12,7 +10,7 @@ from typing import Any
 
 from safecoll._checks import status, times
 from safecoll._checks.record import folder, summary
-from safecoll._checks.record.board import File
+from safecoll._checks.record.shared_table import RankFile
 from safecoll._checks.start_up.check import seconds_between_looks
 from safecoll._checks.status import Count, RankStatus
 from safecoll._faults.ranges import includes
@@ -54,12 +52,12 @@ def running_jobs(shm_dir: str) -> list[dict[str, Any]]:
             files = _files_in(path)
             if any(file.state == "alive" for file in files.values()):
                 size = max(summary.note_of(file).size for file in files.values())
-                ranks = ranks_of(_sightings(path, files, size))
+                ranks = ranks_of(_statuses(path, files, size))
                 jobs.append({"job": name, "world_size": size, "ranks": ranks})
     return jobs
 
 
-def _files_in(path: str) -> dict[int, File]:
+def _files_in(path: str) -> dict[int, RankFile]:
     files = {}
     with contextlib.suppress(OSError):
         for name in os.listdir(path):
@@ -67,15 +65,15 @@ def _files_in(path: str) -> dict[int, File]:
             if rank.isdigit():
                 with contextlib.suppress(OSError, ValueError):
                     descriptor = os.open(os.path.join(path, name), os.O_RDONLY)
-                    files[int(rank)] = File(descriptor, mmap.ACCESS_READ)
+                    files[int(rank)] = RankFile(descriptor, mmap.ACCESS_READ)
     return files
 
 
-def _sightings(path: str, files: dict[int, File], size: int) -> dict[int, RankStatus]:
-    """Only a rank can tell where it is. Those of this host that are frozen are read directly."""
+def _statuses(path: str, files: dict[int, RankFile], size: int) -> dict[int, RankStatus]:
+    """Ask the job where its ranks are, and read this host's frozen ranks from their files."""
     seconds = times.ASKING_FOR_THE_STATUS + 3 * seconds_between_looks(size)
     told = status.ask(path, seconds)
-    local = {rank: status.sighting_of(file, file.state) for rank, file in files.items()}
+    local = {rank: status.status_of(file, file.state) for rank, file in files.items()}
     is_starting = any(each.state == "starting" for each in told.values())
     unseen = RankStatus("absent" if is_starting else "unknown")
     # The answers are of one moment, so their counts can be compared.
@@ -130,7 +128,7 @@ def text_of(job: dict[str, Any]) -> str:
 
 
 def _waiting_least(ranks: list[dict[str, Any]]) -> set[int]:
-    """They get rows of their own."""
+    """Return the ranks that wait least, which get rows of their own."""
     shares = _shares_of(ranks)
     usual = statistics.median_high(shares.values()) if shares else 0
     return {rank for rank, share in shares.items() if share < usual - _NOTABLY_LESS}

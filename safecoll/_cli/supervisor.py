@@ -1,7 +1,5 @@
 """Runs the self-test's cases in child processes, so that a crash or a hang is only a result."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import itertools
@@ -21,7 +19,7 @@ from safecoll._cli.hazards import HAZARDS, Rank
 from safecoll._core.communicator import communicator_of
 from safecoll._core.settings import settings
 from safecoll._torch import groups, torch_dist
-from safecoll.testing._team import Outcome, Team
+from safecoll.testing._team import RankResult, Team
 
 PATIENCE = timedelta(minutes=5)
 _START_SECONDS = 120.0
@@ -67,7 +65,7 @@ class Supervisor:
         return [json.loads(self._store.get(f"{prefix}/{rank}")) for rank in range(self.job.size)]
 
     def outcomes(self, backend: str, library: str) -> list[list[Any]]:
-        """For each hazard, what each rank saw: a list of numbers, or a word for what went wrong."""
+        """Return what each rank saw of each hazard: its numbers, or a word for what went wrong."""
         found: list[list[Any]] = []
         seconds = _CASE_SECONDS[library]
         while len(found) < len(HAZARDS):
@@ -104,7 +102,7 @@ class Supervisor:
         return self.exchange({outcome.rank: _in_a_word(outcome) for outcome in outcomes})
 
 
-def _in_a_word(outcome: Outcome) -> Any:
+def _in_a_word(outcome: RankResult) -> Any:
     kind = outcome.kind
     value = outcome.value
     if kind == "crashed":

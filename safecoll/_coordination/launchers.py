@@ -54,7 +54,7 @@ _OF_OTHER_LAUNCHERS = ("PMIX_RANK", "PMI_ID", "MV2_COMM_WORLD_RANK", "PALS_RANKI
 
 
 def variables() -> dict[str, str]:
-    """As torchrun would set them. There are none in a plain process."""
+    """Return the variables that torchrun would set. A plain process has none."""
     found = _from_torchrun() or _from_mpi() or _from_slurm()
     if found and "LOCAL_RANK" not in found and _get("PALS_LOCAL_RANKID"):  # Cray's launcher.
         found["LOCAL_RANK"] = str(_number("PALS_LOCAL_RANKID", ""))
@@ -109,7 +109,7 @@ def _port(job: int) -> int:
 
 
 def _mpi_launcher() -> _Mpi | None:
-    """Inside an allocation, Slurm's variables are then those of the launcher's own processes."""
+    """Find an MPI launcher, which comes first because Slurm's variables are then the launcher's."""
     if _get(_OPEN_MPI.rank):
         return _OPEN_MPI
     is_sruns = _is_a_slurm_task() and not _get(_HYDRA.local_rank)  # With --mpi=pmi2.

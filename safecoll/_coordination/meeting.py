@@ -41,17 +41,17 @@ _SILENCE_SECONDS = 1800.0
 _MAX_TRACEBACK = 20_000
 
 
-class _Thread(threading.local):
+class _ThreadState(threading.local):
     """What the calling thread is doing in a coordination helper."""
 
     is_in_a_turn = False
 
 
-_thread = _Thread()
+_thread = _ThreadState()
 
 
 def meet(call: str, per_node: bool, group: Group) -> Meeting | None:
-    """None if there is nobody to wait for: in a world of one, or during another turn."""
+    """Meet the other ranks, unless there is nobody to wait for: alone, or during another turn."""
     if is_non_member(call, group):
         return None
     info = info_of(call, group)

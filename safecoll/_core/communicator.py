@@ -12,6 +12,7 @@ from typing import Any
 from torch import Tensor
 
 from safecoll._core.backends.backend import MAX_TAG, NO_DTYPES, Backend
+from safecoll._core.backends.gloo import Gloo
 from safecoll._core.backends.transport import Transport
 from safecoll._core.buffers.layout import tensors_in, with_aliases
 from safecoll._core.buffers.specs import TensorSpec
@@ -26,7 +27,7 @@ from safecoll._torch.coalescing import queues
 from safecoll._torch.compiler import run_uncompiled_after_graph_break
 from safecoll._torch.dispatcher import dispatch_modes, is_jit_tracing, is_transforming
 from safecoll._torch.groups import default_group_or_none, registers_works
-from safecoll._torch.operations import BARRIER, TRANSFERS, Step
+from safecoll._torch.operations import BARRIER, P2P, Step
 from safecoll._torch.owners import waits_for_peers
 
 
@@ -74,7 +75,7 @@ class Communicator:
         return None
 
     def partner(self, global_rank: object, group_rank: object, tag: object) -> int | None:
-        """As `peer`, for a send or a receive."""
+        """Return the group rank of a p2p peer, unless that needs a closer look."""
         if type(tag) is not int or not 0 <= tag <= MAX_TAG:
             return None
         peer = self.peer(global_rank, group_rank)
@@ -95,10 +96,10 @@ class Communicator:
         """Launch one call, and wait for it or return its handle. `signals.py` explains the rest.
 
         `subject` is for the observer. Without one, the transport tells the observer. `kept` is for
-        the handle of a call that is not staged.
+        the work of a call that is not staged.
         """
         alarm = self.alarm
-        handle = None
+        work = None
         works: list[Any] = []
         try:
             if alarm is not None:
@@ -108,11 +109,11 @@ class Communicator:
             elif unraised:
                 raise_unraised()
             if staged is not None:
-                handle = self._finish(works, staged, async_op)
+                work = self._finish(works, staged, async_op)
             elif async_op:
                 step.buffers = with_aliases(step.buffers)
                 self.transport.launch(works, step, async_op)
-                handle = self.handle(works, step, kept)
+                work = self.work_for(works, step, kept)
             else:
                 self.transport.launch(works, step, async_op)
                 if works[0]:
@@ -125,7 +126,7 @@ class Communicator:
             if works and is_interruption(error):
                 with contextlib.suppress(RuntimeError):  # The handler's error is the one to raise.
                     if async_op and staged is None:
-                        self.handle(works, step, kept)
+                        self.work_for(works, step, kept)
                     else:
                         self._finish(works, staged or Staged([step]), async_op)
             elif self.observer is not None:
@@ -140,19 +141,19 @@ class Communicator:
             alarm.raise_error()
         if unraised and step.operation is BARRIER and not async_op:
             raise_unraised()  # What follows a barrier trusts the calls before it.
-        return handle
+        return work
 
     def _tell_of_the_wait(self, step: Step) -> None:
-        if self.observer and step.operation not in TRANSFERS:  # See `note_waited_transfer`.
+        if self.observer and step.operation not in P2P:  # See `note_waited_transfer`.
             self.observer.after_wait()
 
     @waits_for_peers
     def _finish(self, works: list[Any], staged: Staged, async_op: bool) -> Any:
-        """It takes up where an earlier attempt left off."""
+        """Launch, wait and copy back, starting from wherever an interrupted attempt left off."""
         first = staged.steps[0]
         stage = staged.stage
         is_resumed = bool(works)
-        is_transfer = first.operation in TRANSFERS
+        is_p2p = first.operation in P2P
         stage.prepare()
         if self.alarm and not works:  # An abort may have ended a wait for the device.
             self.alarm.raise_error()
@@ -162,12 +163,12 @@ class Communicator:
         else:
             self._launch_the_rest(works, staged, async_op)
         if async_op and any(works):
-            return self.handle(works, first, stage)
+            return self.work_for(works, first, stage)
         for work in works:
-            # A second wait for one of Gloo's transfers would hang.
-            if work and not (is_resumed and is_transfer and work.is_completed()):
+            # A second wait for one of Gloo's p2p calls would hang.
+            if work and not (is_resumed and is_p2p and work.is_completed()):
                 work.wait()
-        if self.backend.pending_copies and not is_transfer:
+        if self.backend.pending_copies and not is_p2p:
             self.backend.finish_copies()
         stage.copy_back()
         return None
@@ -177,26 +178,26 @@ class Communicator:
         for step in staged.steps[len(works) :]:
             if async_op and not is_intercepted():
                 step.buffers = with_aliases(step.buffers)
-            if registers_works():  # `wait_tensor` must find the handle, and not the works in it.
+            if registers_works():  # `wait_tensor` must find our work, and not those inside it.
                 with groups.not_registering():
                     transport.launch(works, step, async_op)
             else:
                 transport.launch(works, step, async_op)
 
-    def handle(self, works: Sequence[Any], step: Step, stage: Stage | None) -> Any:
+    def work_for(self, works: Sequence[Any], step: Step, stage: Stage | None) -> Any:
         """What an async call returns."""
-        handle = self.backend.handle(works, step, stage, is_observed=self.observer is not None)
+        work = self.backend.work_for(works, step, stage, is_observed=self.observer is not None)
         if self.observer:
-            handle = self.observer.handed_out(handle, step, stage)
+            work = self.observer.handed_out(work, step, stage)
         if not registers_works():
-            return handle
+            return work
         if stage and stage.results:
-            return RegisteredWork(handle, stage.results)
-        return RegisteredWork(handle, tensors_in(step.buffers[:1]))
+            return RegisteredWork(work, stage.results)
+        return RegisteredWork(work, tensors_in(step.buffers[:1]))
 
-    def note_waited_transfer(self, tensor: Tensor) -> None:
-        """After a synchronous send or receive, which on a device may still be unfinished."""
-        self.backend.note_waited_transfer(tensor)
+    def note_waited_p2p(self, tensor: Tensor) -> None:
+        """Note a synchronous send or receive, which on a device may still be unfinished."""
+        self.backend.note_waited_p2p(tensor)
         if self.observer:
             self.observer.after_wait()
 
@@ -219,11 +220,8 @@ def communicator_of(group: Any, device_type: str) -> Communicator:
 
 
 def _new_backend(group: Any, device_type: str) -> Backend:
-    """A job loads only the backends that it uses."""
     name = groups.backend_name(group, device_type)
     if name == "gloo":
-        from safecoll._core.backends.gloo import Gloo
-
         return Gloo(group, device_type)
     if not devices.accelerator(device_type):
         return Backend(group, device_type)
@@ -240,7 +238,7 @@ def is_intercepted() -> bool:
 
 @run_uncompiled_after_graph_break
 def for_safe(group: Any, spec: TensorSpec, op: str | None = None) -> Communicator | None:
-    """None unless the backend can take such a tensor as it is, and reduce it with `op`."""
+    """Return the communicator, if its backend can take such a tensor and op as they are."""
     if not spec.is_safe or queues or dispatch_modes():
         return None
     if group is None:

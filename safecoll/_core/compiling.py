@@ -213,7 +213,7 @@ def opaque(
 
 
 def next_token() -> Tensor:
-    """For an opaque call, which the compiler cannot now move before a functional one."""
+    """Return the token of an opaque call, which keeps it after the functional calls before it."""
     if while_tracing(_earlier_calls)[0]:
         return _after_functional_calls(_operators.after_on_host, order)
     return order
@@ -323,7 +323,7 @@ def _check_arguments(
 
 
 def _stand_in(value: Any) -> Any:
-    """None for a subclass, and for what has a size that only the data will tell."""
+    """Return a stand-in for a value, or None for a subclass or a size that depends on data."""
     if not isinstance(value, Tensor):
         return hint_of(value)
     if not tracing.is_plain_fake(value):
@@ -338,7 +338,7 @@ def _stand_in(value: Any) -> Any:
 
 
 def plan_of(_: Graph, kind: str, node: Node, op: str | None, group_name: str) -> _Plan | None:
-    """None if only the eager call can send it."""
+    """Plan a functional collective, or return None if only the eager call can send it."""
     tensor = example_of(node)
     group = groups.group_named(group_name)
     backend = communicator_of(group, tensor.device.type).backend
@@ -391,7 +391,7 @@ def _mark(_: Graph, node: Node, kind: str) -> None:
 
 
 def _functional_calls(graph: Graph) -> tuple[list[Node], bool]:
-    """Those since the latest opaque call, and whether there is one."""
+    """Return the functional calls since the latest opaque call, and whether there is one."""
     found: list[Node] = []
     for node in reversed(graph.nodes):
         if node.meta.get("safecoll") == "opaque":

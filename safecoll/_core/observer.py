@@ -58,11 +58,11 @@ class Observer(Protocol):
     ) -> None:
         """The call is about to be sent, unless this raises. A spec stands for a safe tensor.
 
-        It stores `step.ticket`, because a signal could lose a value that it returned.
+        It stores `step.call_id`, because a signal could lose a value that it returned.
         """
 
     def failed(self, step: Step, error: BaseException, was_sent: bool) -> None:
-        """It may raise a better error."""
+        """The call has raised an error. This may raise a better one."""
 
     def through_dispatcher(
         self, group: Any, unseen: Description | None, works: list[Any], launch: Callable[[], object]
@@ -71,24 +71,24 @@ class Observer(Protocol):
 
     def new_stage(self, plan: StagePlan, tensors: Sequence[Tensor], async_op: bool) -> Stage: ...
 
-    def handed_out(self, handle: Any, step: Step, stage: Stage | None) -> Any:
+    def handed_out(self, work: Any, step: Step, stage: Stage | None) -> Any:
         """What an async call is to return."""
 
-    def before_wait(self, ticket: Any) -> None:
+    def before_wait(self, call_id: Any) -> None:
         """A stream is about to be made to wait for an async send or receive."""
 
     def after_wait(self) -> None:
-        """A wait for a send or a receive is over, in a call or on a handle."""
+        """A wait for a send or a receive is over, in a call or on a work."""
 
-    def wait_failed(self, ticket: Any, error: BaseException) -> None:
-        """It may raise a better error."""
+    def wait_failed(self, call_id: Any, error: BaseException) -> None:
+        """A wait for an async call has raised an error. This may raise a better one."""
 
     def is_ahead_of_a_peer(self, may_wait: bool) -> bool:
-        """Asked in a barrier: whether the device has a call that a peer makes only afterwards."""
+        """Whether the device has a call that a peer will make only after the current barrier."""
 
 
 class Turn(NamedTuple):
-    """Some ranks work alone, in a helper such as `run_on_main`, and the others wait."""
+    """A time in which some ranks work alone, as in `run_on_main`, and the others wait for them."""
 
     name: str
     helper: str

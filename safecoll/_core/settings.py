@@ -28,7 +28,7 @@ STRICT_LEVELS = ("strict", "debug")
 
 @dataclass
 class Settings:
-    """This process's. Any thread reads them, and `update` changes them."""
+    """The settings of this process. Any thread reads them, and `update` changes them."""
 
     checks: Level = "on"
     stall_after: float = 60.0
@@ -62,7 +62,7 @@ class Settings:
 
     @property
     def replica_steps(self) -> int | Literal["auto"]:
-        """`replicas_every`, which the level "debug" turns on."""
+        """The value of `replicas_every` that is in effect, since the level "debug" turns it on."""
         if self.checks == "debug":
             return self.replicas_every or "auto"
         return self.replicas_every

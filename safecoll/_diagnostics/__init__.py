@@ -23,7 +23,7 @@ _lock = threading.RLock()
 
 
 def start_those_wanted(watchdog: Watchdog) -> None:
-    """One that is no longer wanted stays, and is idle until its setting comes back."""
+    """Start each diagnostic that is wanted. One that no longer is stays, and is idle."""
     with _lock:
         for name, (module, is_wanted) in _DIAGNOSTICS.items():
             if is_wanted() and name not in watchdog.monitor.registry.listeners:

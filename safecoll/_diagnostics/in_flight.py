@@ -29,10 +29,12 @@ _open: weakref.WeakKeyDictionary[WatchedWork, None] = weakref.WeakKeyDictionary(
 
 
 class WatchedStage(Stage):
-    """Views of one storage share a version, so a part of one is watched by its content.
+    """Notices a write to an async call's tensors.
+
+    Views of one storage share a version, so a part of one is watched by its content.
 
     The backend then gets copies to write to. On a device that would undo the order of calls, so
-    there parts are not watched. Once the program has the handle, only its own calls copy back: a
+    there parts are not watched. Once the program has the work, only its own calls copy back: a
     backend's thread could bury a write that came between its look and its copy.
     """
 
@@ -105,7 +107,7 @@ def _bits(tensor: Tensor) -> Tensor:
 
 
 class WatchedWork(CheckedWork):
-    """The handle of an async call under "debug". The program's threads use it."""
+    """The work of an async call under "debug". The program's threads use it."""
 
     def __init__(self, work: Any, stage: Stage | None, name: str, queue: object) -> None:
         """Calls with one `queue`, if that is not None, end in order."""
@@ -121,7 +123,7 @@ class WatchedWork(CheckedWork):
         _open[self] = None
 
     def land(self, *, is_waited_for: bool) -> None:
-        """From here on the program may use the call's tensors."""
+        """Stop watching, so that the program may use the call's tensors."""
         _open.pop(self, None)
         if is_waited_for:
             self._unwaited.detach()
@@ -187,7 +189,7 @@ def start(watchdog: Watchdog) -> None:
 
 
 class _InFlight(Listener):
-    """Gives each async call a stage and a handle that watch it. It asks no other rank."""
+    """Gives each async call a stage and a work that watch it. It asks no other rank."""
 
     @override
     def wants_stages(self) -> bool:
@@ -207,8 +209,8 @@ class _InFlight(Listener):
         return stage
 
     @override
-    def wrap_handle(self, handle: Any, stage: Stage | None, name: str, queue: object) -> Any:
-        return WatchedWork(handle, stage, name, queue)
+    def wrap_work(self, work: Any, stage: Stage | None, name: str, queue: object) -> Any:
+        return WatchedWork(work, stage, name, queue)
 
     @override
     def on_call(self, call_log: CallLog, event: Event, async_op: bool, inputs: Any) -> None:

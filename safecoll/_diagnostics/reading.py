@@ -32,7 +32,7 @@ class Reading:
         _pinned.append(self)
 
     def values(self) -> list[Any] | None:
-        """None until the device has got that far. It makes no CUDA call."""
+        """Return the values once the device has got that far, with no call into CUDA."""
         if self._values is None and self._copies and self._copies[1].tolist() == [1]:
             self._values = self._copies[0].tolist()
         return self._values

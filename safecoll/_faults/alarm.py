@@ -61,7 +61,7 @@ class Alarm:
 
     @contextlib.contextmanager
     def attended(self) -> Iterator[None]:
-        """Around a wait for the device, which returns as if done when the group is aborted."""
+        """Attend to a wait for the device, which returns as if done when the group is aborted."""
         try:
             self.is_attended = True
             self.raise_error()

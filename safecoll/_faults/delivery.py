@@ -1,7 +1,5 @@
 """Gets a report to people: the log, `on_report` and `report_dir`. None of them can harm the job."""
 
-from __future__ import annotations
-
 import collections
 import contextlib
 import json
@@ -56,7 +54,7 @@ def finish() -> None:
 
 
 def run_aside(work: Callable[..., object], *args: object) -> threading.Thread | None:
-    """On a thread of its own, which `finish` waits for."""
+    """Run it on a thread of its own, which `finish` waits for."""
     _threads[:] = [thread for thread in _threads if thread.is_alive()]
     if work is _call and len(_threads) >= _MAX_THREADS:
         _warnings.once("hung", "on_report does not return, so it misses reports.")

@@ -47,7 +47,7 @@ class _Reported(RuntimeError):
 
 
 def raise_report(error: BaseException) -> NoReturn:
-    """It takes the place of the backend's error or of itself, but never hides the program's."""
+    """Raise a report's error. It hides the backend's error, but never one of the program's."""
     handled, step = sys.exc_info()[1:]
     is_ours = step and step.tb_frame.f_code.co_filename.startswith(LIBRARY_FOLDERS)
     error.__suppress_context__ = bool(is_ours) or isinstance(handled, _Reported)

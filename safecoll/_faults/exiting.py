@@ -3,8 +3,6 @@
 Any of those may still communicate, whether it was registered before safecoll was imported or after.
 """
 
-from __future__ import annotations
-
 import atexit
 import functools
 import multiprocessing

@@ -1,7 +1,5 @@
 """Log lines and warnings."""
 
-from __future__ import annotations
-
 import contextlib
 import logging
 import sys
@@ -65,7 +63,7 @@ def say(
 
 
 def is_silenced(kind: str, level: int = logging.WARNING) -> bool:
-    """Only a level on one of safecoll's own loggers is taken as a wish for silence."""
+    """Whether the user has asked for silence, by a level on one of safecoll's own loggers."""
     return (_logger_of(kind).level or log.level) > level
 
 

@@ -1,7 +1,5 @@
 """Sets of ranks that stay small at any size."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 
 # Global ranks in their order, as the first and last of each run.

@@ -1,7 +1,5 @@
 """The report as users get it. This is a stored format, to which later ones may only add."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeAlias, TypedDict

@@ -1,7 +1,5 @@
 """Where in the user's program a call is. Capturing is cheap; the text is built only when asked."""
 
-from __future__ import annotations
-
 import functools
 import inspect
 import linecache
@@ -25,7 +23,7 @@ _helpers: set[int] = set()
 
 
 def name_in_sites(*helpers: Callable[..., object]) -> None:
-    """They make calls on the user's behalf."""
+    """Have reports name these helpers, which make calls on the user's behalf."""
     _helpers.update(id(inspect.unwrap(helper).__code__) for helper in helpers)
 
 
@@ -89,7 +87,7 @@ class Site(NamedTuple):
     is_in_a_hook: bool = False
 
     def identity(self) -> tuple[object, ...]:
-        """Cheaper to hash than code is, and valid for as long as the site is kept."""
+        """Return a key that is cheaper to hash than code is, and valid while the site is kept."""
         user = self.user and self.user.identity()
         package = self.package and self.package.identity()
         return user, package, id(self.inside), self.may_be_replayed
@@ -166,7 +164,7 @@ def key_of(frame: FrameType | None) -> tuple[object, ...]:
 
 
 def key_of_stack() -> tuple[int, ...]:
-    """Cheaper than `path_of_caller`, and equal only for calls with one path on this thread."""
+    """Return a key that is equal only for calls with one path. It is cheaper than the path."""
     key: list[int] = []
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:

@@ -1,7 +1,5 @@
 """Reads the stacks of other threads, safely and as plain data."""
 
-from __future__ import annotations
-
 import gc
 import itertools
 import operator

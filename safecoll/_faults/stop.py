@@ -1,7 +1,5 @@
 """How a fault stops a rank."""
 
-from __future__ import annotations
-
 import contextlib
 import math
 import os
@@ -23,7 +21,7 @@ _TICK_SECONDS = 0.2
 
 
 class _Aborter(OwnThread):
-    """An abort can block, so each has a thread of its own."""
+    """The thread of one abort, which can block."""
 
 
 class Stop:

@@ -1,7 +1,5 @@
 """The pieces of a report's text. Each stays short at any size."""
 
-from __future__ import annotations
-
 from collections import Counter, defaultdict
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 

@@ -1,7 +1,5 @@
 """The threads that safecoll starts, which it must be able to tell from the program's."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Callable
 

@@ -4,8 +4,6 @@ They are the very calls that torch's backend would make. Ranks can therefore mee
 through torch for a reason of its own, such as `async_op` or a tensor subclass.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 

@@ -1,7 +1,5 @@
 """Whether a group's calls go direct."""
 
-from __future__ import annotations
-
 import weakref
 from typing import Any
 
@@ -31,7 +29,7 @@ def transport_for(group: Any, backend: Backend, through_torch: Transport) -> Tra
 
 
 def _direct(group: Any, backend: Backend, through_torch: Transport) -> Transport:
-    """Raises OSError, saying why, if the group cannot use the direct path."""
+    """Return the direct transport, or raise OSError, saying why the group cannot use it."""
     if backend.is_resizable or not backend.has_methods or backend.device_type != "cuda":
         raise OSError("the group can be reconfigured, or is not one of torch's own")
     internals = direct.internals(group)

@@ -4,8 +4,6 @@ The caller queues a mark behind each call. One thread reads the marks and asks N
 makes no CUDA call, so it cannot spoil a graph's capture.
 """
 
-from __future__ import annotations
-
 import functools
 import os
 import threading
@@ -41,7 +39,7 @@ class UnfinishedCall(NamedTuple):
     # The number of its mark.
     number: int
     kind: str
-    ticket: Any
+    call_id: Any
 
 
 class _Promise(NamedTuple):
@@ -54,7 +52,7 @@ class _Promise(NamedTuple):
 class Track:
     """One group's direct calls on one stream. Marks on two streams may land in either order.
 
-    A caller adds the entry `(track, operation, ticket)` to the log, and sets `latest`. The rest is
+    A caller adds the entry `(track, operation, call_id)` to the log, and sets `latest`. The rest is
     guarded by the `Deadline`.
     """
 
@@ -79,8 +77,8 @@ class Track:
         for number in range(after + 1, min(last, after + marks.REMEMBERED) + 1):
             owner, *call = self.log.entry_at(number)
             if owner is self:
-                operation, ticket = call
-                yield UnfinishedCall(number, operation.kind, ticket)
+                operation, call_id = call
+                yield UnfinishedCall(number, operation.kind, call_id)
 
 
 class _Failure(NamedTuple):
@@ -124,7 +122,7 @@ class Deadline:
         return self._timeout + self._extension
 
     def add_track(self, communicator: int, stream: int, device: int) -> bool:
-        """False while the self-check's mark has yet to land. Not during a graph's capture.
+        """Watch a stream, or return False until the self-check has passed. Not during a capture.
 
         Raises OSError, saying why, if the stream cannot be watched.
         """
@@ -168,7 +166,7 @@ class Deadline:
             time.sleep(0.001)
 
     def change_timeout(self, seconds: float, is_extension: bool) -> None:
-        """As in torch, an extension lasts until a later call has finished."""
+        """Set or extend the timeout. An extension lasts until a later call has finished."""
         with self._lock:
             tracks = list(self.tracks.values())
             for track in tracks:
@@ -252,7 +250,7 @@ class Deadline:
         if isinstance(observer, Explainer):
             if error and observer.is_explaining_a_failure():
                 return
-            account = observer.account_of(call.kind, call.ticket)
+            account = observer.account_of(call.kind, call.call_id)
         if observer:
             self.alarm = observer.alarm
         rank = self._members[self._index]
@@ -270,7 +268,7 @@ class Deadline:
         return libnccl.load().async_error(communicator)
 
     def _fail(self, report: Report) -> Report:
-        """Returns the report that stops the group, which may be an earlier one."""
+        """Stop the group, and return the report that does so, which may be an earlier one."""
         error = self.alarm.error
         if error:
             report = report._replace(text=str(error))
@@ -294,7 +292,7 @@ _changes = Changes()
 
 
 def deadline_of(group: Any) -> Deadline:
-    """Raises OSError, saying why, if there can be none."""
+    """Return the group's deadline, or raise OSError, saying why it can have none."""
     with _lock:
         if group not in _by_group:
             _by_group[group] = Deadline(group)

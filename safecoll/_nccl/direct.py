@@ -1,7 +1,5 @@
 """The direct path: synchronous calls into libnccl, on torch's communicator and current stream."""
 
-from __future__ import annotations
-
 import functools
 import time
 from collections.abc import Iterable
@@ -135,7 +133,7 @@ class Direct(Transport):
             if track:  # Before the call, which blocks while NCCL connects to a peer.
                 log = track.log
                 count = log.count + 1
-                log.entries[count % REMEMBERED] = track, step.operation, step.ticket
+                log.entries[count % REMEMBERED] = track, step.operation, step.call_id
                 log.count = track.latest = track.slot.issued = count
                 if not self._deadline.is_armed:
                     self._deadline.arm()

@@ -5,8 +5,6 @@ needs neither the GIL nor a thread of ours. It maps the GPU's marks, and a page 
 them the group's calls wait for.
 """
 
-from __future__ import annotations
-
 import ctypes
 import functools
 import mmap
@@ -27,7 +25,7 @@ STANDBY_AFTER_SECONDS = 2
 _spare: list[int] = []
 
 
-class _Event(ctypes.Structure):
+class _SigEvent(ctypes.Structure):
     """A `sigevent` that has a new thread call `function(argument)`."""
 
     _fields_ = (
@@ -63,7 +61,7 @@ class KillTimer:
         # In the background, because `system` ignores Ctrl-C for as long as it waits.
         self._command = ctypes.create_string_buffer(os.fsencode(shlex.join(map(str, words)) + " &"))
         system = ctypes.cast(_libc().system, c_void_p)
-        event = _Event(ctypes.addressof(self._command), 0, _SIGEV_THREAD, system)
+        event = _SigEvent(ctypes.addressof(self._command), 0, _SIGEV_THREAD, system)
         if _libc().timer_create(time.CLOCK_MONOTONIC, byref(event), byref(self._timer)):
             raise OSError(f"a kernel timer could not be made ({os.strerror(ctypes.get_errno())})")
         self._has_timer = True

@@ -58,12 +58,14 @@ class Page:
         self._probes: dict[int, torch.cuda.Event] = {}
         _pages.append(self)
 
-    def word(self, index: int) -> c_uint32:
+    def counter(self, index: int) -> c_uint32:
         return c_uint32.from_buffer(self.memory, 4 * index)
 
-    def writer(self, stream: int, word: c_uint32) -> Writer:
-        """For a stream of the current device."""
-        address = driver.device_address_of(self._address) + ctypes.addressof(word) - self._address
+    def writer(self, stream: int, counter: c_uint32) -> Writer:
+        """Return the function that queues a write to `counter` on a stream of this device."""
+        address = (
+            driver.device_address_of(self._address) + ctypes.addressof(counter) - self._address
+        )
         places = map(c_void_p.from_param, (stream, address))
         return functools.partial(driver.function(WRITE_FUNCTION), *places)
 
@@ -74,15 +76,15 @@ class Page:
         """
         if device >= _MAX_DEVICES:
             raise OSError(f"this process has more than {_MAX_DEVICES} GPUs")
-        word = self.word(_MAX_STREAMS + device)
+        counter = self.counter(_MAX_STREAMS + device)
         until = time.monotonic()
         if device not in self._probes:
-            write = self.writer(torch.cuda.current_stream().cuda_stream, word)
+            write = self.writer(torch.cuda.current_stream().cuda_stream, counter)
             write_again(write(MASK, 0), write, MASK)
             self._probes[device] = torch.cuda.current_stream().record_event()
             until = time.monotonic() + _PROBE_SECONDS
-        while word.value != MASK:
-            if self._probes[device].query() and word.value != MASK:
+        while counter.value != MASK:
+            if self._probes[device].query() and counter.value != MASK:
                 raise OSError("a mark that the GPU has passed is not in the host's memory")
             if time.monotonic() >= until:
                 return False
@@ -102,8 +104,8 @@ class MarkLog:
         self._current_device, _, _ = accelerators.raw_cuda_getters()
         self.page = page
         self.place = place
-        self.word = page.word(place)
-        self.write = page.writer(stream, self.word)
+        self.counter = page.counter(place)
+        self.write = page.writer(stream, self.counter)
         self.lock = threading.RLock()
         self.count = 0
         # A ring of what each mark stands for. An entry's first item says who added it.
@@ -124,7 +126,7 @@ class MarkLog:
 
     def landed(self) -> int:
         """Return the number of the latest mark that the GPU has got to."""
-        value = self.word.value  # First, so that it is not ahead of the count.
+        value = self.counter.value  # First, so that it is not ahead of the count.
         count = self.count
         behind = (count - value) & MASK
         return count - behind if behind <= MASK // 2 else count
@@ -157,5 +159,5 @@ def new_file() -> int:
 
 
 def write_again(result: int, write: Writer, value: int) -> None:
-    """After a write gave `result`. Raises OSError if it cannot be made."""
+    """Repeat a write that has failed with `result`, or raise OSError if it cannot be made."""
     driver.retry(WRITE_FUNCTION, result, functools.partial(write, value, 0))

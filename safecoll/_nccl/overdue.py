@@ -1,7 +1,5 @@
 """The report of a direct call that has failed, or has outlasted its group's timeout."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
 
@@ -43,13 +41,13 @@ class Explainer(Protocol):
     def is_explaining_a_failure(self) -> bool:
         """Whether it may yet give the group a better error than NCCL's."""
 
-    def account_of(self, kind: str, ticket: Any) -> Account: ...
+    def account_of(self, kind: str, call_id: Any) -> Account: ...
 
 
 def report(
     title: str, members: Sequence[int], rank: int, account: Account, fault: str | float
 ) -> Report:
-    """`fault` is NCCL's error, or the timeout that has passed."""
+    """Write the report. `fault` is NCCL's error, or the timeout that has passed."""
     if account.number:
         what = f"collective #{account.number}"
     else:

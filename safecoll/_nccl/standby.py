@@ -4,8 +4,6 @@ CALLS and MARKS are the rank's descriptors of two pages. It imports nothing of t
 and leaves as soon as the rank's own thread is back, or the rank has ended.
 """
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import mmap

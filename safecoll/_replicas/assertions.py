@@ -88,7 +88,7 @@ def _parts_of(value: object, name: object) -> list[Part]:
 
 
 def _by_group(found: list[Part], info: GroupInfo) -> tuple[list[Part], dict[GroupInfo, list[Part]]]:
-    """Those to compare on the call's own group, and on each other one."""
+    """Sort the values into those to compare on the call's own group, and on each other group."""
     own = []
     members = set(info.members())
     by_mesh: dict[GroupInfo, list[Part]] = collections.defaultdict(list)
@@ -115,7 +115,7 @@ def _digest_of_forms(found: Sequence[Part]) -> int:
 
 
 def _gather(numbers: Sequence[Any], info: GroupInfo) -> Tensor:
-    """The first is a tensor. To copy the others from the host would wait for the device."""
+    """Gather numbers, of which the first is a tensor. Copying the rest would wait for the GPU."""
     like = numbers[0]
     row = [n.long() if isinstance(n, Tensor) else like.new_full((), int(n)) for n in numbers]
     return run("all_gather", torch.stack(row), info, "SUM", 0)

@@ -46,7 +46,7 @@ elif torch.distributed.is_available():
 
 
 def instances_of(kind: type) -> list[Any]:
-    """All in the process. It takes about 0.1 s.
+    """Return all instances of a class in the process. It takes about 0.1 s.
 
     One C call does it, so that no other thread runs while everything has an extra reference. That
     would break a tuple which the thread is building, or a tensor which it frees.

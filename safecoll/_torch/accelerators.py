@@ -59,11 +59,11 @@ class Accelerator:
         return chosen
 
     def is_on_default_stream(self, index: int | None) -> bool:
-        """False in doubt."""
+        """Whether the device's current stream is known to be its default one."""
         return False
 
     def is_another_thread_capturing(self, index: int) -> bool:
-        """If so, waiting for the whole device would fail, and spoil that thread's graph."""
+        """Whether another thread captures a graph, which a wait for the device would spoil."""
         return False
 
     @waits_for_peers
@@ -78,14 +78,14 @@ class Accelerator:
             self.stream(index).record_event().synchronize()
 
     def completed_future(self, index: Any) -> Any:
-        """Its callbacks run at once, on a spare stream of the device."""
+        """Return a future whose callbacks run at once, on a spare stream of the device."""
         future: Any = torch.futures.Future(devices=[torch.device(self.type, index)])
         future.set_result([])
         return future
 
 
 class Cuda(Accelerator):
-    """The same without torch.cuda's Python, which costs a barrier several times its own work."""
+    """CUDA without the Python of torch.cuda, which costs a barrier several times its own work."""
 
     def __init__(self) -> None:
         super().__init__("cuda")

@@ -79,7 +79,10 @@ def allow_compiling_directly(function: Callable[..., Any]) -> None:
 
 
 def traced_whole_or_eager(function: _F) -> _F:
-    """The same for a function that does not ask. On older torch it costs a frame."""
+    """Keep Dynamo from compiling a function that does not ask `is_compiling` as a frame of its own.
+
+    On older torch that costs one more frame.
+    """
     if SKIPS_INNER_FRAMES:
         return run_uncompiled_after_graph_break(function)
 

@@ -15,7 +15,7 @@ _UNUSED = re.compile(r"indices which did not receive grad for rank \d+:([ \d]+)"
 
 
 def parameters_of(module: nn.Module) -> dict[str, Tensor]:
-    """By name, without those that a DDP in it ignores."""
+    """Return a module's parameters by name, without those that a DDP in it ignores."""
     ignored = {
         id(parameter)
         for ddp in module.modules()
@@ -31,7 +31,7 @@ def ddps_in(modules: Sequence[nn.Module]) -> list[DistributedDataParallel]:
 
 
 def live_ddps() -> list[DistributedDataParallel]:
-    """It searches all objects, which takes about 0.1 s."""
+    """Find all DDP models by a search of all objects, which takes about 0.1 s."""
     return ddps_in(instances_of(DistributedDataParallel))
 
 

@@ -13,6 +13,9 @@ if TYPE_CHECKING:
     from safecoll._torch.accelerators import Accelerator
 
 
+TORCH_HAS_GPUS = bool(torch.backends.cuda.is_built() or getattr(torch.version, "xpu", None))
+
+
 @functools.cache
 def accelerator(device_type: str) -> Accelerator | None:
     """Return None for the CPU, and for device types without streams."""
@@ -26,7 +29,7 @@ def accelerator(device_type: str) -> Accelerator | None:
 
 @functools.cache
 def default_accelerator() -> Accelerator | None:
-    """The one that this build of torch has. Creates no context."""
+    """Return the accelerator of this build of torch, without creating a context."""
     if not hasattr(torch, "accelerator"):
         if torch.backends.cuda.is_built():
             return accelerator("cuda")
@@ -52,7 +55,7 @@ def available_accelerator() -> Accelerator | None:
 
 
 def gpus_in_use() -> dict[str, int]:
-    """By UUID, the index of each GPU on which this process has a context. It creates none."""
+    """Return the index of each GPU that has a context, by UUID, and create none."""
     cuda = accelerator("cuda") if features.RAW_CUDA.is_there else None
     if not (cuda and cuda.is_in_use()):
         return {}

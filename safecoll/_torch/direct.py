@@ -44,7 +44,7 @@ class Internals(NamedTuple):
 
 
 def internals(group: Any) -> Internals:
-    """Raises OSError, saying why, if calls must not go round the group's backend."""
+    """Return what the direct path needs, or raise OSError, saying why it must not be used."""
     backend = groups.backend_of(group, "cuda")
     name = groups.backend_name(group, "cuda")
     if not SHOWS_COMMUNICATOR:

@@ -39,7 +39,7 @@ unbox_work: Callable[[Any], Any] = getattr(c10d.Work, "unbox", id)
 
 
 class Operator(NamedTuple):
-    """One of the dispatcher's. Only the checks, and calls under them, need it."""
+    """An operator of the dispatcher. Only the checks, and the calls below their kernel, need it."""
 
     arguments: list[str]
     redispatch: Callable[..., Any]
@@ -60,7 +60,7 @@ def c10d_operator(name: str) -> Operator | None:
 def trailing_arguments(
     operator: Operator, op: str | None, root: int | None, async_op: bool
 ) -> list[Any] | None:
-    """Those after the group. None if one is unknown, or the op cannot be boxed yet."""
+    """Return the arguments after the group, unless one is unknown or the op cannot be boxed yet."""
     values = {"sparse_indices": None, "root_rank": root, "root_tensor": 0, "async_op": async_op}
     if op is not None:
         if _seen_boxed_ops is None:
@@ -78,7 +78,7 @@ def trailing_arguments(
 
 @functools.lru_cache(maxsize=16)
 def barrier_arguments(options: Any) -> tuple[Any, ...]:
-    """Those before the group, then those after it."""
+    """Return a barrier's argument before the group, followed by those after it."""
     tensor = torch.empty(0, dtype=torch.uint8, device=options.device)
     milliseconds = options.timeout // timedelta(milliseconds=1)
     return tensor, options.device_ids, options.asyncOp, milliseconds
@@ -89,7 +89,7 @@ def device_keys(device_type: str) -> Any:
 
 
 def boxed_op_name(op: Any) -> str | None:
-    """None through torch 2.9, whose kernels cannot read the op."""
+    """Return the name of an op in a kernel, or None up to torch 2.9, which cannot read it there."""
     name = None
     if _unbox_op:
         name = _OP_NAMES.get(hash(_unbox_op(op)))  # An op hashes as its number.

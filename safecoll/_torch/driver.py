@@ -20,7 +20,7 @@ _PORTABLE_AND_MAPPED = 3
 
 @functools.cache
 def function(name: str) -> Callable[..., int]:
-    """Raises OSError, saying why, if there is none."""
+    """Return a function of the driver, or raise OSError if it has none of that name."""
     try:
         return ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD | os.RTLD_LAZY)[name]
     except (OSError, AttributeError):
@@ -28,7 +28,7 @@ def function(name: str) -> Callable[..., int]:
 
 
 def retry(name: str, result: int, call: Callable[[], int]) -> None:
-    """`call` has given `result`. Raises OSError if it cannot be made to succeed."""
+    """Repeat a call that has failed with `result`, or raise OSError if it cannot succeed."""
     if result == _INVALID_CONTEXT:  # This thread has yet to use CUDA.
         torch.cuda.current_stream().query()
         result = call()
@@ -47,14 +47,14 @@ def register(address: int, size: int) -> None:
 
 
 def device_address_of(address: int) -> int:
-    """Where the current device finds registered memory. Under WSL2 the host's address differs."""
+    """Return the current device's address of registered memory, which differs under WSL2."""
     found = c_uint64()
     _call("cuMemHostGetDevicePointer_v2", byref(found), c_void_p(address), 0)
     return found.value
 
 
 def new_stream() -> int:
-    """One on the current device. Torch's own come from a pool, so two users may get the same."""
+    """Create a stream on the current device. Torch's come from a pool, and so may be shared."""
     made = c_void_p()
     _call("cuStreamCreate", byref(made), _NON_BLOCKING_STREAM)
     return made.value or 0

@@ -27,12 +27,12 @@ def is_timeout(error: BaseException) -> bool:
 
 
 def mentions_a_timeout(error: BaseException) -> bool:
-    """As `is_timeout`, for an error that is known to come from torch.distributed."""
+    """Whether an error that is known to come from torch.distributed is about a timeout."""
     return bool(_TIMEOUT.search(str(error)))
 
 
 def _text_from_a_backend(error: BaseException) -> str:
-    """It is empty for any other error. The program's own may well mention a connection."""
+    """Return the text of a backend's error only. The program's own may mention a connection."""
     if not (isinstance(error, RuntimeError) and error.args) or "report" in vars(error):
         return ""
     text = str(error.args[0])

@@ -44,7 +44,7 @@ class Feature:
 
     @functools.cached_property
     def works(self) -> bool:
-        """As `is_there`, for a caller that needs it now. The first such caller logs the loss."""
+        """Whether the feature is there, for a caller that needs it now. The first one logs its loss."""
         if self.problem:
             logging.getLogger("safecoll").warning("safecoll: %s, so %s.", self.problem, self.loss)
         return self.is_there
@@ -54,7 +54,7 @@ class Feature:
             raise RuntimeError(f"{self.problem}, so {self.loss}. Upgrade safecoll.")
 
     def function(self, name: str, fallback: Any) -> Callable[[], Any]:
-        """For a call too frequent to ask first. Without the feature it gives `fallback`."""
+        """Look up a function that is called too often to ask first. Without it, calls give `fallback`."""
 
         def stand_in() -> Any:
             if self.works:

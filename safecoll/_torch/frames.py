@@ -91,8 +91,8 @@ def is_making_a_group(code: CodeType) -> bool:
     return code.co_name == "_new_process_group_helper"
 
 
-def is_in_a_blocking_transfer() -> bool:
-    """Torch's `send` and `recv` start a transfer as its async functions do, and wait at once."""
+def is_in_a_blocking_p2p_call() -> bool:
+    """Torch's `send` and `recv` start a p2p call as its async functions do, and wait at once."""
     frame: FrameType | None = sys._getframe()
     while frame and frame.f_code.co_filename.startswith((OWN_FOLDER, TORCH_FOLDER)):
         if frame.f_globals is vars(c10d) and frame.f_code.co_name in ("send", "recv"):
@@ -102,7 +102,7 @@ def is_in_a_blocking_transfer() -> bool:
 
 
 def torch_function_above_the_kernel() -> FrameType | None:
-    """Asked by the kernel: the frame of the torch.distributed function that has made the call.
+    """Return the frame of the torch.distributed function that has made the kernel's call.
 
     It is None for other callers, such as DDP and the functional collectives, which keep their work.
     """

@@ -44,7 +44,7 @@ def backend_for(device_type: str) -> str | None:
 
 
 def binding_to(device: torch.device) -> dict[str, Any]:
-    """For `init_process_group`. Earlier, making a subgroup of a bound group can hang."""
+    """Return the arguments that bind a group to a device. Before torch 2.6 subgroups could hang."""
     if VERSION >= (2, 6):
         return {"device_id": device}
     return {}
@@ -54,14 +54,14 @@ default_group_or_none: Callable[[], Any] = functools.partial(getattr, c10d.Group
 
 
 def default_group() -> Any:
-    """Raises torch's own error if there is none."""
+    """Return the default group, or raise torch's own error if there is none."""
     if default_group_or_none() is None:
         c10d.get_rank()
     return default_group_or_none()
 
 
 def all_groups() -> list[Any]:
-    """Only for the checks and the direct path, whose features have this name."""
+    """Return all live groups. Only features that list `pg_map` among their names may call this."""
     return list(c10d._world.pg_map)
 
 
@@ -115,7 +115,7 @@ def is_resizable(group: Any) -> bool:
 
 
 def needs_torch_functions(group: Any) -> bool:
-    """Only torch's functions know how to call a group written in Python, or one of torchcomms."""
+    """Whether only torch's functions can call the group, as with one in Python or of torchcomms."""
     if type(group) is not ProcessGroup or not (
         features.FAST_PATHS.works and features.BACKENDS.works
     ):
@@ -171,12 +171,11 @@ def known_timeout(group: Any, device_type: str) -> timedelta | None:
 
 
 def set_timeout(group: Any, timeout: timedelta) -> None:
-    """For the self-test."""
     (getattr(c10d, "set_timeout", None) or c10d._set_pg_timeout)(timeout, group)
 
 
 def has_run_a_collective(group: Any, device_type: str) -> bool:
-    """True in doubt."""
+    """Whether the backend has run a collective, or that cannot be told."""
     if not (features.CALL_COUNTS.works and features.BACKENDS.works):
         return True
     return bool(backend_of(group, device_type)._get_sequence_number_for_group())
@@ -230,7 +229,7 @@ def register_work(tensor: Tensor, work: Any) -> None:
 
 
 def make_stream_wait(work: Any) -> None:
-    """As NCCL's `wait()` does, but also where that has been set to block the host."""
+    """Make the current stream wait for a work, even where `wait()` is set to block the host."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Torch has deprecated the method, and has no other.
         work.synchronize()

@@ -91,7 +91,7 @@ def refuses(is_gloo: bool, operation: Operation, dtype: torch.dtype, is_reduced:
         if dtype.is_complex:
             return operation in (ops.GATHER, ops.REDUCE_SCATTER, ops.REDUCE_SCATTER_FLAT)
         return dtype in _UNCARRIED or (is_float8 and is_reduced and VERSION < (2, 8))
-    if operation in ops.TRANSFERS:
+    if operation in ops.P2P:
         return False
     if dtype.is_complex:
         return operation is ops.GATHER or (operation in _TAKE_COMPLEX_LATER and VERSION < (2, 9))

@@ -20,7 +20,7 @@ _hooks: weakref.WeakKeyDictionary[Any, set[object]] = weakref.WeakKeyDictionary(
 
 
 def of(group: Any) -> set[object]:
-    """It stays up to date once `follow()` has been called."""
+    """Return the set of a group's hooks, which stays up to date once `follow()` has been called."""
     return _hooks.setdefault(group, set())
 
 

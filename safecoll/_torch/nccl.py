@@ -34,7 +34,7 @@ def version() -> tuple[int, ...]:
 
 
 def may_end_the_process() -> bool:
-    """False if the user has asked torch never to do that over an NCCL error."""
+    """Whether torch would end a process over an NCCL error, which the user can forbid."""
     return setting_against_ending() is None
 
 

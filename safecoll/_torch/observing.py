@@ -51,7 +51,7 @@ def members_in_this_job(group: Any) -> list[int] | None:
 
 
 def that_may_have_been_used() -> list[Any]:
-    """For a transfer. Gloo counts those with its collectives, and NCCL does not."""
+    """Return the groups that may have had a send or a receive. Only Gloo's count of calls tells."""
 
     def is_unused(group: Any) -> bool:
         is_gloo = {backend_name(group, each) for each in device_types(group)} == {"gloo"}
@@ -80,7 +80,7 @@ def follow_new_groups(changes: Changes, on_new: Callable[[Sequence[int]], None])
 
 
 def has_one_queue(group: Any, backend_name: str) -> bool:
-    """Whether unbatched transfers share the group's communicator. Otherwise each pair has one."""
+    """Whether unbatched p2p calls share the group's communicator. If not, each pair has one."""
     is_eager = VERSION >= (2, 8) and getattr(group, "bound_device_id", None) is not None
     return backend_name == "nccl2" or (backend_name == "nccl" and is_eager)
 

@@ -52,11 +52,11 @@ class Step:
     # The group rank of a root or a peer.
     root: int | None = None
     # What an observer knows the call by.
-    ticket: Any = None
+    call_id: Any = None
 
     @property
     def tag(self) -> int:
-        """That of a send or a receive."""
+        """The tag of a send or a receive."""
         tag: int = self.buffers[-1]
         return tag
 
@@ -92,13 +92,13 @@ REDUCE_SCATTER_FLAT = Operation("reduce_scatter", _REDUCE_SCATTER, "_reduce_scat
 ALL_TO_ALL = Operation("all_to_all", "all_to_all", "alltoall", "AllToAll")
 ALL_TO_ALL_FLAT = Operation("all_to_all", "all_to_all_single", "alltoall_base", "AllToAll")
 BARRIER = Operation("barrier", "barrier", "barrier", None, lambda options: (), operator="barrier")  # Its one argument is its options.
-# The last argument of a transfer is its tag.
+# The last argument of a p2p call is its tag.
 SEND = Operation("send", "send", "send", None, _only, "dst", "send")
 RECV = Operation("recv", "recv", "recv", None, _only, "src", "recv_")
 RECV_ANY = Operation("recv", "recv", "", None, _only)
 BATCH = Operation("batch", "batch_isend_irecv")
 # fmt: on
-TRANSFERS = (SEND, RECV, RECV_ANY, BATCH)
+P2P = (SEND, RECV, RECV_ANY, BATCH)
 WITH_LISTS = (ALL_GATHER, REDUCE_SCATTER)
 # What `_coalescing_manager` defers.
 COALESCIBLE = (ALL_REDUCE, ALL_REDUCE_INTO, ALL_GATHER_FLAT, REDUCE_SCATTER_FLAT)

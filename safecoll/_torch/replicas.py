@@ -18,7 +18,7 @@ _LOCAL_HOOKS = ("post_localSGD_hook", "noop_hook", "PostLocalSGDState")
 
 
 def is_dtensor(value: object) -> bool:
-    """It does not import DTensor, whose module has moved and is slow to load."""
+    """Whether it is a DTensor. That module has moved and is slow to load, so it is not imported."""
     names = "torch.distributed.tensor", "torch.distributed._tensor"
     kinds = [getattr(sys.modules.get(name), "DTensor", None) for name in names]
     return isinstance(value, tuple(filter(None, kinds)))
@@ -46,7 +46,7 @@ def is_a_flat_shard(tensor: Tensor) -> bool:
 
 
 def live_modules() -> list[nn.Module]:
-    """Slow, so no step may pay for it again."""
+    """Find all modules by a search of all objects, which is too slow to repeat at each step."""
     return [each for each in instances_of(nn.Module) if _is_built(each)]
 
 
@@ -63,7 +63,7 @@ def is_a_wrapper(module: object) -> bool:
 
 
 def _is_the_first_fsdp(module: object) -> bool:
-    """It does not import that, which is slow."""
+    """Whether it is a `FullyShardedDataParallel`, without the slow import of that class."""
     kind = getattr(sys.modules.get("torch.distributed.fsdp"), "FullyShardedDataParallel", ())
     return isinstance(module, kind)
 

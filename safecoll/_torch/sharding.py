@@ -35,7 +35,7 @@ def is_prefetching() -> bool:
 
 
 def unit_at_work() -> Unit | None:
-    """None if this torch does not say."""
+    """Return the parameters that FSDP2 is working on, if this torch says so."""
     parameters = _self_in("_fsdp_param_group.py")
     try:
         if parameters not in _units:

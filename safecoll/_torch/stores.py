@@ -26,7 +26,7 @@ def bare_store(store: Any) -> Any:
 
 
 def is_served_by_rank_0(store: Any) -> bool:
-    """As it is with `env://` and `tcp://`, unless a launcher has its own."""
+    """Whether rank 0 serves the store, as with `env://` and `tcp://` unless a launcher does."""
     is_launchers = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
     return type(bare_store(store)) is torch_dist.TCPStore and not is_launchers
 

@@ -24,7 +24,7 @@ _is_functional = find("torch:_is_functional_tensor", lambda tensor: not _has_an_
 
 
 def owns_plain_memory(tensor: Tensor) -> bool:
-    """False for sparse, meta, fake, lazy and wrapper tensors, whose memory we must not address."""
+    """Whether its memory may be addressed, unlike that of sparse, meta, fake or wrapper tensors."""
     return (
         tensor.layout is torch.strided
         and type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
@@ -35,7 +35,7 @@ def owns_plain_memory(tensor: Tensor) -> bool:
 
 
 def likeness_to(tensor: Tensor) -> Callable[[Tensor], bool] | None:
-    """For a tensor with plain memory: one call that compares all but its address and values.
+    """Return a function that tells in one call if a tensor is like this one, but for its data.
 
     It also fails under other dispatch keys of the thread, as inside `torch.autocast`. Give it only
     tensors whose `shape` has answered: a nested one aborts the process.
@@ -65,7 +65,7 @@ def address_of(tensor: Tensor) -> int | None:
 
 
 def untracked_alias(tensor: Tensor) -> Tensor:
-    """The same memory, writable from any thread without autograd noticing, like a raw pointer."""
+    """Return an alias that any thread may write to without autograd noticing."""
     if not tensor.is_inference():
         return tensor.data
     with torch.inference_mode(False):
@@ -89,7 +89,7 @@ def _memory_of(tensor: Tensor) -> Tensor:
 
 
 def without_neg_bit(tensor: Tensor) -> Tensor:
-    """The same memory, which holds the negated values if the tensor had the bit."""
+    """Return a view of the same memory, which holds the negated values if it had the bit."""
     if not tensor.is_neg():
         return tensor
     with torch.inference_mode(False):
@@ -127,7 +127,7 @@ def backward_hooks_of(tensor: Tensor) -> list[object]:
 
 
 def version_of(tensor: Tensor) -> int:
-    """It changes with each write in place that autograd could see, through any view."""
+    """Return a number that changes with each write in place that autograd could see."""
     if not features.TENSOR_VERSIONS.works:
         return 0
     return int(tensor._version)

@@ -44,7 +44,7 @@ class _Entry(NamedTuple):
     needs_gradient: bool
 
 
-class _Said(NamedTuple):
+class _WholeCall(NamedTuple):
     """A rank's whole description of its call."""
 
     call: str
@@ -70,8 +70,8 @@ def agree(
     inline = [*lengths, *[0] * _INLINE_LENGTHS][:_INLINE_LENGTHS]
     rows = exchange([int.from_bytes(digest[:7], "little"), *inline], info)
     if len({row[0] for row in rows}) > 1:
-        own = _Said(call, entries, str(site.of_caller()), new_id())
-        said = [_Said(*each) for each in exchange_json(own, info)]
+        own = _WholeCall(call, entries, str(site.of_caller()), new_id())
+        said = [_WholeCall(*each) for each in exchange_json(own, info)]
         shared = _reconcile(said, info, dim)
         tensors = [_conform(leaf.tensor, shared[leaf.path]) for leaf in leaves]
     if len(lengths) > _INLINE_LENGTHS:
@@ -82,7 +82,7 @@ def agree(
 
 
 def padded(call: str, leaves: list[Leaf], info: GroupInfo, dim: int, value: float) -> list[Leaf]:
-    """Each as large as the largest rank's, in every dimension but `dim`."""
+    """Pad each tensor to the largest size on any rank, in every dimension but `dim`."""
     for path, tensor, _ in leaves:
         try:
             torch.full((), value, dtype=tensor.dtype, device="cpu")
@@ -110,7 +110,7 @@ def padded(call: str, leaves: list[Leaf], info: GroupInfo, dim: int, value: floa
 
 
 def require_even(call: str, tensor: Tensor, dim: int, group: Any) -> None:
-    """For compiled code, whose shapes are fixed before it runs."""
+    """Refuse uneven lengths in compiled code, whose shapes are fixed before it runs."""
     _, [lengths] = agree(call, [Leaf("", tensor)], info_of(call, group), dim)
     if len(set(lengths)) > 1:
         raise RuntimeError(
@@ -133,7 +133,7 @@ def exchange_json(data: Any, info: GroupInfo) -> list[Any]:
 
 
 def broadcast_bytes(data: bytes, root: int, info: GroupInfo) -> bytes:
-    """That of the group rank `root`."""
+    """Return the bytes of the group rank `root`."""
     size = run("broadcast", torch.tensor(len(data), device="cpu"), info, "SUM", root)
     room = bytearray(data if info.rank == root else int(size))
     if room:
@@ -160,7 +160,7 @@ def _describe(leaf: Leaf, dim: int | None) -> _Entry:
     return _Entry(dtype, shape, leaf.is_number, tensor.requires_grad and torch.is_grad_enabled())
 
 
-def _reconcile(said: list[_Said], info: GroupInfo, dim: int | None) -> dict[str, _Entry]:
+def _reconcile(said: list[_WholeCall], info: GroupInfo, dim: int | None) -> dict[str, _Entry]:
     """Allow for 0 against 0.5, an empty rank, and gradients on some ranks. Raise for the rest."""
     described = [{path: _Entry(*entry) for path, entry in each.entries.items()} for each in said]
     if len({each.call for each in said}) > 1:
@@ -211,7 +211,7 @@ def _listed(paths: Sequence[str]) -> str:
     return ", ".join(paths[:_MAX_KEYS]) + (", ..." if len(paths) > _MAX_KEYS else "")
 
 
-def _raise(said: list[_Said], info: GroupInfo, subject: str, forms: Sequence[str]) -> None:
+def _raise(said: list[_WholeCall], info: GroupInfo, subject: str, forms: Sequence[str]) -> None:
     members = info.members()
     rows = {rank: (form, each.site) for rank, form, each in zip(members, forms, said, strict=True)}
     name = said[0].call.partition("(")[0]

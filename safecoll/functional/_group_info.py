@@ -46,7 +46,7 @@ def info_of(call: str, group: Any) -> GroupInfo:
 
 
 def own_device(*, prefers_gpu: bool = False) -> torch.device:
-    """This rank's GPU if it has one, unless the default group is for the CPU alone."""
+    """Return this rank's GPU if it has one, unless the default group is for the CPU alone."""
     accelerator = devices.available_accelerator()
     if not accelerator:
         return torch.device("cpu")
@@ -60,7 +60,7 @@ def own_device(*, prefers_gpu: bool = False) -> torch.device:
 
 
 def carrying_device(group: Any, device: torch.device) -> torch.device:
-    """Where a tensor must be for the group to carry it, as a CPU value on NCCL must be on a GPU."""
+    """Return where a tensor must be for the group to carry it. On NCCL that is a GPU."""
     group = groups.default_group() if group is None else group
     served = groups.device_types(group)
     if not served or device.type in served:

@@ -57,7 +57,7 @@ def _fields_of(value: Any) -> dict[str, Any]:
 
 
 def _walk(data: Any) -> tuple[list[tuple[str, Any]], Callable[[Iterator[Any]], Any]]:
-    """Each value with its path. None is part of the structure, and so are dataclasses."""
+    """Yield each value with its path. None is part of the structure, and so are dataclasses."""
     values, structure = pytree.tree_flatten(data)
     if type(data) is dict and structure.num_nodes == len(data) + 1 == len(values) + 1:
         paths = [f"[{_keys.text_of(key)}]" for key in data]  # A flat dict needs no second walk.
@@ -82,7 +82,7 @@ def _walk(data: Any) -> tuple[list[tuple[str, Any]], Callable[[Iterator[Any]], A
 
 
 def _with_fields(original: Any, fields: dict[str, Any], new: Iterator[Any]) -> Any:
-    """Not through `__init__`, whose checks may refuse a tensor or run a second time."""
+    """Copy a dataclass without `__init__`, whose checks may refuse a tensor or run twice."""
     result = copy.copy(original)
     for name, (_, rebuild) in fields.items():
         object.__setattr__(result, name, rebuild(new))

@@ -14,7 +14,7 @@ from safecoll.functional import _agreement as agreement
 from safecoll.functional._group_info import GroupInfo, carrying_device
 
 
-class _Route(torch.autograd.Function):
+class _RowExchange(torch.autograd.Function):
     """Gradients go back the way that the rows came."""
 
     @staticmethod
@@ -34,7 +34,7 @@ class _Route(torch.autograd.Function):
         return _route(gradient, *ctx.way_back), None, None, None
 
 
-_route: Any = _Route.apply
+_route: Any = _RowExchange.apply
 
 
 def shifted(tensor: Tensor, by: int, info: GroupInfo) -> Tensor:

@@ -83,7 +83,7 @@ def _joined_lists(lists: dict[str, list[Any]], rows: int, group: Group) -> dict[
 
 
 def _as_a_tensor(indices: Any) -> Tensor | None:
-    """None unless they are whole numbers in one dimension."""
+    """Return the indices as a tensor, unless they are not whole numbers in one dimension."""
     try:
         tensor: Tensor = torch.atleast_1d(torch.as_tensor(indices, device="cpu"))
     except (TypeError, ValueError, RuntimeError, OverflowError):
@@ -105,7 +105,7 @@ def _problem_of(indices: Tensor | None, leaves: Sequence[Leaf], lists: dict[str,
 
 
 def _raise_on_every_rank(problem: str, has_lists: bool, info: GroupInfo) -> bool:
-    """Returns whether any rank has lists of objects."""
+    """Raise any rank's error on all of them, and return whether any has lists of objects."""
     flags = agreement.exchange([bool(problem), has_lists], info)
     if not any(has_a_problem for has_a_problem, _ in flags):
         return any(has_lists for _, has_lists in flags)

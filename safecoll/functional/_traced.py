@@ -67,7 +67,7 @@ def _exchanged(kind: str, tensor: Tensor, plan: Any, size: int) -> Tensor:
 
 
 class _Opaque(torch.autograd.Function):
-    """As an opaque operator that makes the eager call."""
+    """A collective as an opaque operator, which makes the eager call."""
 
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, token: Tensor, call: Any) -> tuple[Tensor, Tensor]:

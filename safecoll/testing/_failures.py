@@ -11,13 +11,13 @@ from collections.abc import Sequence
 from safecoll._faults.errors import with_message
 from safecoll._torch.owners import owner_of
 from safecoll.testing._habits import diff_of
-from safecoll.testing._team import Outcome
+from safecoll.testing._team import RankResult
 
 _OURS = os.path.dirname(__file__) + os.sep
 _PYTEST_OUTCOMES = {"Skipped": "skip", "XFailed": "xfail"}
 
 
-def raise_the_first(outcomes: Sequence[Outcome], timeout: float) -> None:
+def raise_the_first(outcomes: Sequence[RankResult], timeout: float) -> None:
     __tracebackhide__ = True
     failures = [each for each in outcomes if each.kind in ("raised", "crashed")]
     stacks = [_stack(each) for each in outcomes if each.kind == "hung"]
@@ -54,18 +54,18 @@ def ending_of(status: int) -> str:
     return f"exited with status {status}"
 
 
-def _is_a_skip(outcome: Outcome) -> bool:
+def _is_a_skip(outcome: RankResult) -> bool:
     return outcome.kind == "raised" and outcome.value[1] in ("Skipped", "SkipTest")
 
 
-def _stack(outcome: Outcome) -> str:
+def _stack(outcome: RankResult) -> str:
     return (
         f"rank {outcome.rank} is at:\n{_frames(outcome.text) or '  no line, as it does not answer'}"
     )
 
 
 def _frames(dump: str) -> str:
-    """From faulthandler's dump: the program's threads, each with its innermost line last."""
+    """Read the program's threads from faulthandler's dump, each with its innermost line last."""
     shown = []
     for thread in reversed(dump.split("\n\n")):
         lines = [line for line in thread.splitlines() if line.startswith("  File")]

@@ -45,7 +45,7 @@ class _CategoryByName(type):
         return cls.__name__ in map(_name_of, other.__mro__)
 
 
-class _Comparison(NamedTuple):
+class _Operands(NamedTuple):
     """The operands of an `assert` that has failed."""
 
     place: tuple[CodeType, int]
@@ -54,15 +54,15 @@ class _Comparison(NamedTuple):
     right: object
 
 
-_failed: list[_Comparison] = []
+_failed: list[_Operands] = []
 
 
 def note_failed_comparisons() -> None:
-    """Only the test's process has pytest's options and plugins, so it explains the operands."""
+    """Have a rank keep the operands of a failed `assert`, for pytest in the test's process."""
 
     def note(operator: str, left: object, right: object) -> None:
         asserting = sys._getframe(2)
-        _failed[:] = [_Comparison((asserting.f_code, asserting.f_lineno), operator, left, right)]
+        _failed[:] = [_Operands((asserting.f_code, asserting.f_lineno), operator, left, right)]
 
     assertions = sys.modules.get(_PYTEST_ASSERTIONS)
     if assertions:
@@ -70,7 +70,7 @@ def note_failed_comparisons() -> None:
 
 
 def comparison_behind(error: BaseException) -> bytes:
-    """On a rank. It is empty if the error has none, or its operands do not pickle."""
+    """Return the pickled operands behind a rank's error, if it has any that pickle."""
     *_, (frame, line) = traceback.walk_tb(error.__traceback__)
     if _failed and _failed[0].place == (frame.f_code, line):
         with contextlib.suppress(TypeError):
@@ -79,7 +79,7 @@ def comparison_behind(error: BaseException) -> bytes:
 
 
 def diff_of(comparison: bytes) -> list[str]:
-    """In the test's process: the lines that pytest shows under a failed comparison."""
+    """Return the lines that pytest shows under a failed comparison."""
     explain = getattr(sys.modules.get(_PYTEST_ASSERTIONS), "_reprcompare", None)
     if not (comparison and explain):
         return []

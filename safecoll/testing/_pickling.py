@@ -95,7 +95,7 @@ def sendable(name: str, value: Any) -> Any:
 
 
 def portrait_of(error: BaseException) -> tuple[type, str, str, dict[str, Any]]:
-    """Its class or a stand-in, that class's name, its text, and its attributes that pickle."""
+    """Return an error's class or a stand-in, its name, its text, and its attributes that pickle."""
     kind = type(error)
     is_pytests = any(base.__name__ == "OutcomeException" for base in kind.__mro__)
     stand_in = kind
@@ -318,7 +318,7 @@ def _cached_property(function: Any, name: str) -> Any:
 
 
 def _module(name: str, file: str | None) -> types.ModuleType:
-    """Under pytest's `--import-mode=importlib`, only its file finds a test's module."""
+    """Import a module by its file, which alone finds a test under `--import-mode=importlib`."""
     try:
         return importlib.import_module(name)
     except ModuleNotFoundError:

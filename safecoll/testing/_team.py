@@ -36,7 +36,7 @@ _CAUSE_SECONDS = 3.0
 _lock = threading.Lock()
 
 
-class Outcome(NamedTuple):
+class RankResult(NamedTuple):
     """What became of one rank's call."""
 
     rank: int
@@ -94,14 +94,14 @@ class Team:
 
     def call(
         self, function: Callable[[int], object], seconds: float, *, waits_for_all: bool = False
-    ) -> list[Outcome]:
-        """Each rank calls `function(rank)`. After a failure the others may be left out."""
+    ) -> list[RankResult]:
+        """Have each rank call `function(rank)`. After a failure the others may be left out."""
         request = _pickling.dumps(function)
         deadline = time.monotonic() + seconds
         for pipe in self._pipes.values():
             with contextlib.suppress(ConnectionError):  # A crash shows below.
                 pipe.send_bytes(request)
-        outcomes: dict[int, Outcome] = {}
+        outcomes: dict[int, RankResult] = {}
         while len(outcomes) < len(self._pipes) and time.monotonic() < deadline:
             pending = [rank for rank in self._pipes if rank not in outcomes]
             wait(
@@ -118,7 +118,7 @@ class Team:
             each.kind == "returned" or each.is_consequence for each in outcomes.values()
         ):
             outcomes |= {
-                r: Outcome(r, "hung", text=self._stack_of(r))
+                r: RankResult(r, "hung", text=self._stack_of(r))
                 for r in self._pipes
                 if r not in outcomes
             }
@@ -138,17 +138,17 @@ class Team:
                 self._pipes.popitem()[1].close()
             shutil.rmtree(self.folder, ignore_errors=True)
 
-    def _outcome_of(self, rank: int) -> Outcome | None:
+    def _outcome_of(self, rank: int) -> RankResult | None:
         pipe = self._pipes[rank]
         process = self._processes[rank]
         has_ended = not process.is_alive()
         with contextlib.suppress(EOFError, ConnectionError):
             if pipe.poll():
-                outcome: Outcome = pickle.loads(pipe.recv_bytes())
+                outcome: RankResult = pickle.loads(pipe.recv_bytes())
                 return outcome
         if not has_ended:
             return None
-        return Outcome(rank, "crashed", process.exitcode, self._read(rank))
+        return RankResult(rank, "crashed", process.exitcode, self._read(rank))
 
     def _stack_of(self, rank: int) -> str:
         """A signal gets it even from a rank that holds the GIL."""
@@ -226,7 +226,7 @@ def _answer(rank: int, request: bytes) -> bytes:
     try:
         function = pickle.loads(request)
         _habits.note_failed_comparisons()
-        return _pickling.dumps(Outcome(rank, "returned", function(rank)))
+        return _pickling.dumps(RankResult(rank, "returned", function(rank)))
     except BaseException as error:
         when = time.monotonic()
         step = error.__traceback__
@@ -237,7 +237,7 @@ def _answer(rank: int, request: bytes) -> bytes:
         is_consequence = stop.is_due_to_a_peer(error) and not hasattr(error, "calls")
         portrait = _pickling.portrait_of(error)
         comparison = _habits.comparison_behind(error)
-        failure = Outcome(rank, "raised", portrait, text, when, is_consequence, comparison)
+        failure = RankResult(rank, "raised", portrait, text, when, is_consequence, comparison)
         return _pickling.dumps(failure)
     finally:
         sys.stdout.flush()

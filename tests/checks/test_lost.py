@@ -151,7 +151,7 @@ def test_a_rank_whose_file_loses_its_lock_is_not_dead(rank, join, tmp_path):
     join(shm_dir=tmp_path)
     dist.barrier()
     if rank:
-        next(tmp_path.glob("safecoll-*/1.board")).open().close()
+        next(tmp_path.glob("safecoll-*/1.table")).open().close()
         time.sleep(1.5)
     dist.all_reduce(total := ones(1))
     assert (total, lines) == (2, [])

@@ -18,7 +18,7 @@ def test_a_large_job_asks_the_store_no_more_often_than_it_can_bear(size):
         pace = Pace(size, rank)
         for tick in range(5 * seconds):
             pace.advance(tick / 5, groups=4)
-            requests += pace.is_time_for_news()
+            requests += pace.is_time_to_poll()
             requests += sum(sum(pace.turns(key, rank, size)) for key in "abcd")
     assert 8000 < requests / 32 * size / seconds < 8850  # A fifth of what a TCPStore serves.
 

@@ -312,7 +312,7 @@ def test_two_jobs_on_one_host(rank, join, tmp_path):
     dist.init_process_group("gloo", f"file://{tmp_path}/store{job}", rank=rank % 2, world_size=2)
     for _ in range(200):
         dist.all_reduce(ones(job + 1))
-    assert len(session.current.channel.board.peers) == 1
+    assert len(session.current.channel.shm.peers) == 1
     end_quietly(lines)
 
 

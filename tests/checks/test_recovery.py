@@ -182,8 +182,8 @@ def test_a_call_that_is_taken_back_after_a_peer_has_seen_it(rank, join):
         observer = session.observer_of(dist.group.WORLD, "cpu")
         with mock.patch.object(session.current.watchdog, "step"):  # It answers only afterwards.
             observer.record(Fingerprint("gather"), receipt := Receipt())
-            eventually(lambda: observer.call_log.call_on_the_board(1, 2))
-            observer.call_log.retract(receipt.ticket)
+            eventually(lambda: observer.call_log.call_in_shm(1, 2))
+            observer.call_log.retract(receipt.call_id)
     else:
         time.sleep(0.2)
     dist.all_reduce(total := ones(1))
@@ -201,7 +201,7 @@ def test_a_peer_that_did_not_answer_is_trusted_again(rank, join, tmp_path):
         observer = session.observer_of(dist.group.WORLD, "cpu")
         with mock.patch.object(session.current.watchdog, "step"):
             observer.record(Fingerprint("gather"), receipt := Receipt())
-            observer.call_log.retract(receipt.ticket)
+            observer.call_log.retract(receipt.call_id)
             (tmp_path / "silent").touch()
             eventually((tmp_path / "doubted").exists)
     else:

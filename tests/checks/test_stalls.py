@@ -82,14 +82,14 @@ def test_ranks_that_wait_in_two_groups(rank, join, tmp_path):
     assert "wait for each other" in warnings()
 
 
-TRANSFERS = {
+P2P = {
     "recv from": lambda: dist.recv(ones(1), 1),
     "send to": lambda: torch_dist.send(ones(1), 1),
     "recv from ": lambda: torch_dist.irecv(ones(1), 1).wait(),
 }
 
 
-@pytest.mark.parametrize("words", TRANSFERS)
+@pytest.mark.parametrize("words", P2P)
 @on_ranks(2)
 def test_a_blocked_transfer(rank, join, tmp_path, words):
     warnings = start(join, tmp_path)
@@ -97,7 +97,7 @@ def test_a_blocked_transfer(rank, join, tmp_path, words):
         eventually(warnings)
         (dist.recv if "send" in words else dist.send)(ones(1), 0)
     else:
-        TRANSFERS[words]()
+        P2P[words]()
     assert (
         f"rank 0 {words.strip()} rank 1 float32[1] on the default group test_stalls.py"
         in warnings()

@@ -18,7 +18,7 @@ import torch
 import torch.distributed as torch_dist
 
 import safecoll as dist
-from benchmarks import hosts, roll_call
+from benchmarks import hosts, start_up
 from safecoll._checks.devices import RankGpus
 from safecoll._checks.start_up import detector
 from tests import job, programs, ranks
@@ -161,7 +161,7 @@ def test_a_healthy_start_with_a_rank_on_plain_torch(rank, join, way, port, tmp_p
     start(way, rank, 3, port, tmp_path, module=torch_dist if rank == 1 else dist)
     for _ in range(2):
         torch_dist.all_reduce(total := torch.ones(1))
-    eventually(lambda: "safecoll-roll-call" not in [each.name for each in threading.enumerate()])
+    eventually(lambda: "safecoll-start-up" not in [each.name for each in threading.enumerate()])
     assert total == 3 and not lines
 
 
@@ -206,12 +206,12 @@ def test_status_sees_other_hosts_during_the_start(rank, join, port, tmp_path):
 
 
 def test_a_large_job_takes_no_more_requests_of_each_rank():
-    small, large = (roll_call.simulate([(r, n) for r in range(n)], 12)[0] / n for n in (64, 4096))
+    small, large = (start_up.simulate([(r, n) for r in range(n)], 12)[0] / n for n in (64, 4096))
     assert large <= small
 
 
 def test_a_large_job_hears_of_a_rank_that_is_taken_twice():
-    _, callers = roll_call.simulate([(max(rank, 1), 2048) for rank in range(2048)], 25)
+    _, callers = start_up.simulate([(max(rank, 1), 2048) for rank in range(2048)], 25)
     assert {each.fatal.suspects for each in callers} == {(1,)}
 
 
@@ -284,7 +284,7 @@ def test_a_device_mesh_that_starts_the_group(rank, join, is_patched, port, tmp_p
         assert "Not registered: rank 1 of 2" in path.read_text()
     dist.init_device_mesh("cpu", (2,))
     [folder] = own.iterdir()
-    assert "starting" not in folder.name and (folder / f"{rank}.board").exists()
+    assert "starting" not in folder.name and (folder / f"{rank}.table").exists()
     dist.barrier()
 
 

@@ -64,7 +64,7 @@ def test_a_slow_store_never_holds_a_call_until_the_groups_timeout(rank, join, tm
 def test_a_rank_adds_one_connection(rank, join, tmp_path):
     proxy = join_through_a_proxy(rank, join, tmp_path)
     time.sleep(1.5)  # The start-up check and the watchdog now both use the store.
-    assert "safecoll-roll-call" in [each.name for each in threading.enumerate()]
+    assert "safecoll-start-up" in [each.name for each in threading.enumerate()]
     assert proxy.most_connections == 2
     dist.barrier()
 
@@ -105,7 +105,7 @@ def test_a_job_starts_again_on_its_port_whichever_rank_ends_first(
 def test_another_version_finds_none_of_this_ones_records(join, tmp_path):
     join(shm_dir=tmp_path, store=(store := dist.HashStore()))
     assert not list(tmp_path.glob(f"safecoll-{os.getuid()}-*"))  # Those of version 0.4.0.
-    assert list(tmp_path.glob("safecoll-v3-*/0.board"))
+    assert list(tmp_path.glob("safecoll-v3-*/0.table"))
     assert session.current.channel.store.prefix.startswith("safecoll/v3/")
     assert store.check([f"{session.current.channel.store.prefix}joined/0"])
 

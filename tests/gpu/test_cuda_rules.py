@@ -190,13 +190,13 @@ def _launch_after_a_failed_registration():
 
 
 def _write_to_the_hosts_address():
-    word = ctypes.c_void_p(ctypes.addressof(marks.Page().word(0)))
+    word = ctypes.c_void_p(ctypes.addressof(marks.Page().counter(0)))
     if driver.function(marks.WRITE_FUNCTION)(None, word, 1, 0):
         raise RuntimeError("CUDA refused it")
 
 
 def _read_pinned_memory_in_a_child():
-    word = marks.Page().word(0)
+    word = marks.Page().counter(0)
     if not (child := os.fork()):
         os._exit(word.value)
     if os.waitpid(child, 0)[1]:

@@ -58,7 +58,7 @@ def tracks():
 
 def count_from(number):
     [track] = tracks()
-    track.log.count = track.log.word.value = track.latest = track.slot.issued = number
+    track.log.count = track.log.counter.value = track.latest = track.slot.issued = number
 
 
 def hold_the_gil(seconds):

@@ -3,8 +3,6 @@
 No operation waits for a key. Only a value that is not the message asked for raises.
 """
 
-from __future__ import annotations
-
 import contextlib
 import os
 import zlib
@@ -15,17 +13,17 @@ from safecoll._checks.exchange import messages
 from safecoll._checks.exchange.rounds import NO_JOB, Registration, whereabouts
 from safecoll._checks.exchange.store import JobStore
 from safecoll._checks.record import folder
-from safecoll._checks.record.board import Board
+from safecoll._checks.record.shared_table import SharedTable
 from safecoll._faults.logs import Warnings
 
 _M = TypeVar("_M")
 
 
 class _JobFolder:
-    """The store's operations, on files beside the boards."""
+    """The store's operations, on files in the job's folder."""
 
-    def __init__(self, board: Board, warnings: Warnings) -> None:
-        self._board = board
+    def __init__(self, shm: SharedTable, warnings: Warnings) -> None:
+        self._shm = shm
         self._warnings = warnings
 
     def get(self, key: str) -> bytes | None:
@@ -50,7 +48,7 @@ class _JobFolder:
         return self.get(key)
 
     def _path(self, key: str, prepare: Callable[[str], None]) -> str:
-        path = self._board.folder
+        path = self._shm.folder
         if path is None:
             raise FileNotFoundError
         prepare(path)
@@ -59,14 +57,14 @@ class _JobFolder:
     def _write(self, key: str, value: bytes, move: Callable[[str, str], None] | None) -> bool:
         try:
             target = self._path(key, folder.make)  # It may have been deleted.
-            path = f"{target}.{self._board.rank}" if move else target
+            path = f"{target}.{self._shm.rank}" if move else target
             flags = os.O_WRONLY | os.O_CREAT | (os.O_TRUNC if move else os.O_APPEND)
             with open(os.open(path, flags, 0o600), "wb") as file:
                 file.write(value)
             if move:
                 move(path, target)
         except FileNotFoundError:
-            return self._board.folder is None
+            return self._shm.folder is None
         except OSError as error:
             message = "shared memory cannot be written; reports may be late or partial."
             self._warnings.once("shm", message, error)
@@ -86,29 +84,29 @@ class Channel:
     def __init__(
         self,
         size: int,
-        board: Board,
+        shm: SharedTable,
         store: JobStore,
         warnings: Warnings,
         job: Registration = NO_JOB,
     ) -> None:
         self.size = size
-        self.board = board
+        self.shm = shm
         self.store = store
         self.warnings = warnings
         self.job = job
-        self._folder = _JobFolder(board, warnings)
+        self._folder = _JobFolder(shm, warnings)
 
     def move_to(self, job: Registration) -> None:
         """The job has restarted under another name."""
         self.job = job
         self.store.prefix = job.prefix
-        self.store.put(f"joined/{self.board.rank}", whereabouts())
-        self.board.move_to(job.job)
+        self.store.put(f"joined/{self.shm.rank}", whereabouts())
+        self.shm.move_to(job.job)
 
     @property
     def spans_hosts(self) -> bool:
         """A job whose ranks all share the folder leaves its store alone."""
-        return len(self.board.peers) < self.size - 1
+        return len(self.shm.peers) < self.size - 1
 
     def warn_of_the_store(self) -> None:
         message = "the job's store cannot be reached; until it can, other hosts are not checked."
@@ -136,7 +134,7 @@ class Channel:
         return _unpack(kind, value)
 
     def post(self, key: str, message: object, is_remote: bool) -> None:
-        """Only in the one place that its readers will look."""
+        """Write a message only where its readers will look: the store, or the job's folder."""
         (self.store if is_remote else self._folder).put(key, _pack(message))
 
     def posted(self, kind: type[_M], key: str, is_remote: bool) -> _M | None:
@@ -146,7 +144,7 @@ class Channel:
         return _unpack(kind, value)
 
     def claim(self, key: str, message: _M) -> _M:
-        """The first message that any rank offered for the key."""
+        """Offer a message for the key, and return the first one that any rank has offered."""
         value = _pack(message)
         for medium in self._media():
             value = medium.claim(key, value) or value

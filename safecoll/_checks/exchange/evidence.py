@@ -71,7 +71,7 @@ class PastCalls(NamedTuple):
 class AwaitedCall(NamedTuple):
     """A call, which is met by each of `ranks` whose `counter` has reached `number`.
 
-    Number 0 is of a transfer that is not paired, so that no count shows it to be met.
+    Number 0 is of a p2p call that is not paired, so that no count shows it to be met.
     """
 
     key: str
@@ -84,7 +84,7 @@ class AwaitedCall(NamedTuple):
     # Whether it cannot end while any of them is missing. A broadcast can.
     takes_all: bool = False
     is_on_device: bool = False
-    # Of a transfer on a device: by this rank's counters, the first that is queued behind it.
+    # Of a p2p call on a device: by this rank's counters, the first that is queued behind it.
     holds_back: tuple[tuple[str, int], ...] = ()
     is_of_a_new_group: bool = False
 
@@ -101,10 +101,10 @@ class Wait(NamedTuple):
     """
 
     kind: Literal["call", "device", "unseen", "stream", "ahead"]
-    needs: tuple[AwaitedCall, ...]
+    awaited_calls: tuple[AwaitedCall, ...]
     where: Where
     seconds: float
-    # Whether it is known that it does not go on until its needs are met.
+    # Whether it is known that it does not go on until its awaited calls are met.
     is_certain: bool = False
     # The first call that a stream has yet to reach.
     unreached: AwaitedCall | None = None
@@ -118,23 +118,27 @@ class Counts(NamedTuple):
     made: dict[str, int]
     # Where its GPU has reached fewer.
     reached: dict[str, int]
-    # The keys of groups, with "/" added for their transfers, where it may have made more.
+    # The keys of groups, with "/" added for their p2p calls, where it may have made more.
     doubtful: tuple[str, ...] = ()
     # Whether a counter that is left out is at 0.
     is_complete: bool = False
 
-    def has_met(self, need: AwaitedCall) -> bool:
-        return 0 < need.number <= self.reached.get(need.counter, self.made.get(need.counter, 0))
+    def has_met(self, awaited: AwaitedCall) -> bool:
+        return (
+            0
+            < awaited.number
+            <= self.reached.get(awaited.counter, self.made.get(awaited.counter, 0))
+        )
 
-    def has_made(self, need: AwaitedCall) -> bool:
-        return 0 < need.number <= self.made.get(need.counter, 0)
+    def has_made(self, awaited: AwaitedCall) -> bool:
+        return 0 < awaited.number <= self.made.get(awaited.counter, 0)
 
-    def doubts(self, need: AwaitedCall) -> bool:
-        key = need.key if need.is_collective else f"{need.key}/"
-        return not need.number or key in self.doubtful or EVERY_GROUP in self.doubtful
+    def doubts(self, awaited: AwaitedCall) -> bool:
+        key = awaited.key if awaited.is_collective else f"{awaited.key}/"
+        return not awaited.number or key in self.doubtful or EVERY_GROUP in self.doubtful
 
-    def knows(self, need: AwaitedCall) -> bool:
-        return (self.is_complete or need.counter in self.made) and not self.doubts(need)
+    def knows(self, awaited: AwaitedCall) -> bool:
+        return (self.is_complete or awaited.counter in self.made) and not self.doubts(awaited)
 
 
 NO_COUNTS = Counts({}, {})
@@ -147,7 +151,7 @@ class Question(NamedTuple):
     number: int = 0
 
 
-class Statement(NamedTuple):
+class Snapshot(NamedTuple):
     """A rank's answer to an inquiry."""
 
     rank: int
@@ -235,7 +239,7 @@ class Departure(NamedTuple):
 
 
 class Silence(NamedTuple):
-    """Why a rank gave no statement, and what the board or its farewell shows of it."""
+    """Why a rank gave no snapshot, and what its file or its last message shows of it."""
 
     reason: str
     info: RankInfo = RankInfo()
@@ -254,7 +258,7 @@ class Silence(NamedTuple):
 class Evidence(NamedTuple):
     """All that an inquiry has found out, by rank."""
 
-    statements: Mapping[int, Statement]
+    snapshots: Mapping[int, Snapshot]
     silent: Mapping[int, Silence]
     # What the judging rank knows besides: whether rank 0 has taken the store with it, the latest
     # warning of a stall, and the shortest timeout of its groups.
@@ -262,26 +266,30 @@ class Evidence(NamedTuple):
     last_stall: Report | None = None
     shortest_timeout: float = math.inf
 
-    def of(self, rank: int) -> Statement | Silence:
-        return self.statements.get(rank) or self.silent.get(rank) or Silence("does not answer")
+    def of(self, rank: int) -> Snapshot | Silence:
+        return self.snapshots.get(rank) or self.silent.get(rank) or Silence("does not answer")
 
     def state_of(self, rank: int) -> str:
-        said = self.of(rank)
-        if isinstance(said, Silence):
-            return said.reason
-        return said.state()
+        snapshot = self.of(rank)
+        if isinstance(snapshot, Silence):
+            return snapshot.reason
+        return snapshot.state()
 
     def completed(self, report: Report) -> Report:
-        """With an id, and with what is known of the ranks."""
+        """Return the report with an id, and with what is known of the ranks."""
 
         def entry_of(rank: int) -> RankEntry:
             return RankEntry(rank, self.state_of(rank), self.of(rank).info)
 
         if report.kind in ("mismatch", "deadlock", "stall", "timeout"):
-            stacks = {rank: said.frames for rank, said in self.statements.items() if said.frames}
+            stacks = {
+                rank: snapshot.frames
+                for rank, snapshot in self.snapshots.items()
+                if snapshot.frames
+            }
             lines = [report.text, *_where_stacks_part(stacks, report.suspects)]
             report = report._replace(text="\n".join(lines))
-        return report._replace(id=new_id()).with_ranks([*self.statements, *self.silent], entry_of)
+        return report._replace(id=new_id()).with_ranks([*self.snapshots, *self.silent], entry_of)
 
 
 def shown(call: object, where: Where) -> tuple[str, str]:
@@ -309,7 +317,10 @@ class Frame(NamedTuple):
 def _where_stacks_part(
     stacks: Mapping[int, tuple[Frame, ...]], suspects: Sequence[int]
 ) -> list[str]:
-    """Inside a trainer all ranks are on one line of the user's, so show where they differ."""
+    """Return the report's lines that show the first frame in which the ranks' stacks differ.
+
+    Inside a trainer all ranks are on one line of the user's, so that line tells nothing.
+    """
     others = [stack for rank, stack in stacks.items() if rank not in suspects]
     for usual, _ in collections.Counter(others or stacks.values()).most_common(1):
         odd = next((stacks[rank] for rank in suspects if stacks.get(rank, usual) != usual), ())
@@ -331,7 +342,7 @@ class BrokenCall(NamedTuple):
     """A rank's call that has lost a connection."""
 
     rank: int
-    need: AwaitedCall
+    awaited: AwaitedCall
 
 
 class Inquiry(NamedTuple):

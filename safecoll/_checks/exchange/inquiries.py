@@ -4,8 +4,6 @@ It opens an *inquiry* under the next free number. Every process concerned append
 first *verdict* that anyone writes is the one that all of them read. No step waits for a peer.
 """
 
-from __future__ import annotations
-
 import collections
 from collections.abc import Callable
 from typing import TypeVar

@@ -1,7 +1,5 @@
 """What watchdogs tell each other. It is JSON, and is checked against these types on arrival."""
 
-from __future__ import annotations
-
 import functools
 import json
 import types
@@ -20,7 +18,7 @@ def encode(message: object) -> bytes:
 
 
 def decode(kind: type[_M], text: bytes) -> _M:
-    """Raises BadMessage unless `text` is an encoded `kind`."""
+    """Parse a message, and raise `BadMessage` unless `text` is an encoded `kind`."""
     try:
         message: _M = _convert(kind, json.loads(text))
     except (ValueError, RecursionError) as error:

@@ -1,7 +1,5 @@
 """How often watchdogs use the job's store. Its load stays the same however large the job is."""
 
-from __future__ import annotations
-
 import time
 import zlib
 
@@ -9,14 +7,17 @@ from safecoll._checks import times
 
 # Requests a second from the whole job. A TCPStore serves about six times their sum.
 _FOR_WINDOWS = 6400
-_FOR_NEWS = 2048
+_FOR_POLLS = 2048
 # So many neighbours publish at one moment, and a large group takes turns in such blocks.
 _BLOCK = 64
 _FOR_PAUSES = 512
 
 
 class Pace:
-    """Turns are by the wall clock, which hosts share closely enough. A wrong one only delays."""
+    """Says when it is this rank's turn to use the store.
+
+    Turns are by the wall clock, which hosts share closely enough. A wrong clock only delays them.
+    """
 
     def __init__(self, size: int, rank: int) -> None:
         self.size = size
@@ -24,7 +25,7 @@ class Pace:
         self.groups = 0
         self._offset = time.time() - time.monotonic()
         self._before = self._now = -1.0
-        self.news_seconds = max(times.SHORTEST_PERIOD, size / _FOR_NEWS)
+        self.poll_seconds = max(times.SHORTEST_PERIOD, size / _FOR_POLLS)
         self.window_seconds = times.SHORTEST_PERIOD
 
     @property
@@ -43,20 +44,20 @@ class Pace:
 
     @property
     def wall_time(self) -> float:
-        """That of the latest step."""
+        """The time of the latest step by the wall clock."""
         if self._now >= 0:
             return self._now + self._offset
         return time.time()
 
     def advance(self, now: float, groups: int) -> None:
-        """`groups` is the number of this rank's that span hosts."""
+        """Start a step. `groups` says how many of this rank's groups span hosts."""
         self._before = self._now if self._now >= 0 else now
         self._now = now
         self.groups = groups
         self.window_seconds = max(times.SHORTEST_PERIOD, self.size * 2 * groups / _FOR_WINDOWS)
 
-    def is_time_for_news(self) -> bool:
-        return self._has_come(self.news_seconds, self._rank / self.size * self.news_seconds)
+    def is_time_to_poll(self) -> bool:
+        return self._has_come(self.poll_seconds, self._rank / self.size * self.poll_seconds)
 
     def turns(self, key: str, index: int, size: int) -> tuple[bool, bool]:
         """Whether to publish a group's window, and whether to read a neighbour's."""

@@ -1,11 +1,9 @@
 """Gives a job's ranks one name for their checks, with no collective and no wait for a peer.
 
-A store can outlive its job, so it holds numbered rounds. A process takes a seat in the latest, or
-opens the next if its rank's seat is taken: that was by a process before a restart. Within a round,
+A store can outlive its job, so it holds numbered rounds. A process registers in the latest, or
+opens the next if its rank is taken there, as it is after a restart. Within a round,
 each process counts the times that it has started the checks.
 """
-
-from __future__ import annotations
 
 import hashlib
 import os
@@ -39,7 +37,7 @@ class Registration(NamedTuple):
         return f"{ROOT}{self.job}/"
 
     def report_id(self, subject: object) -> str:
-        """One that all ranks come to without talking. Its time is when the store was first used."""
+        """Return an id that all ranks come to without talking, dated by the store's first use."""
         digest = hashlib.sha256(f"{self.job}{subject}".encode()).hexdigest()
         return id_from(int(self.store_id[:8], 16), digest[:8])
 
@@ -47,20 +45,25 @@ class Registration(NamedTuple):
 # For a channel that is used before the job has a name.
 NO_JOB = Registration("0", 0, 0)
 # By process and store.
-_seats: dict[tuple[int, str], Registration] = {}
+_registrations: dict[tuple[int, str], Registration] = {}
 
 
 def join(store: Any, rank: int) -> tuple[Registration, int]:
-    """Also returns the number of inquiries so far, which may be from before a restart."""
+    """Register this process in the store.
+
+    It also returns the number of inquiries so far, which may be from before a restart.
+    """
     store_id = id_of(store)
     bare = stores.bare_store(store)
-    before = _seats.get((os.getpid(), store_id))
-    seat = later_seat(before or Registration(store_id, -1, 0), rank, bare.add)
-    if seat is None:
+    before = _registrations.get((os.getpid(), store_id))
+    registration = later_registration(before or Registration(store_id, -1, 0), rank, bare.add)
+    if registration is None:
         assert before
-        seat = _seats[os.getpid(), store_id] = before._replace(start=before.start + 1)
-    bare.set(f"{seat.prefix}joined/{rank}", whereabouts())
-    return seat, bare.add(f"{seat.prefix}inquiries", 0)
+        registration = _registrations[os.getpid(), store_id] = before._replace(
+            start=before.start + 1
+        )
+    bare.set(f"{registration.prefix}joined/{rank}", whereabouts())
+    return registration, bare.add(f"{registration.prefix}inquiries", 0)
 
 
 def whereabouts() -> bytes:
@@ -68,23 +71,25 @@ def whereabouts() -> bytes:
     return messages.encode(RankInfo(summary.host(), os.getpid()))
 
 
-def later_seat(
-    seat: Registration, rank: int, add: Callable[[str, int], int | None]
+def later_registration(
+    registration: Registration, rank: int, add: Callable[[str, int], int | None]
 ) -> Registration | None:
     """Move on if there is a later round.
 
-    A rank whose predecessor died before taking a seat finds that seat free, in a stale round.
+    A rank whose predecessor died before registering finds its place free, in a stale round.
     """
-    base = ROOT + seat.store_id
+    base = ROOT + registration.store_id
     number = add(f"{base}/round", 0)
-    if number is None or number <= seat.round:
+    if number is None or number <= registration.round:
         return None
-    while (add(f"{base}/seat/{number}/{rank}", 1) or 0) > 1:
+    while (add(f"{base}/rank/{number}/{rank}", 1) or 0) > 1:
         number += 1
         if add(f"{base}/opened/{number}", 1) == 1:
             add(f"{base}/round", 1)
-    seat = _seats[os.getpid(), seat.store_id] = Registration(seat.store_id, number, 0)
-    return seat
+    registration = _registrations[os.getpid(), registration.store_id] = Registration(
+        registration.store_id, number, 0
+    )
+    return registration
 
 
 def id_of(store: Any) -> str:

@@ -1,7 +1,5 @@
 """The job's store, as the checks use it: no request waits for long, and none raises."""
 
-from __future__ import annotations
-
 import contextlib
 import copy
 import math
@@ -65,7 +63,7 @@ class Limit:
     requests: int = 0
 
 
-class _Thread(threading.local):
+class _ThreadLimit(threading.local):
     """The calling thread's limit on its requests."""
 
     limit: Limit | None = None
@@ -93,7 +91,7 @@ class JobStore:
         self._connect: Callable[[float], Any] | None = connect
         self._client: Any = None
         self._lock = threading.Lock()
-        self._thread = _Thread()
+        self._thread = _ThreadLimit()
         self._connecting: threading.Thread | None = None
         self._closed = threading.Event()
 
@@ -110,7 +108,7 @@ class JobStore:
 
     @contextlib.contextmanager
     def until(self, deadline: float) -> Iterator[Limit]:
-        """In the block, this thread's requests give None if they would end after `deadline`."""
+        """Make this thread's requests in the block give None if they would end after `deadline`."""
         limit = Limit(deadline)
         try:
             self._thread.limit = limit

@@ -1,7 +1,5 @@
 """The checks' own connection to a `TCPStore`, on which every request has a timeout."""
 
-from __future__ import annotations
-
 import functools
 import os
 import socket
@@ -37,7 +35,7 @@ def connector(store: Any) -> Callable[[float], Any]:
 
 
 def connect_to(address: tuple[str, int], seconds: float) -> Any:
-    """This process's one client of that server, since a large job's server is short of descriptors.
+    """Return this process's one client of that server, which in a large job is short of sockets.
 
     Raises OSError at once if nothing listens there, where torch would go on trying.
     """

@@ -1,7 +1,5 @@
 """Looks into closed connections and missing ranks, and stops the groups that need a lost rank."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 
 from safecoll._checks import times
@@ -35,7 +33,7 @@ class _DeviceCalls:
 
 
 def suspect(monitor: Monitor) -> Inquiry | None:
-    if monitor.tick.is_time_for_news and monitor.channel.spans_hosts:
+    if monitor.tick.is_time_to_poll and monitor.channel.spans_hosts:
         _ask_about_awaited_ranks(monitor)
     gone = monitor.departures.known
     is_needed = bool(gone) and _stop_what_needs_the_lost(monitor)
@@ -57,7 +55,7 @@ def _is_too_soon(monitor: Monitor, is_urgent: bool) -> bool:
     last = monitor.outcomes.get(CHECK.topic)
     if last is None or last.verdict.report:
         return False
-    pause = 0 if is_urgent else 4 * monitor.pace.news_seconds
+    pause = 0 if is_urgent else 4 * monitor.pace.poll_seconds
     return monitor.now < last.ended_at + (last.verdict.again_in or pause)
 
 
@@ -68,13 +66,13 @@ def _is_blameless(departure: Departure) -> bool:
 def _ask_about_awaited_ranks(monitor: Monitor) -> None:
     lasting = monitor.waits.lasting(monitor.now, monitor.pace.window_seconds)
     for wait in monitor.real_waits(lasting).values():
-        for need in wait.needs[:1]:
-            monitor.departures.ask_about(_around(from_ranges(need.ranks), monitor.rank))
+        for awaited in wait.awaited_calls[:1]:
+            monitor.departures.ask_about(_around(from_ranges(awaited.ranks), monitor.rank))
     # It may also be waiting for a send or a receive, which only a look at its stack would show.
     call_log = monitor.registry.latest
     is_quiet = monitor.now - monitor.activity.called_at >= monitor.pace.window_seconds
-    if is_quiet and call_log and call_log.transfers:
-        peers = {each.peer for each in call_log.transfers.last(2) if each.after == call_log.count}
+    if is_quiet and call_log and call_log.p2p_log:
+        peers = {each.peer for each in call_log.p2p_log.last(2) if each.after == call_log.count}
         monitor.departures.ask_about(call_log.members[each] for each in peers if each is not None)
 
 
@@ -110,41 +108,44 @@ def _reply(monitor: Monitor, request: Request) -> None:
 
 
 def _stop_what_needs_the_lost(monitor: Monitor) -> bool:
-    """Also return whether this rank waits for one that is gone, and that no report names yet."""
+    """Stop the groups that wait for a lost rank.
+
+    It returns whether this rank waits for one that is gone, and that no report names yet.
+    """
     is_unreported = False
     for wait in monitor.waits.lasting(monitor.now, 0).values():
-        for need in wait.needs:
-            alarm = _alarm_of(monitor, need)
+        for awaited in wait.awaited_calls:
+            alarm = _alarm_of(monitor, awaited)
             if alarm is None or alarm.error:
                 continue
-            ranks = detector.lost_to(wait, need, monitor.departures.known)
-            fault = _loss_of(monitor, to_ranges(ranks)) or _loss_during(monitor, wait, need)
+            ranks = detector.lost_to(wait, awaited, monitor.departures.known)
+            fault = _loss_of(monitor, to_ranges(ranks)) or _loss_during(monitor, wait, awaited)
             if fault:
-                _free(monitor, wait, need, alarm, fault)
+                _free(monitor, wait, awaited, alarm, fault)
             elif ranks:
                 is_unreported = True
     return is_unreported
 
 
-def _alarm_of(monitor: Monitor, need: AwaitedCall) -> Alarm | None:
-    if need.key == TURN:
+def _alarm_of(monitor: Monitor, awaited: AwaitedCall) -> Alarm | None:
+    if awaited.key == TURN:
         return monitor.registry.outside_groups
-    group = monitor.registry.get(need.key)
+    group = monitor.registry.get(awaited.key)
     return group.call_log if group else None
 
 
-def _loss_during(monitor: Monitor, wait: Wait, need: AwaitedCall) -> Fault | None:
+def _loss_during(monitor: Monitor, wait: Wait, awaited: AwaitedCall) -> Fault | None:
     """A rank may have been lost in the middle of a call that it had made."""
-    if not need.is_collective or (wait.kind == "ahead" and not need.is_on_device):
+    if not awaited.is_collective or (wait.kind == "ahead" and not awaited.is_on_device):
         return None
-    return next((each for each in monitor.verdicts.losses if need.key in each.report.keys), None)
+    return next((each for each in monitor.verdicts.losses if awaited.key in each.report.keys), None)
 
 
-def _free(monitor: Monitor, wait: Wait, need: AwaitedCall, alarm: Alarm, fault: Fault) -> None:
+def _free(monitor: Monitor, wait: Wait, awaited: AwaitedCall, alarm: Alarm, fault: Fault) -> None:
     """An abort closes all of a Gloo group's connections, so Gloo first gets time to raise."""
     has_had_time = monitor.now - fault.since >= times.GLOO_RAISING
     is_stuck = has_had_time and wait.kind != "ahead" and wait.seconds >= times.GLOO_RAISING
-    if need.is_on_device or need.key == TURN or is_stuck:
+    if awaited.is_on_device or awaited.key == TURN or is_stuck:
         monitor.verdicts.stop(fault, [alarm])
     elif has_had_time and not alarm.is_attended:
         monitor.verdicts.tell(fault)
@@ -183,7 +184,7 @@ def is_ready(monitor: Monitor, inquiry: Inquiry, heard: Heard) -> bool:
 def conclude(monitor: Monitor, outcome: Outcome) -> None:
     if outcome.verdict.again_in or not outcome.inquiry.broken:
         return
-    asked = outcome.inquiry.broken.need
+    asked = outcome.inquiry.broken.awaited
     for request in monitor.requests:
         if request.broken and (request.broken.key, request.broken.ranks) == (
             asked.key,

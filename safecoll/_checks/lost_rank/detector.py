@@ -1,7 +1,5 @@
 """A rank that has returned, raised or died, and that others still need."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 
 from safecoll._checks import times
@@ -29,20 +27,20 @@ _NEARLY = 0.9
 MAX_GONE = 8
 
 
-def lost_to(wait: Wait, need: AwaitedCall, gone: Mapping[int, Departure]) -> list[int]:
-    """The ranks that will never meet the need."""
+def lost_to(wait: Wait, awaited: AwaitedCall, gone: Mapping[int, Departure]) -> list[int]:
+    """The ranks that will never make the awaited call."""
     is_blocked = wait.kind == "call" and wait.is_certain and wait.seconds >= times.SETTLING
     # A receive may be posted for a message that never comes, so long as nobody waits for it.
-    is_fault = wait.is_certain or need.is_collective
+    is_fault = wait.is_certain or awaited.is_collective
     ranks = [
         rank
         for rank, departure in gone.items()
         if departure.is_final
-        and includes(need.ranks, rank)
-        and not departure.counts.has_made(need)
-        and (is_blocked or (is_fault and departure.counts.knows(need)))
+        and includes(awaited.ranks, rank)
+        and not departure.counts.has_made(awaited)
+        and (is_blocked or (is_fault and departure.counts.knows(awaited)))
     ]
-    is_from_any = not need.number and ranks and len(ranks) < len(from_ranges(need.ranks))
+    is_from_any = not awaited.number and ranks and len(ranks) < len(from_ranges(awaited.ranks))
     if is_from_any:
         return []
     return ranks
@@ -56,14 +54,20 @@ def detect(inquiry: Inquiry, evidence: Evidence) -> Verdict | Report | None:
 def detect_loss(graph: Graph, broken: BrokenCall | None) -> Verdict | None:
     evidence = graph.evidence
     gone = {rank: each.departure for rank, each in evidence.silent.items() if each.departure}
-    edges = [e for e in (*graph.edges, *graph.leads) if e.need and lost_to(e.wait, e.need, gone)]
-    needed = {r: gone[r] for e in edges if e.need for r in lost_to(e.wait, e.need, gone)}
+    edges = [
+        e for e in (*graph.edges, *graph.leads) if e.awaited and lost_to(e.wait, e.awaited, gone)
+    ]
+    needed = {r: gone[r] for e in edges if e.awaited for r in lost_to(e.wait, e.awaited, gone)}
     if broken:
-        rank, need = broken
-        closed = _closed(evidence, need, gone)
+        rank, awaited = broken
+        closed = _closed(evidence, awaited, gone)
         if closed:
-            lack = MissingRanks([Node(peer, False) for peer in closed], True)
-            edges.append(Edge(Node(rank, False), Wait("call", (need,), need.site, 0.0), need, lack))
+            missing = MissingRanks([Node(peer, False) for peer in closed], True)
+            edges.append(
+                Edge(
+                    Node(rank, False), Wait("call", (awaited,), awaited.site, 0.0), awaited, missing
+                )
+            )
             needed |= closed
     if not needed:
         return None
@@ -87,7 +91,7 @@ def detect_loss(graph: Graph, broken: BrokenCall | None) -> Verdict | None:
     ]
     if first.unused:
         lines += [f"Before that, {about_unused(first.unused)}.", f"Try: {REMEDY_FOR_UNUSED}"]
-    keys = tuple(sorted({e.need.key for e in edges if e.need and e.need.is_collective}))
+    keys = tuple(sorted({e.awaited.key for e in edges if e.awaited and e.awaited.is_collective}))
     waiting = to_ranges(sorted({edge.node.rank for edge in edges}))
     listed = [each._replace(is_final=True) for each in (causes | needed).values()][:MAX_GONE]
     report = Report("lost_rank", "\n".join(lines), waiting, tuple(causes), is_fatal=True, keys=keys)
@@ -97,21 +101,21 @@ def detect_loss(graph: Graph, broken: BrokenCall | None) -> Verdict | None:
 
 
 def _closed(
-    evidence: Evidence, need: AwaitedCall, gone: Mapping[int, Departure]
+    evidence: Evidence, awaited: AwaitedCall, gone: Mapping[int, Departure]
 ) -> dict[int, Departure]:
     """The ranks whose end may have closed one of the call's connections."""
-    left = {r: d for r, d in gone.items() if includes(need.ranks, r) and d.how != "unchecked"}
+    left = {r: d for r, d in gone.items() if includes(awaited.ranks, r) and d.how != "unchecked"}
     if left:
         faulty = {
             rank: each
             for rank, each in left.items()
-            if each.exception or each.how == "died" or not each.counts.has_made(need)
+            if each.exception or each.how == "died" or not each.counts.has_made(awaited)
         }
         return faulty or left
     unheard = {
         rank: silence
         for rank, silence in evidence.silent.items()
-        if includes(need.ranks, rank) and not (silence.is_unchecked or silence.is_on_this_host)
+        if includes(awaited.ranks, rank) and not (silence.is_unchecked or silence.is_on_this_host)
     }
     if (
         evidence.store_has_ended and len(unheard) > 1
@@ -123,18 +127,22 @@ def _closed(
 def _detect_timeout(graph: Graph) -> Report | None:
     """Torch's timeout ends the rank that has waited longest, so name those that it waited for."""
     evidence = graph.evidence
-    needs = {rank: said.timed_out for rank, said in evidence.statements.items() if said.timed_out}
-    for need in needs.values():
-        late = [rank for rank in graph.lack_of(need).ranks if rank not in needs]
+    awaited_calls = {
+        rank: snapshot.timed_out
+        for rank, snapshot in evidence.snapshots.items()
+        if snapshot.timed_out
+    }
+    for awaited in awaited_calls.values():
+        late = [rank for rank in graph.missing_from(awaited).ranks if rank not in awaited_calls]
         if not late or any(_has_ended(evidence, rank) for rank in late):
             continue
-        rows = {rank: shown(each.call, each.site) for rank, each in needs.items()}
+        rows = {rank: shown(each.call, each.site) for rank, each in awaited_calls.items()}
         lines = [
-            f"{name_ranks(late)} did not come to a call on {need.title} within torch's timeout",
+            f"{name_ranks(late)} did not come to a call on {awaited.title} within torch's timeout",
             *table(rows),
             *section("Not arrived:", {rank: (evidence.state_of(rank),) for rank in late}),
         ]
-        return Report("timeout", "\n".join(lines), need.ranks, tuple(late))
+        return Report("timeout", "\n".join(lines), awaited.ranks, tuple(late))
     return None
 
 
@@ -143,7 +151,10 @@ def _has_ended(evidence: Evidence, rank: int) -> bool:
 
 
 def _with_victims_of_timeouts(evidence: Evidence) -> Evidence:
-    """On NCCL the timeout kills a rank outright. The stall's warning says whom it waited for."""
+    """Mark the ranks that torch's timeout has killed, as it does outright on NCCL.
+
+    The latest warning of a stall says which ranks they were waiting for.
+    """
     stall = evidence.last_stall
     timeout = evidence.shortest_timeout
     silent = dict(evidence.silent)

@@ -1,7 +1,5 @@
 """How a call that is held back hears from its partners, and for how long it waits for them."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -13,7 +11,7 @@ from safecoll._checks.mismatch.budget import Hold, Use
 from safecoll._checks.mismatch.comparison import Comparison
 from safecoll._checks.mismatch.window import Window
 from safecoll._checks.record.call_log import CallLog
-from safecoll._checks.record.events import Conflict, Issued
+from safecoll._checks.record.events import Conflict, RecordedCall
 from safecoll._faults.alarm import unraised
 
 
@@ -34,9 +32,9 @@ class Query:
 
     group: Comparison
     partner: int
-    # Its collectives up to this number, and its halves of these transfers.
+    # Its collectives up to this number, and its halves of these p2p calls.
     number: int = 0
-    transfers: Sequence[Issued] = ()
+    p2p_ops: Sequence[RecordedCall] = ()
     is_open: bool = True
     # Whether the partner's own call gave the answer, which shows that it has only just arrived.
     was_late: bool = False
@@ -46,7 +44,7 @@ class Query:
         return self.group.call_log.members[self.partner]
 
     def is_answered(self) -> bool:
-        is_paired = all(map(self.group.pairing.is_paired, self.transfers))
+        is_paired = all(map(self.group.pairing.is_paired, self.p2p_ops))
         return is_paired and self.group.compared[self.partner] >= self.number
 
 
@@ -114,7 +112,7 @@ class PeerWait:
     def _look(self, query: Query, waited: float) -> Conflict | None:
         group = query.group
         partner = query.partner
-        if self._is_on_the_board_now(query):
+        if self._has_joined_this_host(query):
             query.is_open = False
             return None
         is_slow = waited >= times.POSTING
@@ -152,7 +150,7 @@ class PeerWait:
         return self.channel.posted(Window, group.key_of("posted", index), is_remote)
 
     def _read_from_its_watchdog(self, query: Query, posted: Window | None) -> Conflict | None:
-        """And then the post again, which goes on from there."""
+        """Compare the window that the partner's watchdog has published, and then its later post."""
         group = query.group
         partner = query.partner
         window = group.read(partner)
@@ -161,10 +159,10 @@ class PeerWait:
             return group.conflict_in(partner, posted, "call")
         return conflict
 
-    def _is_on_the_board_now(self, query: Query) -> bool:
-        """As a job starts, a rank of this host seems to be on another until it has joined."""
+    def _has_joined_this_host(self, query: Query) -> bool:
+        """Whether the partner has turned up in shared memory, and so is on this host after all."""
         call_log = query.group.call_log
-        board = self.channel.board
+        shm = self.channel.shm
         if (
             call_log.count > 2
             or call_log.is_on_one_host
@@ -172,17 +170,17 @@ class PeerWait:
             or call_log.unread
         ):
             return False
-        board.refresh()
-        return query.rank in board.peers
+        shm.refresh()
+        return query.rank in shm.peers
 
     def _at_the_barrier(self, query: Query, is_slow: bool) -> tuple[bool, bool]:
         """Whether the partner has come to it, and whether it will say no more before it."""
         barrier = self.barrier
-        if barrier is None or (query.group is barrier and not query.transfers):
+        if barrier is None or (query.group is barrier and not query.p2p_ops):
             return False, False
         index = barrier.call_log.members.index(query.rank)
         window = self._posted_by(barrier, index)
-        if window and self._rests(window):
+        if window and self._is_paused(window):
             return False, True
         if is_slow and not (window and window.last >= barrier.call_log.count):
             window = barrier.read(index)  # It posts nothing if it has made no call since the last.
@@ -190,11 +188,11 @@ class PeerWait:
         return has_come, has_come
 
     def _says_no_more(self, query: Query, posted: Window) -> bool:
-        is_unseen = bool(query.transfers) and posted.has_unseen_receives and not self.barrier
-        return is_unseen or posted.is_final or self._rests(posted)
+        is_unseen = bool(query.p2p_ops) and posted.has_unseen_receives and not self.barrier
+        return is_unseen or posted.is_final or self._is_paused(posted)
 
-    def _rests(self, posted: Window) -> bool:
-        return posted.rests.get(self.use, 0) + times.CLOCK_SLACK > time.time()
+    def _is_paused(self, posted: Window) -> bool:
+        return posted.paused_until.get(self.use, 0) + times.CLOCK_SLACK > time.time()
 
     def _may_answer(self, query: Query) -> bool:
         group = query.group
@@ -208,4 +206,4 @@ class PeerWait:
 def _may_leave_out(query: Query, posted: Window) -> bool:
     """A post starts where its rank's watchdog has stopped."""
     starts_later = posted.start > query.group.compared[query.partner]
-    return starts_later or bool(query.transfers and posted.halves)
+    return starts_later or bool(query.p2p_ops and posted.halves)

@@ -1,7 +1,5 @@
 """The one budget of time for which the checks may hold up the program: 9 s, and then 1%."""
 
-from __future__ import annotations
-
 import contextlib
 import math
 import time
@@ -28,7 +26,7 @@ _ROUND = 60.0
 
 
 def longest_hold(timeout: float) -> float:
-    """`timeout` is the group's, which peers are using up while they wait for this rank."""
+    """Return how long a call may be held. Peers use up the group's `timeout` meanwhile."""
     return min(times.LONGEST_HOLD, timeout / 4)
 
 
@@ -43,7 +41,7 @@ class Hold:
 
 
 class Budget:
-    """The seconds that one rank has left. A race between the program's threads only miscounts."""
+    """The seconds for which one rank may still be held up. A race of threads only miscounts."""
 
     def __init__(self, pace: Pace, store: JobStore) -> None:
         self._pace = pace
@@ -51,7 +49,7 @@ class Budget:
         self._price = pace.size * _SECONDS_PER_REQUEST
         self._seconds = _SAVED_SECONDS
         self._filled_at = pace.wall_time
-        self._rests: dict[str, float] = {}
+        self._paused_until: dict[str, float] = {}
 
     @property
     def left(self) -> float:
@@ -62,10 +60,10 @@ class Budget:
         return self._seconds
 
     @property
-    def rests(self) -> dict[str, float]:
-        """For each use that has run out, the time by the wall clock at which it starts again."""
+    def paused_until(self) -> dict[str, float]:
+        """For each use that has run out of budget, when it resumes by the wall clock."""
         now = self._pace.wall_time
-        return {use: until for use, until in self._rests.copy().items() if until > now}
+        return {use: until for use, until in self._paused_until.copy().items() if until > now}
 
     def spend(self, seconds: float) -> None:
         self._seconds = self.left - seconds
@@ -73,14 +71,14 @@ class Budget:
     def can_afford(self, requests: int) -> bool:
         return requests * self._price < (self.left - _RESERVE) / 4
 
-    def is_resting(self, use: Use) -> bool:
+    def is_paused(self, use: Use) -> bool:
         now = self._pace.wall_time
-        if now < self._rests.get(use, 0):
+        if now < self._paused_until.get(use, 0):
             return True
-        lack = (_RESERVE if use == "new calls" else 0) + self._price - self.left
-        if lack > 0:
-            self._rests[use] = math.ceil((now + lack / _SHARE) / _ROUND) * _ROUND
-        return lack > 0
+        shortfall = (_RESERVE if use == "new calls" else 0) + self._price - self.left
+        if shortfall > 0:
+            self._paused_until[use] = math.ceil((now + shortfall / _SHARE) / _ROUND) * _ROUND
+        return shortfall > 0
 
     @contextlib.contextmanager
     def hold(self, timeout: float) -> Iterator[Hold]:

@@ -1,11 +1,9 @@
 """Which side of a mismatch is the odd one, and why, as far as the ranks' last calls show it."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from safecoll._checks.exchange.evidence import REMEDY_FOR_UNUSED, PastCall, Statement, about_unused
+from safecoll._checks.exchange.evidence import REMEDY_FOR_UNUSED, PastCall, Snapshot, about_unused
 from safecoll._checks.record.blocks import Block
 from safecoll._checks.record.events import PeerCall
 from safecoll._faults.text import name_ranks
@@ -78,24 +76,26 @@ _EXTRA = _they("made an extra call, which the other ranks did not.", _CONDITION)
 def find(
     sides: Sequence[Sequence[int]],
     calls: Mapping[int, PeerCall],
-    statements: Mapping[int, Statement],
+    snapshots: Mapping[int, Snapshot],
     field: str,
 ) -> tuple[list[int], Cause]:
     """The suspects, and why. `sides` are the ranks that agree, the most numerous last."""
-    raised = {rank: said.exception for rank, said in statements.items() if said.exception}
+    raised = {
+        rank: snapshot.exception for rank, snapshot in snapshots.items() if snapshot.exception
+    }
     failed = [rank for side in sides if raised.keys() >= set(side) for rank in side]
     if 0 < len(failed) < len(calls):
         text = f"{name_ranks(failed)} raised {raised[failed[0]]}, and made this call handling it."
         return failed, Cause(text, "fix that error, and keep collectives out of `finally`.")
 
-    unused = {rank: said.unused for rank, said in statements.items() if said.unused}
+    unused = {rank: snapshot.unused for rank, snapshot in snapshots.items() if snapshot.unused}
     if 0 < len(unused) < len(calls):
         first = min(unused)
         text = f"DDP on rank {first} skipped a reduction: {about_unused(unused[first])}."
         return sorted(unused), Cause(text, REMEDY_FOR_UNUSED)
 
     def cause_of(odd: Sequence[int], usual: Sequence[int]) -> Cause:
-        ours, theirs = (_history_of(side, statements) for side in (odd, usual))
+        ours, theirs = (_history_of(side, snapshots) for side in (odd, usual))
         if field == "module":
             return of_data(field)
         if len(sides) == 2 and ours and theirs:
@@ -123,8 +123,8 @@ def of_data(field: str) -> Cause:
     return Cause(*_OF_DATA.get(field, ()))
 
 
-def _history_of(side: Sequence[int], statements: Mapping[int, Statement]) -> list[PastCall]:
-    told = (statements[rank].history for rank in side if rank in statements)
+def _history_of(side: Sequence[int], snapshots: Mapping[int, Snapshot]) -> list[PastCall]:
+    told = (snapshots[rank].history for rank in side if rank in snapshots)
     history = next(filter(None, told), None)
     if not history:
         return []
@@ -181,7 +181,10 @@ def _on_other_threads(history: list[PastCall]) -> list[PastCall]:
 
 
 def _follow_the_users_code(odd: list[PastCall], usual: list[PastCall]) -> bool:
-    """If not, a library's loop or another thread could give any pattern."""
+    """Whether the order of these calls follows from the user's own code.
+
+    If it does not, a library's loop or another thread could give any pattern.
+    """
     ours = odd[-1]
     theirs = usual[-1]
     if ours.is_for_a_module or theirs.is_for_a_module or not (ours.path and theirs.path):
@@ -197,7 +200,7 @@ def _follow_the_users_code(odd: list[PastCall], usual: list[PastCall]) -> bool:
 
 
 def _of_control_flow(past: list[PastCall], ours: PastCall, theirs: PastCall) -> Cause:
-    """From the odd rank's past calls, its call where the lines part, and the others'."""
+    """Find the cause from the odd rank's past calls, and the two calls where the sides part."""
     if _are_branches(ours, theirs):
         return _they("took another branch.", _CONDITION)
     own_loops = _loops(ours)
@@ -261,7 +264,7 @@ def _are_branches(step: PastCall, other: PastCall) -> bool:
 
 
 def _comes_before(step: PastCall, other: PastCall) -> bool:
-    """By the outermost function in which their lines differ."""
+    """Whether `step` is on an earlier line, in the outermost function in which the two differ."""
     for line, theirs in zip(reversed(step.path), reversed(other.path), strict=False):
         if line != theirs:
             return line[:2] == theirs[:2] and line.number < theirs.number

@@ -1,7 +1,5 @@
 """Exchanges recent calls with other ranks, and settles the conflicts that anyone finds."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 
 from safecoll._checks import times
@@ -11,7 +9,7 @@ from safecoll._checks.exchange.evidence import (
     Inquiry,
     PastCall,
     PastCalls,
-    Statement,
+    Snapshot,
     Verdict,
 )
 from safecoll._checks.exchange.messages import BadMessage
@@ -19,7 +17,7 @@ from safecoll._checks.mismatch import detector
 from safecoll._checks.mismatch.comparison import Comparison, dispute_of
 from safecoll._checks.record import blocks
 from safecoll._checks.record.call_log import CallLog
-from safecoll._checks.record.events import Conflict, Issued, Route, indexed
+from safecoll._checks.record.events import Conflict, RecordedCall, Route, indexed
 from safecoll._checks.record.fingerprint import as_users_see_it, difference, spelled_out
 from safecoll._checks.watchdog import unused
 from safecoll._checks.watchdog.check import Check, Heard
@@ -34,7 +32,7 @@ _HISTORY = 256
 
 
 @dataclass
-class _Memory:
+class _Limits:
     # The keys of the groups whose calls cannot be counted, even if this rank has yet to use them.
     uncounted: set[str] = field(default_factory=set)
     # How many calls this rank had made across hosts when the store failed.
@@ -44,7 +42,7 @@ class _Memory:
 def suspect(monitor: Monitor) -> Inquiry | None:
     shared = []
     for group in monitor.registry.groups:
-        if group.call_log.key in monitor.memory(_Memory).uncounted:
+        if group.call_log.key in monitor.memory(_Limits).uncounted:
             group.call_log.is_compared = False
         if group.call_log.is_compared and len(group.call_log.members) > 1:
             shared.append(group)
@@ -79,15 +77,18 @@ def _exchange(monitor: Monitor, group: Comparison) -> Conflict | None:
 
 
 def _conflict_with_the_dead(monitor: Monitor, call_log: CallLog) -> Conflict | None:
-    """Under "warn" a rank sends a call that it knows to differ, and Gloo may abort it."""
-    ours = call_log.issued_at(call_log.count)
+    """Compare the latest call with those of dead ranks.
+
+    Under "warn" a rank sends a call that it knows to differ, and Gloo may abort it for that.
+    """
+    ours = call_log.recorded_call(call_log.count)
     if ours is None:
         return None
     ranks = set(monitor.departures.known)
     if monitor.is_leaving:  # It may still be dying.
-        ranks.update(monitor.channel.board.peers)
+        ranks.update(monitor.channel.shm.peers)
     for rank in ranks:
-        theirs = call_log.call_on_the_board(rank, ours.number)
+        theirs = call_log.call_in_shm(rank, ours.number)
         if theirs and difference(
             ours.call, call_log.index, theirs.fingerprint, call_log.members.index(rank)
         ):
@@ -97,7 +98,7 @@ def _conflict_with_the_dead(monitor: Monitor, call_log: CallLog) -> Conflict | N
 
 def _warn_if_cut_off(monitor: Monitor, call_logs: list[CallLog]) -> None:
     """A store that has gone matters only if calls go on: its rank may simply have finished."""
-    memory = monitor.memory(_Memory)
+    memory = monitor.memory(_Limits)
     calls = sum(each.count for each in call_logs if not each.is_on_one_host)
     if not monitor.channel.store.failure:
         memory.calls_when_cut_off = None
@@ -107,39 +108,39 @@ def _warn_if_cut_off(monitor: Monitor, call_logs: list[CallLog]) -> None:
         monitor.channel.warn_of_the_store()
 
 
-def extend(monitor: Monitor, inquiry: Inquiry, said: Statement) -> Statement:
+def extend(monitor: Monitor, inquiry: Inquiry, snapshot: Snapshot) -> Snapshot:
     """Add this rank's form of the disputed call, and the calls that led to it."""
     dispute = _dispute_in(inquiry)
     group = monitor.registry.get(dispute.key)
     is_party = monitor.rank in dispute.calls
     if group and not dispute.route:
-        said = _with_the_collective(monitor, said, dispute, group.call_log)
+        snapshot = _with_the_collective(monitor, snapshot, dispute, group.call_log)
     elif group and dispute.route and is_party:
         own = _own_half(monitor.rank, dispute, dispute.route, group.call_log)
         if own:
-            said = said._replace(call=own.call, where=own.event.origin.text)
+            snapshot = snapshot._replace(call=own.call, where=own.event.origin.text)
     # A rank may yet get to the call, and a party may take its own back.
-    return said._replace(is_provisional=is_party or not said.call)
+    return snapshot._replace(is_provisional=is_party or not snapshot.call)
 
 
 def _with_the_collective(
-    monitor: Monitor, said: Statement, dispute: Dispute, call_log: CallLog
-) -> Statement:
+    monitor: Monitor, snapshot: Snapshot, dispute: Dispute, call_log: CallLog
+) -> Snapshot:
     may_have_replayed = any(
         not difference(own, call_log.index, call, call_log.members.index(rank))
         for rank, (call, _) in dispute.calls.items()
         if rank != monitor.rank
         for own in list(call_log.replayable)
     )
-    said = said._replace(may_have_replayed=may_have_replayed)
+    snapshot = snapshot._replace(may_have_replayed=may_have_replayed)
     event = call_log.event_at(dispute.number)
     if not event:
-        return said
+        return snapshot
     if monitor.rank in dispute.calls or monitor.says_all:
-        said = said._replace(history=_history(call_log, dispute.number))
-    if said.where.line != event.origin.text.line:  # It has gone on since.
-        said = said._replace(frames=())
-    return said._replace(
+        snapshot = snapshot._replace(history=_history(call_log, dispute.number))
+    if snapshot.where.line != event.origin.text.line:  # It has gone on since.
+        snapshot = snapshot._replace(frames=())
+    return snapshot._replace(
         where=event.origin.text,
         call=event.fingerprint,
         whole_name=spelled_out(event.fingerprint).name,
@@ -164,28 +165,28 @@ def _history(call_log: CallLog, number: int) -> PastCalls:
     return PastCalls(steps, order)
 
 
-def _own_half(rank: int, dispute: Dispute, route: Route, call_log: CallLog) -> Issued | None:
+def _own_half(rank: int, dispute: Dispute, route: Route, call_log: CallLog) -> RecordedCall | None:
     if rank == dispute.accused:
         route = Route(not route.is_send, call_log.members.index(dispute.accuser), route.tag)
-    transfers = call_log.transfers
-    if not transfers:
+    p2p_log = call_log.p2p_log
+    if not p2p_log:
         return None
-    return transfers.find(route, dispute.number) or transfers.wildcard_for(route, dispute.number)
+    return p2p_log.find(route, dispute.number) or p2p_log.wildcard_for(route, dispute.number)
 
 
 def is_ready(monitor: Monitor, inquiry: Inquiry, heard: Heard) -> bool:
     dispute = _dispute_in(inquiry)
     if dispute.is_of_a_sum:  # Every rank has made the call, and any two may be the ones.
         return heard.is_complete
-    parties = [heard.statements.get(rank) for rank in dispute.calls]
+    parties = [heard.snapshots.get(rank) for rank in dispute.calls]
     is_confirmed = all(each and each.call for each in parties)
     if is_confirmed and (dispute.route or heard.waited > times.MAJORITY):
         return True
     if not heard.is_complete:
         return False
-    if all(each.call for each in heard.statements.values()):
+    if all(each.call for each in heard.snapshots.values()):
         return True
-    is_clear = detector.has_a_majority(heard.statements) or not is_confirmed
+    is_clear = detector.has_a_majority(heard.snapshots) or not is_confirmed
     return is_clear and heard.waited > times.ARRIVAL
 
 
@@ -201,27 +202,27 @@ def conclude(monitor: Monitor, outcome: Outcome) -> None:
         if request.call_log.key == dispute.key:
             request.conflict = None
     if verdict.report and verdict.is_caveat:
-        is_news = _stop_comparing(monitor, dispute, verdict.report)
-        if is_news and verdict.author == monitor.rank:
+        is_new = _stop_comparing(monitor, dispute, verdict.report)
+        if is_new and verdict.author == monitor.rank:
             delivery.announce(verdict.report)
 
 
 def _stop_comparing(monitor: Monitor, dispute: Dispute, report: Report) -> bool:
-    """Act on a report that the ranks could not be compared, and return whether that is news."""
+    """Act on a report that the ranks could not be compared, and return whether it is new."""
     group = monitor.registry.get(dispute.key)
     if report.kind == detector.UNCOUNTED:
-        uncounted = monitor.memory(_Memory).uncounted
-        is_news = dispute.key not in uncounted
+        uncounted = monitor.memory(_Limits).uncounted
+        is_new = dispute.key not in uncounted
         uncounted.add(dispute.key)
         if group:
             group.call_log.is_compared = False
-        return is_news
+        return is_new
     if not group:
         return False
     if not dispute.route:
         return group.distrust(dispute.accused)
-    if group.call_log.transfers:
-        group.call_log.transfers.stop_pairing()
+    if group.call_log.p2p_log:
+        group.call_log.p2p_log.stop_pairing()
     return True
 
 

@@ -1,12 +1,10 @@
-"""Compares a call log's calls with those of ranks that the board cannot see.
+"""Compares a call log's calls with those of ranks on other hosts.
 
 A watchdog publishes a window of its rank's recent calls and reads its neighbours', each second
 unless the job is large. The ranks form a ring, in which any disagreement shows between two of them.
 Splits need every rank's window, so the group's first rank reads them all. The `Gate` exchanges the
 same windows from the program's threads.
 """
-
-from __future__ import annotations
 
 import collections
 import itertools
@@ -18,10 +16,17 @@ from typing import Literal, NamedTuple
 from safecoll._checks import times
 from safecoll._checks.exchange.channel import Channel
 from safecoll._checks.exchange.evidence import Dispute, shown
-from safecoll._checks.mismatch.window import WINDOW, Pairing, PostedTransfer, Window
+from safecoll._checks.mismatch.window import WINDOW, Pairing, PostedP2P, Window
 from safecoll._checks.record import fingerprint
 from safecoll._checks.record.call_log import CallLog
-from safecoll._checks.record.events import LONGEST_SWAP, Conflict, Event, Issued, PeerCall, indexed
+from safecoll._checks.record.events import (
+    LONGEST_SWAP,
+    Conflict,
+    Event,
+    PeerCall,
+    RecordedCall,
+    indexed,
+)
 from safecoll._checks.record.fingerprint import as_users_see_it
 from safecoll._faults.site import Where
 
@@ -31,8 +36,8 @@ _MAX_OPEN = 8192
 _OVERLAP = 5
 # How far to look along the ring for a rank that runs safecoll.
 _REACH = 3
-# In one step of the watchdog: the peers read for transfers, and for splits.
-_TRANSFER_PEERS = 2
+# In one step of the watchdog: the peers read for p2p calls, and for splits.
+_P2P_PEERS = 2
 _SPLIT_PEERS = 64
 
 
@@ -54,7 +59,7 @@ class _State(NamedTuple):
 
     collectives: int = 0
     retractions: int = 0
-    transfers: int = 0
+    p2p_count: int = 0
 
 
 class _Distrust(NamedTuple):
@@ -65,7 +70,10 @@ class _Distrust(NamedTuple):
 
 
 class Comparison:
-    """One group's. Any thread may build a window and compare one; the watchdog's does the rest."""
+    """How far one group's calls have been compared with those of each peer.
+
+    Any thread may build a window and compare one. The watchdog's thread does the rest.
+    """
 
     def __init__(self, call_log: CallLog, channel: Channel) -> None:
         self.call_log = call_log
@@ -84,7 +92,7 @@ class Comparison:
         self._published_state = self._seen_state = _State()
         self._directions: tuple[int, ...] = (1, -1)
         self._their_counts: dict[int, int] = {}
-        self._transfer_visits: dict[int, int] = {}
+        self._p2p_visits: dict[int, int] = {}
         self._unsummed: Iterator[int] = iter(())
         self._distrusted: dict[int, _Distrust] = {}
 
@@ -130,13 +138,13 @@ class Comparison:
 
     def unpublished(self) -> Window:
         """What the watchdog has yet to publish, and at least the latest call."""
-        count, _, transfers = self._state()
+        count, _, p2p_count = self._state()
         after = min(self._published[-1], count - 1)
         # On a device, tags that are swapped show only in a run of sends and receives.
         at_least = LONGEST_SWAP if self.call_log.device else 1
-        return self._window(after, max(transfers - self._published_state.transfers, at_least))
+        return self._window(after, max(p2p_count - self._published_state.p2p_count, at_least))
 
-    def window_of(self, call: Issued) -> Window:
+    def window_of(self, call: RecordedCall) -> Window:
         """Return a window with only this call, whose split sizes it spells out."""
         if call.route:
             return self._window_with(0, [], [call])
@@ -145,18 +153,20 @@ class Comparison:
 
     def _state(self) -> _State:
         call_log = self.call_log
-        transfers = call_log.transfers.total if call_log.transfers else 0
-        return _State(call_log.count, call_log.retractions, transfers)
+        p2p_count = call_log.p2p_log.total if call_log.p2p_log else 0
+        return _State(call_log.count, call_log.retractions, p2p_count)
 
-    def _window(self, after: int, transfers: int) -> Window:
-        return self._window_with(*self.call_log.recent(after), self.pairing.remote(transfers))
+    def _window(self, after: int, p2p_count: int) -> Window:
+        return self._window_with(*self.call_log.recent(after), self.pairing.remote(p2p_count))
 
-    def _window_with(self, last: int, events: Sequence[Event], own: Sequence[Issued]) -> Window:
-        known = self.call_log.transfers
+    def _window_with(
+        self, last: int, events: Sequence[Event], own: Sequence[RecordedCall]
+    ) -> Window:
+        known = self.call_log.p2p_log
         distinct, order = indexed([*events, *(each.event for each in own)])
         sites, site_of = indexed([event.origin.text for event in distinct])
         halves = [
-            PostedTransfer(each.route, each.number, each.tag, index)
+            PostedP2P(each.route, each.number, each.tag, index)
             for each, index in zip(own, order[len(events) :], strict=True)
             if each.route
         ]
@@ -168,7 +178,7 @@ class Comparison:
             site_of=site_of,
             balances=[event.balance or 0 for event in distinct],
             sites=sites,
-            rests={},
+            paused_until={},
             is_final=False,
             has_unseen_receives=bool(known and (known.has_had_wildcards or known.is_partial)),
         )
@@ -198,9 +208,9 @@ class Comparison:
                     if conflict:
                         return conflict
                     break
-        visits = self._transfer_visits
+        visits = self._p2p_visits
         peers = sorted(self.pairing.unpaired_peers() - seen, key=lambda peer: visits.get(peer, 0))
-        for peer in peers[:_TRANSFER_PEERS]:
+        for peer in peers[:_P2P_PEERS]:
             visits[peer] = max(visits.values(), default=0) + 1
             conflict = self._read_and_compare(peer)
             if conflict:
@@ -214,7 +224,7 @@ class Comparison:
         return self.conflict_in(index, window)
 
     def sum_splits(self, is_new_turn: bool) -> Conflict | None:
-        """On the group's first rank: read the next few of all windows, each once in a turn."""
+        """Add up the splits of the next few ranks, if this is the group's first rank."""
         call_log = self.call_log
         if call_log.index or not call_log.latest_with_splits:
             return None
@@ -264,7 +274,7 @@ class Comparison:
                     ):
                         if is_next:
                             self.compared[index] = number - 1
-                        return Conflict(number, peer, theirs, peer in self._channel.board.peers)
+                        return Conflict(number, peer, theirs, peer in self._channel.shm.peers)
                 agreed[position] = event
                 site = window.sites[window.site_of[position]]
                 if is_next and site != event.origin.text:
@@ -284,7 +294,7 @@ class Comparison:
         call_log = self.call_log
         number = dispute.number
         if not dispute.route:
-            found = call_log.call_on_the_board(silent, number)
+            found = call_log.call_in_shm(silent, number)
             if found:
                 return found
         # Until a call has finished, the store may show an attempt from before a restart.
@@ -310,16 +320,19 @@ class Comparison:
 
 
 def dispute_of(call_log: CallLog, conflict: Conflict) -> Dispute | None:
-    """None if this rank's call has been taken back or forgotten, or the group has failed."""
+    """Turn a conflict into a claim that other ranks can check.
+
+    There is none if this rank's call has been taken back or forgotten, or the group has failed.
+    """
     number = conflict.number
-    transfer = conflict.transfer
-    ours = transfer.event if transfer else call_log.event_at(number)
-    if not ours or call_log.error or not (transfer or call_log.is_compared):
+    p2p = conflict.p2p
+    ours = p2p.event if p2p else call_log.event_at(number)
+    if not ours or call_log.error or not (p2p or call_log.is_compared):
         return None
-    own = PeerCall(transfer.call if transfer else ours.fingerprint, ours.origin.text)
+    own = PeerCall(p2p.call if p2p else ours.fingerprint, ours.origin.text)
     rank = call_log.members[call_log.index]
     agreed = None
-    if not transfer:
+    if not p2p:
         before = call_log.event_at(number - 1)
         if before:
             call = as_users_see_it(fingerprint.spelled_out(before.fingerprint), call_log.members)
@@ -334,7 +347,7 @@ def dispute_of(call_log: CallLog, conflict: Conflict) -> Dispute | None:
         calls={rank: own, conflict.peer: conflict.theirs},
         is_certain=conflict.is_certain,
         last_agreed=agreed,
-        route=transfer.route if transfer else None,
+        route=p2p.route if p2p else None,
         is_a_swap=conflict.is_a_swap,
         is_held_back=conflict.is_held_back,
     )

@@ -1,12 +1,10 @@
 """Calls that meet but cannot be the same: collectives, a send and its receive, or new groups."""
 
-from __future__ import annotations
-
 import collections
 import itertools
 from collections.abc import Mapping, Sequence
 
-from safecoll._checks.exchange.evidence import Dispute, Evidence, Statement, shown
+from safecoll._checks.exchange.evidence import Dispute, Evidence, Snapshot, shown
 from safecoll._checks.mismatch import causes
 from safecoll._checks.mismatch.causes import Cause
 from safecoll._checks.record.events import PeerCall
@@ -22,7 +20,7 @@ UNCONFIRMED = "unconfirmed"
 _MAX_SIDES = 64
 _PAIR = Cause(None, "give a receive the dtype and the number of elements of its send.")
 _SWAP = Cause(
-    "NCCL ignores tags and pairs transfers by order, so these receives get each other's data.",
+    "NCCL ignores tags and pairs by order, so these receives get each other's data.",
     "post the receives in the order of their sends.",
 )
 _NEW_GROUP = Cause(
@@ -34,10 +32,18 @@ def detect(dispute: Dispute, evidence: Evidence) -> Report | None:
     """A rank's own word counts for more than the accuser's: it may have taken a call back."""
     members = from_ranges(dispute.members)
     accuser = dispute.accuser
-    statements = evidence.statements
-    answered = {rank: said for rank, said in statements.items() if dispute.key in said.counts.made}
+    snapshots = evidence.snapshots
+    answered = {
+        rank: snapshot
+        for rank, snapshot in snapshots.items()
+        if dispute.key in snapshot.counts.made
+    }
     sure = {rank: silence.call for rank, silence in evidence.silent.items() if silence.call}
-    sure |= {rank: PeerCall(said.call, said.where) for rank, said in answered.items() if said.call}
+    sure |= {
+        rank: PeerCall(snapshot.call, snapshot.where)
+        for rank, snapshot in answered.items()
+        if snapshot.call
+    }
     calls = {rank: call for rank, call in dispute.calls.items() if rank not in answered} | sure
     if accuser not in calls:
         return None
@@ -56,7 +62,7 @@ def detect(dispute: Dispute, evidence: Evidence) -> Report | None:
         fields.setdefault(dispute.accused, "tag")
     if not fields:
         return None
-    replayers = [rank for rank, said in statements.items() if said.may_have_replayed]
+    replayers = [rank for rank, snapshot in snapshots.items() if snapshot.may_have_replayed]
     if replayers:
         text = (
             f"{name_ranks(replayers)} may have replayed a CUDA graph where others made the call "
@@ -66,7 +72,7 @@ def detect(dispute: Dispute, evidence: Evidence) -> Report | None:
         return Report(UNCOUNTED, text, dispute.members)
 
     field = fields.get(dispute.accused) or next(iter(fields.values()))
-    suspects, cause = _blame(dispute, calls, statements, index_of, field)
+    suspects, cause = _blame(dispute, calls, snapshots, index_of, field)
     for rank, (call, site) in calls.items():
         name = answered[rank].whole_name if rank in answered else None
         calls[rank] = PeerCall(
@@ -111,10 +117,10 @@ def _first_bad_pair(
     return None
 
 
-def has_a_majority(statements: Mapping[int, Statement]) -> bool:
+def has_a_majority(snapshots: Mapping[int, Snapshot]) -> bool:
     """Whether the ranks that have yet to arrive are not needed to tell which side is odd."""
-    made = collections.Counter(said.call for said in statements.values() if said.call)
-    return 2 * max(made.values(), default=0) > len(statements)
+    made = collections.Counter(snapshot.call for snapshot in snapshots.values() if snapshot.call)
+    return 2 * max(made.values(), default=0) > len(snapshots)
 
 
 def _doubt(dispute: Dispute, evidence: Evidence, is_confirmed: bool) -> str | None:
@@ -129,7 +135,7 @@ def _doubt(dispute: Dispute, evidence: Evidence, is_confirmed: bool) -> str | No
 def _blame(
     dispute: Dispute,
     calls: Mapping[int, PeerCall],
-    statements: Mapping[int, Statement],
+    snapshots: Mapping[int, Snapshot],
     index_of: Mapping[int, int],
     field: str,
 ) -> tuple[list[int], Cause]:
@@ -152,7 +158,7 @@ def _blame(
         sides = [odd, [rank for rank in calls if rank not in odd]]
         if len(odd) == len(calls):
             return odd, causes.of_data(field)
-        _, cause = causes.find(sides, calls, statements, field)
+        _, cause = causes.find(sides, calls, snapshots, field)
         return odd, cause
     sides = []
     # The most particular calls lead, since an unnamed barrier or an unknown op agrees with any.
@@ -164,7 +170,7 @@ def _blame(
             (side or sides[-1]).append(rank)
     if len(sides) == 1:
         return sorted(dispute.calls), Cause()
-    suspects, cause = causes.find(sorted(sides, key=len), calls, statements, field)
+    suspects, cause = causes.find(sorted(sides, key=len), calls, snapshots, field)
     return suspects, _NEW_GROUP if field == "members" else cause
 
 

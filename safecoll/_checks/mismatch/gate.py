@@ -1,4 +1,4 @@
-"""Holds a call back while it, or what came before it, is compared with ranks that the board misses.
+"""Holds a call back while it, or what came before it, is compared with other hosts.
 
 A comparison through the store is too slow for every call. But a training loop repeats itself, so it
 is made only for a call that is new, at a barrier, and at the end of a group. The rank posts its
@@ -8,8 +8,6 @@ and its watchdog answers for it. Every wait is bounded, and draws on a budget.
 Under "strict" every call is posted too, under its own number. Nobody then has to wait, because the
 later of two ranks finds what the earlier one has posted.
 """
-
-from __future__ import annotations
 
 import contextlib
 import weakref
@@ -22,23 +20,23 @@ from safecoll._checks.mismatch.answers import Finding, PeerWait, Presence, Query
 from safecoll._checks.mismatch.budget import Budget, Hold, Use
 from safecoll._checks.mismatch.comparison import Comparison
 from safecoll._checks.mismatch.window import Window
-from safecoll._checks.record.board import ENTRIES, WORDS
-from safecoll._checks.record.events import Conflict, Issued
+from safecoll._checks.record.events import Conflict, RecordedCall
+from safecoll._checks.record.shared_table import DESCRIPTIONS, ENTRIES
 
 # Under "strict", keys are used again after so many collectives, and so many sends or receives.
 _STRICT_SLOTS = 1024
-_STRICT_TRANSFER_SLOTS = 256
+_STRICT_P2P_SLOTS = 256
 
 
 @dataclass(eq=False)
 class _Group:
     """What the gate keeps of one group."""
 
-    # How many collectives and transfers it had made when all of its calls were last compared.
+    # How many collectives and p2p calls it had made when all of its calls were last compared.
     checked: int = 0
-    checked_transfers: int = 0
-    # The budget's rests, as its latest post has them.
-    rests: dict[str, float] = field(default_factory=dict)
+    checked_p2p: int = 0
+    # The budget's pauses, as its latest post has them.
+    paused_until: dict[str, float] = field(default_factory=dict)
     # Under "strict", by key: what this rank last found there.
     first_arrivals: dict[str, bytes] = field(default_factory=dict)
 
@@ -56,13 +54,13 @@ class Gate:
         self._groups: weakref.WeakKeyDictionary[Comparison, _Group] = weakref.WeakKeyDictionary()
 
     def check_new_call(
-        self, hold: Hold, group: Comparison, transfer: Issued | None
+        self, hold: Hold, group: Comparison, p2p: RecordedCall | None
     ) -> Finding | None:
         call_log = group.call_log
-        if not call_log.is_compared or self._is_resting(group, "new calls"):
+        if not call_log.is_compared or self._is_paused(group, "new calls"):
             return None
-        if transfer:
-            queries = [Query(group, transfer.peer or 0, transfers=[transfer])]
+        if p2p:
+            queries = [Query(group, p2p.peer or 0, p2p_ops=[p2p])]
         else:
             partners = self._partners(group, call_log.latest_with_splits == call_log.count)
             queries = [Query(group, partner, call_log.count) for partner in partners]
@@ -72,13 +70,13 @@ class Gate:
     def check_barrier(
         self, hold: Hold, own: Comparison, groups: Iterable[Comparison], is_new: bool
     ) -> Finding | None:
-        """`groups` are all of this rank's. It checks those whose ranks all come to the barrier."""
+        """Compare the calls so far of each of `groups` whose ranks all come to the barrier."""
         due = [
             each
             for each in groups
-            if self._has_news(each, each is own, WORDS) and self._is_within(each, own)
+            if self._has_unchecked_calls(each, each is own, ENTRIES) and self._is_within(each, own)
         ]
-        if not due or self._is_resting(own, "barriers"):
+        if not due or self._is_paused(own, "barriers"):
             if not is_new:
                 return None
             return self.check_new_call(hold, own, None)
@@ -88,17 +86,17 @@ class Gate:
         return PeerWait(self._channel, self._presence, "barriers", hold, own).ask(queries)
 
     def check_last_calls(self, hold: Hold, groups: Iterable[Comparison]) -> Finding | None:
-        due = [each for each in groups if self._has_news(each, False, ENTRIES)]
+        due = [each for each in groups if self._has_unchecked_calls(each, False, DESCRIPTIONS)]
         queries = self._queries_of_all_calls(due, is_final=True)
         return PeerWait(self._channel, self._presence, "last calls", hold).ask(queries)
 
-    def check_strictly(self, group: Comparison, call: Issued) -> Finding | None:
+    def check_strictly(self, group: Comparison, call: RecordedCall) -> Finding | None:
         call_log = group.call_log
         window = group.window_of(call)
         if call.route:
             is_send, peer, tag = call.route
             ends = (call_log.index, peer) if is_send else (peer, call_log.index)
-            slot = hash((tag, call.number)) % _STRICT_TRANSFER_SLOTS
+            slot = hash((tag, call.number)) % _STRICT_P2P_SLOTS
             conflict = self._exchange(group, f"pair/{ends[0]}/{ends[1]}/{slot}", window, [peer])
         else:
             conflict = self._meet_the_first_arrival(group, window)
@@ -126,7 +124,7 @@ class Gate:
         return None
 
     def _meet_the_first_arrival(self, group: Comparison, window: Window) -> Conflict | None:
-        """All ranks offer their call under one key, and compare it with the one that is there."""
+        """Offer this call under a key that all ranks share, and compare the one found there."""
         call_log = group.call_log
         slot = window.last % _STRICT_SLOTS
         key = group.key_of("strict", slot)
@@ -158,10 +156,10 @@ class Gate:
             self._groups[group] = _Group()
         return self._groups[group]
 
-    def _has_news(self, group: Comparison, but_the_latest: bool, safe_lead: int) -> bool:
-        """Whether it has calls since its last barrier that the board may not have compared.
+    def _has_unchecked_calls(self, group: Comparison, but_the_latest: bool, safe_lead: int) -> bool:
+        """Whether it has calls since its last barrier that shared memory may not have compared.
 
-        The board can miss a call of a rank that is more than `safe_lead` ahead of a peer.
+        Shared memory can miss a call of a rank that is more than `safe_lead` ahead of a peer.
         """
         call_log = group.call_log
         state = self._state_of(group)
@@ -177,10 +175,10 @@ class Gate:
             return is_unread or count - state.checked > safe_lead
         if count == state.checked:  # Barriers in a row need no comparison.
             state.checked = call_log.count
-        board = self._channel.board
-        is_remote = any(rank != board.rank and rank not in board.peers for rank in call_log.members)
-        has_transfers = call_log.transfers and call_log.transfers.total > state.checked_transfers
-        return is_remote and (count > state.checked or bool(has_transfers))
+        shm = self._channel.shm
+        is_remote = any(rank != shm.rank and rank not in shm.peers for rank in call_log.members)
+        has_p2p = call_log.p2p_log and call_log.p2p_log.total > state.checked_p2p
+        return is_remote and (count > state.checked or bool(has_p2p))
 
     def _is_within(self, group: Comparison, barrier: Comparison) -> bool:
         members = barrier.call_log.members
@@ -198,12 +196,12 @@ class Gate:
             remote = group.pairing.remote()
             for peer in group.pairing.unpaired_peers():
                 halves = [each for each in remote if each.peer == peer]
-                queries.append(Query(group, peer, transfers=halves))
+                queries.append(Query(group, peer, p2p_ops=halves))
             state.checked = call_log.count
-            if call_log.transfers:
-                state.checked_transfers = call_log.transfers.total
+            if call_log.p2p_log:
+                state.checked_p2p = call_log.p2p_log.total
             else:
-                state.checked_transfers = 0
+                state.checked_p2p = 0
             self.post(group, is_final)
         return queries
 
@@ -214,7 +212,7 @@ class Gate:
         that disagree on a new call both send it.
         """
         call_log = group.call_log
-        local = self._channel.board.peers
+        local = self._channel.shm.peers
         size = len(call_log.members)
         if sums_splits and self._budget.can_afford(size):
             return [index for index in range(size) if index != call_log.index]
@@ -233,19 +231,19 @@ class Gate:
 
     # Posting
 
-    def _is_resting(self, group: Comparison, use: Use) -> bool:
+    def _is_paused(self, group: Comparison, use: Use) -> bool:
         """The group's partners are told once, so that they do not wait for this rank."""
-        if not self._budget.is_resting(use):
+        if not self._budget.is_paused(use):
             return False
-        if self._state_of(group).rests.get(use) != self._budget.rests.get(use):
+        if self._state_of(group).paused_until.get(use) != self._budget.paused_until.get(use):
             self.post(group)
         return True
 
     def post(self, group: Comparison, is_final: bool = False) -> None:
         call_log = group.call_log
         state = self._state_of(group)
-        state.rests = self._budget.rests
-        window = group.unpublished()._replace(rests=state.rests, is_final=is_final)
+        state.paused_until = self._budget.paused_until
+        window = group.unpublished()._replace(paused_until=state.paused_until, is_final=is_final)
         key = group.key_of("posted", call_log.index)
         group.own_keys.add(key)
         self._channel.post(key, window, is_remote=not call_log.is_on_one_host)

@@ -1,7 +1,5 @@
 """What a rank publishes of its calls for other hosts, and how its sends and receives are paired."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
@@ -13,9 +11,9 @@ from safecoll._checks.record.call_log import CallLog
 from safecoll._checks.record.events import (
     LONGEST_SWAP,
     Conflict,
-    Issued,
     PeerCall,
     Receipt,
+    RecordedCall,
     Route,
     closes_a_swap,
 )
@@ -26,7 +24,7 @@ from safecoll._faults.site import Where
 WINDOW = 256
 
 
-class PostedTransfer(NamedTuple):
+class PostedP2P(NamedTuple):
     """A send or a receive in a `Window`."""
 
     route: Route
@@ -37,13 +35,13 @@ class PostedTransfer(NamedTuple):
 
 
 class Window(NamedTuple):
-    """A call log's latest collectives and transfers. Each distinct call is spelled out once."""
+    """A call log's latest collectives and p2p calls. Each distinct call is spelled out once."""
 
     last: int
     # The collectives up to number `last`, as indices into `calls`.
     order: list[int]
-    # The transfers with other hosts.
-    halves: list[PostedTransfer]
+    # The p2p calls with other hosts.
+    halves: list[PostedP2P]
     # Encoded fingerprints. Most are only compared with this rank's, and never decoded.
     calls: list[str]
     # For each call, its index in `sites` and the balance of its splits.
@@ -51,7 +49,7 @@ class Window(NamedTuple):
     balances: list[int]
     sites: list[Where]
     # In one that a call posts: by budget, the time until which its rank posts no more.
-    rests: dict[str, float]
+    paused_until: dict[str, float]
     # Whether its rank has made its last call.
     is_final: bool
     # Whether it has receives that it publishes only once they have ended, or never.
@@ -74,29 +72,29 @@ def decode_fingerprint(text: bytes) -> Fingerprint:
 
 
 class Pairing:
-    """Which of one group's transfers have been paired. Its `Comparison` guards it."""
+    """Which of one group's p2p calls have been paired. Its `Comparison` guards it."""
 
     def __init__(self, call_log: CallLog, channel: Channel) -> None:
         self._call_log = call_log
-        self._board = channel.board
+        self._shm = channel.shm
         self._warnings = channel.warnings
         # By route: the number of the latest that has been paired.
         self._paired: dict[Route, int] = {}
 
-    def remote(self, count: int = WINDOW) -> list[Issued]:
-        """Among this rank's latest transfers, those with other hosts."""
-        transfers = self._call_log.transfers
+    def remote(self, count: int = WINDOW) -> list[RecordedCall]:
+        """Return those of this rank's latest sends and receives that are with other hosts."""
+        p2p_log = self._call_log.p2p_log
         members = self._call_log.members
         return [
             each
-            for each in (transfers.last(min(count, WINDOW)) if transfers else ())
-            if each.number and members[each.peer or 0] not in self._board.peers
+            for each in (p2p_log.last(min(count, WINDOW)) if p2p_log else ())
+            if each.number and members[each.peer or 0] not in self._shm.peers
         ]
 
     def unpaired_peers(self) -> set[int]:
         return {each.peer or 0 for each in self.remote() if not self.is_paired(each)}
 
-    def is_paired(self, own: Issued) -> bool:
+    def is_paired(self, own: RecordedCall) -> bool:
         return own.route is not None and own.number <= self._paired.get(own.route, 0)
 
     def conflict_in(self, peer: int, window: Window, is_posted: bool) -> Conflict | None:
@@ -135,14 +133,14 @@ class Pairing:
 
 def conflict_of_pair(
     call_log: CallLog,
-    ours: Issued,
+    ours: RecordedCall,
     theirs: PeerCall,
     earlier_tags: Iterable[tuple[int, int]],
     warnings: Warnings,
 ) -> Conflict | None:
-    """It is not certain. `earlier_tags` are those of the pairs before, the newest first."""
+    """Compare a send with its receive. `earlier_tags` are of the pairs before, the newest first."""
     peer = call_log.members[ours.peer or 0]
-    found = Conflict(ours.number, peer, theirs, is_certain=False, transfer=ours)
+    found = Conflict(ours.number, peer, theirs, is_certain=False, p2p=ours)
     if fingerprint.difference(ours.event.fingerprint, 0, theirs.fingerprint, 0):
         return found
     if ours.tag == theirs.fingerprint.tag:
@@ -154,20 +152,20 @@ def conflict_of_pair(
         f"{as_users_see_it(call, call_log.members)} ({at})" for call, at in halves
     )
     rank = call_log.members[call_log.index]
-    message = f"on rank {rank}, {pair}. NCCL ignores tags, and pairs transfers by order."
+    message = f"on rank {rank}, {pair}. NCCL ignores tags, and pairs them by order."
     warnings.once(f"tags {call_log.key} {ours.event.site}", message)
     return None
 
 
 def conflicts_of_wildcards(call_log: CallLog, warnings: Warnings) -> Iterator[Conflict]:
-    """Of the receives from any rank that have ended, and differ from the sends that they took."""
-    transfers = call_log.transfers
-    while transfers and transfers.wildcards:
-        ended = transfers.wildcards.take_ended()
+    """Compare each finished receive from any rank with the send that it took."""
+    p2p_log = call_log.p2p_log
+    while p2p_log and p2p_log.wildcards:
+        ended = p2p_log.wildcards.take_ended()
         if not ended:
             return
         receipt = Receipt()
-        theirs = transfers.post_as_named(ended, call_log.count, receipt)
-        conflict = theirs and conflict_of_pair(call_log, receipt.ticket, theirs, (), warnings)
+        theirs = p2p_log.post_as_named(ended, call_log.count, receipt)
+        conflict = theirs and conflict_of_pair(call_log, receipt.call_id, theirs, (), warnings)
         if conflict:
             yield conflict._replace(is_certain=True)

@@ -121,17 +121,17 @@ def _method_called_at(place: Place) -> tuple[object, object]:
     return None, None
 
 
-class HandleWait(NamedTuple):
-    """A thread's wait for one of safecoll's handles."""
+class WorkWait(NamedTuple):
+    """A thread's wait for one of safecoll's works."""
 
     call: Any
     timeout: timedelta
     since: float
 
 
-def handle_waits() -> dict[int, HandleWait]:
-    """By thread."""
-    return {thread: HandleWait(*wait) for thread, wait in work.waits.copy().items()}
+def work_waits() -> dict[int, WorkWait]:
+    """Return each thread's wait for one of safecoll's works, by the id of the thread."""
+    return {thread: WorkWait(*wait) for thread, wait in work.waits.copy().items()}
 
 
 def has_others_than(waiting: Collection[int]) -> bool:
@@ -156,7 +156,7 @@ def lines_of(stack: Stack) -> tuple[str, ...]:
 
 
 def describe(error: BaseException) -> str:
-    """Its class, the start of its text, and the line that raised it."""
+    """Return the exception's class, the start of its text, and the line that raised it."""
     text = traceback.format_exception_only(type(error), error)[0].strip().partition("\n")[0]
     step = error.__traceback__
     last = None

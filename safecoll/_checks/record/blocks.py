@@ -1,7 +1,5 @@
 """The loops and branches that a line of the program is in, from its source."""
 
-from __future__ import annotations
-
 import ast
 import functools
 import itertools
@@ -37,7 +35,7 @@ def line_of(place: Place) -> Line:
 
 
 def lines_of(path: Iterable[Place]) -> tuple[Line, ...]:
-    """Each run of a package's lines is one, which tells only whether two runs are the same."""
+    """Return the lines of a path. A run of a package's lines becomes one, which is its digest."""
     lines: list[Line] = []
     for is_in_a_package, run in itertools.groupby(path, lambda place: place.is_in_a_package):
         if is_in_a_package:
@@ -49,7 +47,7 @@ def lines_of(path: Iterable[Place]) -> tuple[Line, ...]:
 
 
 def around(path: Iterable[Place]) -> tuple[Block, ...]:
-    """The user's. None are known in a file whose source is not to be had."""
+    """Return the user's loops and branches around these lines, if their source can be read."""
     found = []
     for place in path:
         if place.is_in_a_package:

@@ -1,4 +1,4 @@
-"""One rank's count of the calls on one group, which it publishes on the board as it makes them."""
+"""One rank's count of the calls on one group, which it also writes to shared memory."""
 
 from __future__ import annotations
 
@@ -13,20 +13,21 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from typing_extensions import override
 
 from safecoll._checks.record import fingerprint
-from safecoll._checks.record.board import (
-    ENTRIES,
-    FENCE,
-    NEWS,
-    OF_TRANSFERS,
-    TAG_MASK,
-    TAG_SHIFT,
-    WORDS,
-    Board,
-    Lane,
-)
-from safecoll._checks.record.events import Event, Issued, PeerCall, Receipt
+from safecoll._checks.record.events import Event, PeerCall, Receipt, RecordedCall
 from safecoll._checks.record.fingerprint import Fingerprint
 from safecoll._checks.record.history import RING, History
+from safecoll._checks.record.p2p_log import P2PLog
+from safecoll._checks.record.shared_table import (
+    CHANGE_TOKEN,
+    DESCRIPTIONS,
+    ENTRIES,
+    FENCE,
+    OF_P2P,
+    TAG_MASK,
+    TAG_SHIFT,
+    Row,
+    SharedTable,
+)
 from safecoll._faults.alarm import Alarm
 from safecoll._faults.ranges import Ranges, to_ranges
 from safecoll._faults.text import cut
@@ -34,7 +35,6 @@ from safecoll._torch.operations import Step
 
 if TYPE_CHECKING:
     from safecoll._checks.record.progress import Progress
-    from safecoll._checks.record.transfers import Transfers
     from safecoll._torch.accelerators import Accelerator
 
 
@@ -49,9 +49,9 @@ class GroupTraits(NamedTuple):
     timeout: float = math.inf
     # Whether a rank may leave calls out, as it may those that make groups which it is not in.
     has_optional_calls: bool = False
-    # Whether a transfer may have been posted before the checks began, and paired since.
+    # Whether a p2p call may have been posted before the checks began, and paired since.
     was_used_unchecked: bool = False
-    # Whether the device runs its transfers in order, and not only those with one peer.
+    # Whether the device runs its p2p calls in order, and not only those with one peer.
     has_one_queue: bool = False
     # Whether a call with a list of tensors is sent in another way than one with a flat tensor.
     tells_lists_apart: bool = False
@@ -71,7 +71,7 @@ class CallLog(Alarm):
         identity: str,
         title: str,
         members: Sequence[int],
-        board: Board,
+        shm: SharedTable,
         abort: Callable[[], object],
         device: Accelerator | None = None,
         traits: GroupTraits = GroupTraits(),  # noqa: B008 - it never changes
@@ -79,17 +79,17 @@ class CallLog(Alarm):
         super().__init__(abort, device)
         self.title = title
         self.members = members
-        self.index = members.index(board.rank)
-        self.lane_key = int.from_bytes(hashlib.sha256(identity.encode()).digest()[:7], "little") + 1
-        self.key = f"{self.lane_key:x}"
+        self.index = members.index(shm.rank)
+        self.row_key = int.from_bytes(hashlib.sha256(identity.encode()).digest()[:7], "little") + 1
+        self.key = f"{self.row_key:x}"
         self.count = 0
         self.retractions = 0
         self.history = History(self.index)
-        self.transfers: Transfers | None = None
+        self.p2p_log: P2PLog | None = None
         # Calls that a CUDA graph may send again without being counted.
         self.replayable: set[Fingerprint] = set()
         self.is_on_one_host = False
-        # The number of the latest call whose entry a rank of this host had overwritten.
+        # The number of the latest call whose description a rank of this host had overwritten.
         self.unread = 0
         # That of the latest call which another host's rank had not made when it came to a barrier.
         self.unmet = 0
@@ -103,27 +103,27 @@ class CallLog(Alarm):
         self.traits = traits
         self.progress = traits.progress
 
-        self._board = board
-        self._first_tag = self.lane_key & TAG_MASK  # Python is quicker with small numbers.
+        self._shm = shm
+        self._first_tag = self.row_key & TAG_MASK  # Python is quicker with small numbers.
         self._fence = FENCE if len(members) > 1 else []
         self._ring = self.history.ring
         self._nccl_is_direct: bool | None = None
-        self._write_to(Lane())
+        self._write_to(Row())
 
     @functools.cached_property
     def ranges(self) -> Ranges:
         return to_ranges(self.members)
 
     def share(self) -> None:
-        """Raises OSError if the board has no room."""
-        self._write_to(self._board.open_lane(self.lane_key, self._label()))
+        """Move this log into shared memory, or raise OSError if there is no room."""
+        self._write_to(self._shm.open_row(self.row_key, self._label()))
 
     def withdraw(self) -> None:
-        self._write_to(Lane())
-        if self.transfers:
-            self.transfers.write_to(Lane())
-        for key in (self.lane_key, self.lane_key + OF_TRANSFERS):
-            self._board.close_lane(key)
+        self._write_to(Row())
+        if self.p2p_log:
+            self.p2p_log.write_to(Row())
+        for key in (self.row_key, self.row_key + OF_P2P):
+            self._shm.close_row(key)
 
     def _label(self) -> bytes:
         if len(self.ranges) <= _MAX_RANGES_IN_A_LABEL:
@@ -132,12 +132,12 @@ class CallLog(Alarm):
             ranges = []
         return json.dumps([cut(self.title, 64), ranges]).encode()
 
-    def _write_to(self, lane: Lane) -> None:
-        self._lane = lane
-        self._news = -1
-        self._entries: list[Event | None] = [None] * ENTRIES
-        self._neighbours: dict[int, Lane] = {}
-        self._neighbours_words: list[memoryview] = []
+    def _write_to(self, row: Row) -> None:
+        self._row = row
+        self._seen_token = -1
+        self._descriptions: list[Event | None] = [None] * DESCRIPTIONS
+        self._neighbours: dict[int, Row] = {}
+        self._neighbours_entries: list[memoryview] = []
 
     # Writing
 
@@ -157,10 +157,10 @@ class CallLog(Alarm):
         return self.history.learn(key, call, self.count)
 
     def add(self, event: Event, receipt: Receipt | Step, is_awaited: bool, gpu: int | None) -> bool:
-        """Count a collective, whose number is its ticket. True if a neighbour's may differ."""
-        if self._entries[event.slot] is not event:
-            self._lane.write_entry(event)
-            self._entries[event.slot] = event
+        """Count a collective, whose number is its id. Return whether a neighbour's may differ."""
+        if self._descriptions[event.slot] is not event:
+            self._row.write_description(event)
+            self._descriptions[event.slot] = event
 
         # With no call in them, no signal handler or other thread runs between these lines.
         number = self.count + 1
@@ -168,86 +168,84 @@ class CallLog(Alarm):
             self._ring[number % RING] = event
         except IndexError:
             self._ring += [event] * number
-        receipt.ticket = self.count = number
+        receipt.call_id = self.count = number
         tag = self._first_tag + number & TAG_MASK
-        at = tag % WORDS
-        self._lane.words[at] = word = tag << TAG_SHIFT | event.code
+        at = tag % ENTRIES
+        self._row.entries[at] = entry = tag << TAG_SHIFT | event.code
 
         for lock in self._fence:
             with lock:
                 pass
-        board = self._board
-        if board.latest_key is not self.lane_key:
-            board.note_latest(self.lane_key)
+        shm = self._shm
+        if shm.latest_key is not self.row_key:
+            shm.note_latest(self.row_key)
         if self.progress:
-            self.progress.note(Issued(self.key, event, number), is_awaited, gpu)
-        if board.header[NEWS] != self._news:
+            self.progress.note(RecordedCall(self.key, event, number), is_awaited, gpu)
+        if shm.header[CHANGE_TOKEN] != self._seen_token:
             self._find_neighbours()
-        for words in self._neighbours_words:
-            if event.least_difference <= words[at] ^ word < _TAG_UNIT:
+        for entries in self._neighbours_entries:
+            if event.least_difference <= entries[at] ^ entry < _TAG_UNIT:
                 return True
         return False
 
-    def add_transfer(
+    def add_p2p(
         self, event: Event, tag: int, receipt: Receipt | Step, is_awaited: bool, gpu: int | None
     ) -> PeerCall | None:
-        """Its `Issued` is its ticket. Returns the peer's half, unless that is just like it."""
-        transfers = self.transfers or self._open_transfers()
-        theirs = transfers.post(event, tag, self.count, receipt)
-        if self._board.latest_key is not transfers.lane_key:
-            self._board.note_latest(transfers.lane_key)
+        """Count a send or a receive, and return its other half if that is posted and may differ."""
+        p2p_log = self.p2p_log or self._open_p2p_log()
+        theirs = p2p_log.post(event, tag, self.count, receipt)
+        if self._shm.latest_key is not p2p_log.row_key:
+            self._shm.note_latest(p2p_log.row_key)
         if self.progress:
-            self.progress.note(receipt.ticket, is_awaited, gpu)
+            self.progress.note(receipt.call_id, is_awaited, gpu)
         return theirs
 
     def add_replayable(self, event: Event) -> None:
         if event.size_code:
-            (self.transfers or self._open_transfers()).stop_pairing()
+            (self.p2p_log or self._open_p2p_log()).stop_pairing()
         elif len(self.replayable) < _MAX_REPLAYABLE:
             self.replayable.add(event.fingerprint)
 
-    def retract(self, ticket: Issued | int | None) -> None:
+    def retract(self, call_id: RecordedCall | int | None) -> None:
         """The call was not sent after all, perhaps on this rank alone."""
-        if self.transfers and isinstance(ticket, Issued):
-            self.transfers.retract(ticket)
-        elif ticket == self.count and not self.error:
-            self._lane.words[(self.lane_key + self.count) % WORDS] = 0
+        if self.p2p_log and isinstance(call_id, RecordedCall):
+            self.p2p_log.retract(call_id)
+        elif call_id == self.count and not self.error:
+            self._row.entries[(self.row_key + self.count) % ENTRIES] = 0
             self.count -= 1
             self.retractions += 1
 
     def note_wildcard(self, work: Any) -> None:
         """The work of the receive from any rank that this thread has just recorded."""
-        wildcards = self.transfers.wildcards if self.transfers else []
+        wildcards = self.p2p_log.wildcards if self.p2p_log else []
         if wildcards and wildcards[-1].work is None:
             wildcards[-1].work = work
 
     @override
     def outlasts_an_abort(self) -> bool:
-        return bool(self.transfers and self.transfers.wildcards)
+        return bool(self.p2p_log and self.p2p_log.wildcards)
 
-    def _open_transfers(self) -> Transfers:
-        from safecoll._checks.record.transfers import Transfers
-
-        lane_key = self.lane_key + OF_TRANSFERS
-        made = Transfers(self.key, lane_key, self.members, self._board, self.device is None)
+    def _open_p2p_log(self) -> P2PLog:
+        row_key = self.row_key + OF_P2P
+        made = P2PLog(self.key, row_key, self.members, self._shm, self.device is None)
         # Another thread or a signal handler may have been quicker. None runs within this line.
-        self.transfers = found = self.transfers or made
+        self.p2p_log = found = self.p2p_log or made
         if found is made:
             with contextlib.suppress(OSError):  # Then they are paired as across hosts.
-                made.write_to(self._board.open_lane(lane_key, self._label()))
+                made.write_to(self._shm.open_row(row_key, self._label()))
         return found
 
     def _find_neighbours(self) -> None:
-        board = self._board
+        shm = self._shm
         # Until a call has finished, a rank of this host may have yet to join.
-        news = board.header[NEWS] if self.count >= 2 else -1
-        board.refresh()
-        local = {index: rank for index, rank in enumerate(self.members) if rank in board.peers}
-        lanes = {index: board.lane_of(rank, self.lane_key) for index, rank in local.items()}
-        self._neighbours = {index: lane for index, lane in lanes.items() if lane}
-        self._neighbours_words = [lane.words for lane in self._neighbours.values()]
+        token = shm.header[CHANGE_TOKEN] if self.count >= 2 else -1
+        shm.refresh()
+        local = {index: rank for index, rank in enumerate(self.members) if rank in shm.peers}
+        rows = {index: shm.row_of(rank, self.row_key) for index, rank in local.items()}
+        self._neighbours = {index: row for index, row in rows.items() if row}
+        self._neighbours_entries = [row.entries for row in self._neighbours.values()]
         self.is_on_one_host = len(local) == len(self.members) - 1
-        self._news = news
+        self._seen_token = token
 
     # Reading
 
@@ -259,38 +257,43 @@ class CallLog(Alarm):
     def event_at(self, number: int) -> Event | None:
         return self.history.at(number, self.count)
 
-    def issued_at(self, number: int) -> Issued | None:
+    def recorded_call(self, number: int) -> RecordedCall | None:
         event = self.event_at(number)
         if not event:
             return None
-        return Issued(self.key, event, number)
+        return RecordedCall(self.key, event, number)
 
     def calls_of_neighbours(self, number: int, event: Event) -> Iterator[tuple[int, PeerCall]]:
-        """By group rank. It sets `unread` if one may differ from `event`, and is overwritten."""
+        """Yield the group rank and the call with this number of each rank on this host.
+
+        If a call that may differ from `event` has been overwritten, it sets `unread`.
+        """
         tag = self._first_tag + number & TAG_MASK
-        word = tag << TAG_SHIFT | event.code
-        for index, lane in self._neighbours.items():
-            is_in_question = event.least_difference <= lane.words[tag % WORDS] ^ word < _TAG_UNIT
-            theirs = lane.call_at(tag)
+        entry = tag << TAG_SHIFT | event.code
+        for index, row in self._neighbours.items():
+            is_in_question = (
+                event.least_difference <= row.entries[tag % ENTRIES] ^ entry < _TAG_UNIT
+            )
+            theirs = row.call_at(tag)
             if theirs:
                 yield index, theirs
             elif is_in_question:
                 self.unread = number
 
-    def call_on_the_board(self, rank: int, number: int) -> PeerCall | None:
-        lane = self._board.lane_of(rank, self.lane_key)
-        if not lane:
+    def call_in_shm(self, rank: int, number: int) -> PeerCall | None:
+        row = self._shm.row_of(rank, self.row_key)
+        if not row:
             return None
-        return lane.call_at(self.lane_key + number & TAG_MASK)
+        return row.call_at(self.row_key + number & TAG_MASK)
 
     def ranks_behind(self) -> list[int]:
-        """Those of this host that have used the group, and made fewer calls than this rank."""
-        if self._board.header[NEWS] != self._news:
+        """Return the ranks of this host that have used the group, and have made fewer calls."""
+        if self._shm.header[CHANGE_TOKEN] != self._seen_token:
             self._find_neighbours()
         tag = self._first_tag + self.count & TAG_MASK
         behind = []
-        for index, lane in self._neighbours.items():
-            word = lane.words[tag % WORDS]
-            if not word or (word >> TAG_SHIFT) - tag & TAG_MASK > TAG_MASK // 2:
+        for index, row in self._neighbours.items():
+            entry = row.entries[tag % ENTRIES]
+            if not entry or (entry >> TAG_SHIFT) - tag & TAG_MASK > TAG_MASK // 2:
                 behind.append(self.members[index])
         return behind

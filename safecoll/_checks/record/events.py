@@ -1,7 +1,5 @@
 """What a call log keeps of a call."""
 
-from __future__ import annotations
-
 import collections
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -34,9 +32,9 @@ class PeerCall(NamedTuple):
 
 @dataclass(slots=True)
 class Receipt:
-    """Takes the ticket of a call that has no `Step`."""
+    """Takes the id of a call that has no `Step`."""
 
-    ticket: Any = None
+    call_id: Any = None
 
 
 # The peer of a receive from any rank, a *wildcard*, until its sender is known.
@@ -69,19 +67,19 @@ class Event:
     """A call from one line. A job may have thousands, so it holds its fingerprint as text."""
 
     encoded: bytes
-    # What fits on the board, and is published.
+    # What fits in shared memory, and is published.
     brief: bytes
     origin: Origin
-    # The low part of its word on the board.
+    # The low part of its entry in shared memory.
     code: int
     slot: int
-    # A peer's word needs a closer look if its XOR with this one's is at least so large.
+    # A peer's entry needs a closer look if its XOR with this one's is at least so large.
     least_difference: int
-    # A digest of a transfer's dtype and size, and 0 for a collective.
+    # A digest of a p2p call's dtype and size, and 0 for a collective.
     size_code: int
     # That of an all_to_all's splits.
     balance: int | None
-    # Whether the board is not enough for it even on one host: a barrier, or an abridged call.
+    # Whether shared memory is not enough for it even on one host: a barrier, or an abridged call.
     needs_more: bool
     # Equal for calls that are alike, from whichever line.
     kind: int
@@ -103,15 +101,15 @@ def indexed(events: Sequence[_T]) -> tuple[list[_T], list[int]]:
     return list(indices), [indices[event] for event in events]
 
 
-class Issued(NamedTuple):
-    """One call of a call log. A transfer's number is along its route, or 0 if it is not paired."""
+class RecordedCall(NamedTuple):
+    """One call of a call log. A p2p call's number is along its route, or 0 if it is not paired."""
 
     key: str
     event: Event
     number: int
     route: Route | None = None
     tag: int = 0
-    # For a transfer, the number of the group's latest collective.
+    # For a p2p call, the number of the group's latest collective.
     after: int = 0
 
     def position(self) -> tuple[int, bool]:
@@ -140,7 +138,7 @@ class Conflict(NamedTuple):
     # What is read from the store could be left from an attempt before a restart.
     is_certain: bool
     # This rank's half, if it is a send or a receive.
-    transfer: Issued | None = None
+    p2p: RecordedCall | None = None
     # Whether the two are alike, and their tags show that NCCL swaps their data with another pair's.
     is_a_swap: bool = False
     # Whether this rank has yet to send the call.
@@ -163,7 +161,7 @@ class Position(NamedTuple):
 
     mark: tuple[int, int]
     # The calls that it does not pass until they end, which they may have.
-    awaited: list[Issued]
-    unreached: list[Issued]
+    awaited: list[RecordedCall]
+    unreached: list[RecordedCall]
     # Whether it has yet to get to its last mark.
     is_behind: bool

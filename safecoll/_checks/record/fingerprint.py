@@ -4,8 +4,6 @@ A fingerprint describes the call as it is sent, whichever entry point made it. W
 program may vary (the call site, the thread, `async_op`) is left out.
 """
 
-from __future__ import annotations
-
 import functools
 import hashlib
 import json
@@ -56,7 +54,7 @@ class Fingerprint(NamedTuple):
     sent_op: str | None = None
     # The elements in a row of an all_to_all, in which its caller gave the splits.
     row: int = 1
-    # A transfer's, whose peer is its `root`. It is left out where one event serves every tag.
+    # A p2p call's, whose peer is its `root`. It is left out where one event serves every tag.
     tag: int = 0
     # A new group's: the first and last rank and the step of each run.
     members: Sizes | None = None
@@ -67,12 +65,12 @@ class Fingerprint(NamedTuple):
     module_number: int | None = None
 
     @property
-    def is_transfer(self) -> bool:
+    def is_p2p(self) -> bool:
         return self.call in ("send", "recv")
 
     @property
     def itemsize(self) -> int:
-        """That of its dtype as it is sent."""
+        """The bytes of one element as it is sent."""
         return int(getattr(torch, (self.dtype or "uint8").rpartition(">")[2]).itemsize)
 
     @property
@@ -81,7 +79,7 @@ class Fingerprint(NamedTuple):
 
     def __str__(self) -> str:
         words = [self.call]
-        if self.is_transfer:
+        if self.is_p2p:
             peer = "any rank" if self.root is None else f"rank {self.root}"
             words.append(f"{'to' if self.call == 'send' else 'from'} {peer}")
         if self.call == "new_group":
@@ -96,7 +94,7 @@ class Fingerprint(NamedTuple):
             words.append(f"of {self.module}")
         if self.op:
             words.append(self.op)
-        if self.root is not None and not self.is_transfer:
+        if self.root is not None and not self.is_p2p:
             words.append(f"root {self.root}")
         if self.tag:
             words.append(f"tag {self.tag}")
@@ -107,15 +105,15 @@ class Fingerprint(NamedTuple):
             words.append(f"sends [{sent}] receives [{received}]")
             if self.row > 1:
                 words.append(f"rows of {self.row}")
-        if self.nccl_is_direct and not self.is_transfer:
+        if self.nccl_is_direct and not self.is_p2p:
             words.append("(nccl=direct)")
         return " ".join(words)
 
 
 def difference(ours: Fingerprint, rank: int, theirs: Fingerprint, peer: int) -> str | None:
     """The field in which two group ranks disagree, if they do."""
-    if ours.is_transfer:
-        return _transfer_difference(ours, theirs)
+    if ours.is_p2p:
+        return _p2p_difference(ours, theirs)
     if ours.call == "new_group":
         if _groups_collide(ours, rank, theirs, peer):
             return "members"
@@ -127,8 +125,8 @@ def difference(ours: Fingerprint, rank: int, theirs: Fingerprint, peer: int) -> 
     return field
 
 
-def _transfer_difference(ours: Fingerprint, theirs: Fingerprint) -> str | None:
-    """Only elements travel, so shapes may differ. One side may be the same bytes as uint8."""
+def _p2p_difference(ours: Fingerprint, theirs: Fingerprint) -> str | None:
+    """Compare a send with its receive. Shapes may differ, and one side may be uint8."""
     sizes = [each.nbytes for each in (ours, theirs)]
     if ours.dtype != theirs.dtype and "uint8" not in (ours.dtype, theirs.dtype) and any(sizes):
         return "dtype"
@@ -206,7 +204,7 @@ def _bytes_in(call: Fingerprint) -> int | None:
 
 
 def splits_pair_up(ours: Fingerprint, rank: int, theirs: Fingerprint, peer: int) -> bool:
-    """True too if either rank's are not known."""
+    """Whether each of two ranks expects what the other sends, or either's splits are unknown."""
     if not (ours.sends and ours.receives and theirs.sends and theirs.receives):
         return True
     own = ours.itemsize
@@ -221,12 +219,12 @@ def splits_pair_up(ours: Fingerprint, rank: int, theirs: Fingerprint, peer: int)
 def of_tensor(
     call: str, tensor: Tensor, op: str | None = None, root: int | None = None
 ) -> Fingerprint:
-    """For a call in which each rank gives or gets one such tensor."""
+    """Return the fingerprint of a call in which each rank gives or gets one such tensor."""
     return _of_shapes(call, tensor.dtype, (tensor.shape,), op, root)
 
 
 def of_safe(step: Step, spec: TensorSpec) -> Fingerprint:
-    """The same for a tensor and an op that the backend takes as they are."""
+    """Return the fingerprint of a call whose tensor and op the backend takes as they are."""
     return Fingerprint(
         call=step.operation.kind,
         dtype=_dtype_name(spec.dtype),
@@ -271,7 +269,7 @@ def _of_name(call: str, name: str | None) -> Fingerprint:
 
 
 def of_tensors(call: str, tensors: Sequence[Tensor], op: str | None = None) -> Fingerprint:
-    """For a coalesced call, which sends its tensors as one."""
+    """Return the fingerprint of a coalesced call, which sends its tensors as one."""
     if len(tensors) == 1:
         return of_tensor(call, tensors[0], op)
     numel = sum(map(_real_numel, tensors))
@@ -279,7 +277,7 @@ def of_tensors(call: str, tensors: Sequence[Tensor], op: str | None = None) -> F
 
 
 def of_list(call: str, tensors: Sequence[Tensor], op: str | None = None) -> Fingerprint:
-    """For a call with one tensor per rank, which may differ in size."""
+    """Return the fingerprint of a call with one tensor per rank. Their sizes may differ."""
     shapes = tuple([tensor.shape for tensor in tensors])
     return _of_shapes(call, tensors[0].dtype, shapes, op, None, is_list=True)
 
@@ -329,7 +327,7 @@ def of_all_to_all_single(
 
     found = _of_splits(input.dtype, counts(input, sent), counts(output, received))
     found = found._replace(row=max(_real_numel(input) // max(len(input), 1), 1))
-    # The split sizes of a large group do not fit on the board; an even call has this instead.
+    # The split sizes of a large group do not fit in shared memory; an even call has this instead.
     if received or sent:
         return found
     return found._replace(numel=_real_numel(input))
@@ -400,7 +398,7 @@ def shortened(text: str) -> str:
 
 
 def spelled_out(call: Fingerprint) -> Fingerprint:
-    """With its whole name, if this process gave it."""
+    """Return the call with its whole name in place of a shortened one, if this process gave it."""
     return call._replace(name=_spellings.get(call.name or "", call.name))
 
 
@@ -412,7 +410,7 @@ def encode(fingerprint: Fingerprint) -> bytes:
 
 
 def abridged(encoded: bytes) -> bytes:
-    """What fits on the board. The rest is left out, and so not compared there."""
+    """What fits in shared memory. The rest is left out, and so not compared there."""
     if len(encoded) <= _MAX_BYTES:
         return encoded
     without_splits = decode(encoded)._replace(sends=None, receives=None)
@@ -429,7 +427,7 @@ def decode(encoded: bytes) -> Fingerprint:
 
 
 def as_users_see_it(call: Fingerprint, members: Sequence[int]) -> Fingerprint:
-    """With its root as a global rank."""
+    """Return the call with its root as a global rank."""
     if call.root is None or not 0 <= call.root < len(members):
         return call
     return call._replace(root=members[call.root])

@@ -4,8 +4,6 @@ Each rank holds a POSIX lock on its file there. The kernel drops it when the ran
 ends, and a forked child does not inherit it, so the lock tells the living from the dead.
 """
 
-from __future__ import annotations
-
 import contextlib
 import os
 import shutil
@@ -17,7 +15,7 @@ from collections.abc import Iterator
 if sys.platform != "win32":
     import fcntl
 
-SUFFIX = ".board"
+SUFFIX = ".table"
 # It is part of the folder's name and of the store's keys, so that different versions of safecoll
 # never read each other's records. Raise it whenever a record's layout or meaning changes.
 FORMAT = "v3"
@@ -57,7 +55,7 @@ def is_locked(descriptor: int) -> bool:
 def sweep(shm_dir: str) -> None:
     """Remove the folders of this user's jobs that have no living rank.
 
-    The caller must hold no board: closing any descriptor of a file drops the lock on it.
+    The caller must have no rank's file open: closing any descriptor of a file drops the lock on it.
     """
     with contextlib.suppress(OSError), exclusively(shm_dir):
         for folder in jobs_in(shm_dir).values():

@@ -1,7 +1,5 @@
 """The calls that a call log knows: each kind once, and the latest ones in order."""
 
-from __future__ import annotations
-
 import collections
 import itertools
 import threading
@@ -9,9 +7,9 @@ import zlib
 from typing import Any
 
 from safecoll._checks.record import fingerprint
-from safecoll._checks.record.board import ENTRIES, SLOT_BITS, digest_of
 from safecoll._checks.record.events import Event, Origin
 from safecoll._checks.record.fingerprint import Fingerprint
+from safecoll._checks.record.shared_table import DESCRIPTIONS, SLOT_BITS, digest_of
 from safecoll._faults import site
 from safecoll._torch import frames, sharding
 
@@ -41,7 +39,7 @@ class History:
         self._group_rank = group_rank
         # The value keeps its code, and so the ids in the key, alive.
         self._origins: dict[tuple[object, ...], Origin] = {}
-        self._slots = itertools.cycle(range(ENTRIES))
+        self._slots = itertools.cycle(range(DESCRIPTIONS))
         self._generation_bytes = 0
         self._generation_starts: collections.deque[int] = collections.deque()
         self._forgotten = 0
@@ -74,7 +72,7 @@ class History:
         return None
 
     def after(self, number: int, count: int) -> list[Event]:
-        """Up to `count`, as far as they are remembered."""
+        """Return the events that follow `number`, up to `count`, as far as they are remembered."""
         first = max(number, self._oldest(count)) + 1
         events = [self.ring[each % RING] for each in range(first, count + 1)]
         return events[max(self._forgotten + 1 - first, 0) :]  # It may have grown meanwhile.
@@ -90,7 +88,7 @@ class History:
         balance = None
         if call.sends:
             balance = fingerprint.balance_of(call, self._group_rank)
-        if call.is_transfer:
+        if call.is_p2p:
             size_code = zlib.crc32(f"{call.dtype}{call.numel}".encode()) | 1
         return Event(
             encoded=encoded,
@@ -98,7 +96,9 @@ class History:
             origin=origin,
             code=digest << SLOT_BITS | slot,
             slot=slot,
-            least_difference=0 if call.sends else ENTRIES,  # Equal splits still have to pair up.
+            least_difference=0
+            if call.sends
+            else DESCRIPTIONS,  # Equal splits still have to pair up.
             size_code=size_code,
             balance=balance,
             needs_more=call.call == "barrier" or brief is not encoded,

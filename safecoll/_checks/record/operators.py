@@ -4,8 +4,6 @@ A call that the backend rejects is never sent, and so disagrees with nobody. A d
 therefore recorded only once the backend has taken it.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -76,12 +74,10 @@ _FITS: dict[str, Callable[[Any, int, bool], bool]] = {
 }
 
 
-TRANSFERS = ("send", "recv_", "recv_any_source_")
+P2P = ("send", "recv_", "recv_any_source_")
 
 
-def inspect_transfer(
-    name: str, tensor: Tensor, peer: int | None, tag: int, size: int
-) -> Inspection:
+def inspect_p2p(name: str, tensor: Tensor, peer: int | None, tag: int, size: int) -> Inspection:
     if tensor.layout is not torch.strided or not 0 <= (peer or 0) < size:
         return Inspection(None, is_sound=False)
     found = of_tensor("send" if name == "send" else "recv", tensor, None, peer)

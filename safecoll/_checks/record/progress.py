@@ -1,13 +1,11 @@
 """Which calls this rank's GPU has reached. A mark is queued before each, on the caller's stream."""
 
-from __future__ import annotations
-
 import math
 import time
 from typing import NamedTuple
 
 from safecoll._checks import times
-from safecoll._checks.record.events import Issued, Position
+from safecoll._checks.record.events import Position, RecordedCall
 from safecoll._nccl import marks
 from safecoll._torch import accelerators, devices
 from safecoll._torch.accelerators import Accelerator
@@ -20,7 +18,7 @@ class Mark(NamedTuple):
     """A write to host memory that has been queued on a stream."""
 
     number: int
-    call: Issued | None = None
+    call: RecordedCall | None = None
     # Whether it comes before the call itself, and not beside a wait for it.
     is_own: bool = False
     # Whether the stream waits for the call next.
@@ -51,8 +49,8 @@ class Stream:
     def position(self) -> Position:
         landed = self.landed()
         count = self.log.count
-        awaited: list[Issued] = []
-        unreached: list[Issued] = []
+        awaited: list[RecordedCall] = []
+        unreached: list[RecordedCall] = []
         is_in_a_wait = False  # Then the waits that follow it count too.
         numbers = range(max(landed, count - marks.REMEMBERED), count + 1)
         for number, call, is_own, is_awaited, _ in filter(None, map(self.mark_at, numbers)):
@@ -65,7 +63,7 @@ class Stream:
                 is_in_a_wait = not is_own
         return Position((id(self), landed), awaited, unreached, landed < count)
 
-    def mark(self, call: Issued | None, is_own: bool, is_awaited: bool) -> None:
+    def mark(self, call: RecordedCall | None, is_own: bool, is_awaited: bool) -> None:
         self.log.add((self, call, is_own, is_awaited))
 
 
@@ -77,7 +75,7 @@ class Progress:
         self._streams = dict[tuple[int, int], Stream]()
         self._current_device, self._current_stream, _ = accelerators.raw_cuda_getters()
         self._can_mark = True
-        self.latest: Issued | None = None
+        self.latest: RecordedCall | None = None
         # That of the latest call's tensors, which need not be the current one.
         self._index = 0
         # By UUID, the index of each GPU on which this process has a context.
@@ -91,8 +89,8 @@ class Progress:
             self._gpus_seen_at = now
             self.gpus = devices.gpus_in_use()
 
-    def note(self, call: Issued, is_awaited: bool, index: int | None) -> None:
-        """`index` is the device of the call's tensors, or None if it has none."""
+    def note(self, call: RecordedCall, is_awaited: bool, index: int | None) -> None:
+        """Queue a mark before a call. `index` is the device of its tensors, if it has any."""
         if index is None:
             index = self._current_device()
         self.latest = call
@@ -102,29 +100,29 @@ class Progress:
         if stream:
             stream.log.add((stream, call, True, is_awaited))
 
-    def note_wait(self, call: Issued | None) -> None:
-        """Before the current stream is made to wait for an async call. None follows any wait."""
+    def note_wait(self, call: RecordedCall | None) -> None:
+        """Queue a mark before the current stream waits for `call`, or with None after any wait."""
         stream = self.current_stream()
         if stream:
             stream.mark(call, False, call is not None)
 
     def current_stream(self) -> Stream | None:
-        """None unless it has had a call, and can take a mark now."""
+        """Return the current stream if it has had a call, and can take a mark now."""
         if self._device.is_capturing():
             return None
         return self._streams.get((self._index, self._current_stream(self._index)))
 
     def default_stream(self) -> Stream | None:
-        """That of the latest call's device."""
+        """Return the default stream of the latest call's device."""
         where = self._index, _DEFAULT_STREAM
         return self._streams.get(where) or self._adopt(where)
 
     def default_streams(self) -> list[Stream]:
-        """It makes no CUDA call."""
+        """Return each device's default stream, with no call into CUDA."""
         return [stream for stream in list(self._streams.values()) if stream.is_default]
 
     def positions(self) -> list[Position]:
-        """It makes no CUDA call."""
+        """Return how far each stream has got, with no call into CUDA."""
         return [stream.position() for stream in list(self._streams.values())]
 
     def _adopt(self, where: tuple[int, int]) -> Stream | None:

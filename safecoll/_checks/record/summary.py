@@ -1,6 +1,4 @@
-"""What a rank's file on the board says of it, whether it is running, frozen or dead."""
-
-from __future__ import annotations
+"""What a rank's file in shared memory says of it, whether it is running, frozen or dead."""
 
 import contextlib
 import functools
@@ -10,17 +8,17 @@ import socket
 import time
 from typing import NamedTuple
 
-from safecoll._checks.record.board import (
-    LAST_WORD,
+from safecoll._checks.record.fingerprint import Fingerprint
+from safecoll._checks.record.shared_table import (
+    LAST_ENTRY,
     LATEST,
-    OF_TRANSFERS,
+    OF_P2P,
     TAG_MASK,
     TAG_SHIFT,
     TOTAL,
-    File,
-    Lane,
+    RankFile,
+    Row,
 )
-from safecoll._checks.record.fingerprint import Fingerprint
 from safecoll._faults.ranges import Ranges, from_ranges
 from safecoll._faults.text import cut
 
@@ -46,7 +44,7 @@ class Note(NamedTuple):
 
 
 class Latest(NamedTuple):
-    """A lane's count and last call, whose root is a global rank if that is known."""
+    """A row's count and last call, whose root is a global rank if that is known."""
 
     title: str
     number: int
@@ -59,17 +57,17 @@ class Latest(NamedTuple):
         return f"{self.call} on {self.title}, {self.site}"
 
 
-class Snapshot(NamedTuple):
+class Contents(NamedTuple):
     """All that one rank's shared-memory file says of it."""
 
     note: Note
-    # By the key of the lane.
-    lanes: dict[int, Latest]
+    # By the key of the row.
+    rows: dict[int, Latest]
     latest: Latest | None
 
     @property
     def collectives(self) -> dict[int, Latest]:
-        return {key: lane for key, lane in self.lanes.items() if key < OF_TRANSFERS}
+        return {key: row for key, row in self.rows.items() if key < OF_P2P}
 
 
 @functools.cache
@@ -78,7 +76,7 @@ def host() -> str:
 
 
 def network() -> str:
-    """It is equal for processes that reach each other over the loopback address."""
+    """Return a name that is equal for processes which reach each other over loopback."""
     with contextlib.suppress(OSError):
         return f"{host()} {os.readlink('/proc/self/ns/net')}"
     return host()
@@ -94,7 +92,7 @@ def pid_namespace() -> str:
 def new_note(
     size: int, where: str | None, state: str, since: float, waiting_share: float | None = None
 ) -> bytes:
-    """`where` is None while the rank's calls advance, since its stack is not read then."""
+    """Encode a note. `where` is None while the rank's calls advance, as its stack is not read."""
     line = cut(where, 500) if where else None
     note = Note(os.getpid(), pid_namespace(), size, time.time(), line, state, since)
     if waiting_share is not None:
@@ -102,7 +100,7 @@ def new_note(
     return json.dumps(note).encode()
 
 
-def note_of(file: File) -> Note:
+def note_of(file: RankFile) -> Note:
     for _ in range(3):  # Its owner may be in the middle of writing it.
         with contextlib.suppress(ValueError, TypeError):
             return Note(*json.loads(bytes(file.note)))
@@ -110,7 +108,7 @@ def note_of(file: File) -> Note:
 
 
 def is_running(note: Note) -> bool | None:
-    """None if its process cannot be seen from here."""
+    """Whether the note's process is running, or None if it cannot be seen from here."""
     if not note.pid_namespace or note.pid_namespace != pid_namespace():
         return None
     with contextlib.suppress(OSError), open(f"/proc/{note.pid}/stat", "rb") as file:
@@ -118,25 +116,27 @@ def is_running(note: Note) -> bool | None:
     return False
 
 
-def of(file: File) -> Snapshot:
+def contents_of(file: RankFile) -> Contents:
     note = note_of(file)
-    lanes = dict[int, Latest]()
-    for index, key in enumerate(file.lane_keys):
+    rows = dict[int, Latest]()
+    for index, key in enumerate(file.row_keys):
         with contextlib.suppress(ValueError):
-            lanes |= {key: _latest(key, file.lane(index))} if key else {}
-    return Snapshot(note, lanes, lanes.get(file.header[LATEST]))
+            rows |= {key: _latest(key, file.row(index))} if key else {}
+    return Contents(note, rows, rows.get(file.header[LATEST]))
 
 
-def _latest(key: int, lane: Lane) -> Latest:
+def _latest(key: int, row: Row) -> Latest:
     members: Ranges
-    title, members = json.loads(bytes(lane.label))
-    if key >= OF_TRANSFERS:
-        number = lane.words[TOTAL]
-        word = lane.words[LAST_WORD]
+    title, members = json.loads(bytes(row.label))
+    if key >= OF_P2P:
+        number = row.entries[TOTAL]
+        entry = row.entries[LAST_ENTRY]
     else:
-        words = filter(None, lane.words.tolist())
-        number, word = max((((w >> TAG_SHIFT) - key & TAG_MASK, w) for w in words), default=(0, 0))
-    call, site = lane.call_of(word) or (None, "")
+        entries = filter(None, row.entries.tolist())
+        number, entry = max(
+            (((w >> TAG_SHIFT) - key & TAG_MASK, w) for w in entries), default=(0, 0)
+        )
+    call, site = row.call_of(entry) or (None, "")
     if call and call.root is not None and members:
         call = call._replace(root=from_ranges(members)[call.root])
     return Latest(title, number, call, str(site), members)

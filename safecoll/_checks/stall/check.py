@@ -1,7 +1,5 @@
 """Looks into this rank's long waits. One may turn out to be a loss, a deadlock, or only a stall."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -17,7 +15,7 @@ from safecoll._faults.logs import is_silenced, say
 
 
 @dataclass
-class _Memory:
+class _LongWaits:
     """Keeps one wait from being looked into at every step. Waits are known by their keys."""
 
     # The long waits that an inquiry has looked into, and those that were past `fail_after` then.
@@ -34,7 +32,7 @@ class _Memory:
 
 
 def suspect(monitor: Monitor) -> Inquiry | None:
-    memory = monitor.memory(_Memory)
+    memory = monitor.memory(_LongWaits)
     now = monitor.now
     waits = _long_waits(monitor, now)
     if memory.reported and waits.keys().isdisjoint(memory.reported):
@@ -88,7 +86,7 @@ def detect(inquiry: Inquiry, evidence: Evidence) -> Verdict:
 
 
 def conclude(monitor: Monitor, outcome: Outcome) -> None:
-    memory = monitor.memory(_Memory)
+    memory = monitor.memory(_LongWaits)
     report = outcome.verdict.report
     long_waits = _long_waits(monitor, outcome.began_at)
     memory.covered = set(long_waits)

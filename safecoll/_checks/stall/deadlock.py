@@ -1,7 +1,5 @@
 """Ranks that wait for each other, with nothing left that could free one."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 from safecoll._checks.watchdog.graph import Graph, Node, rows_of
@@ -23,8 +21,8 @@ def detect(graph: Graph) -> Deadlock | None:
 
     def is_proven(node: Node) -> bool:
         edges = graph.edges_of([node])
-        is_alone = node.is_gpu or not graph.evidence.statements[node.rank].has_other_threads
-        return is_alone and all(edge.wait.is_certain and edge.lack.is_certain for edge in edges)
+        is_alone = node.is_gpu or not graph.evidence.snapshots[node.rank].has_other_threads
+        return is_alone and all(edge.wait.is_certain and edge.missing.is_certain for edge in edges)
 
     stuck = graph.stuck_nodes(is_proven)
     while freed := _with_a_callback_to_come(graph, stuck):
@@ -42,7 +40,7 @@ def detect(graph: Graph) -> Deadlock | None:
         *section("Waiting behind them:", behind),
         "Try: make these calls in one order on all ranks, or swap data with batch_isend_irecv.",
     ]
-    keys = tuple(sorted({edge.need.key for edge in graph.edges_of(stuck) if edge.need}))
+    keys = tuple(sorted({edge.awaited.key for edge in graph.edges_of(stuck) if edge.awaited}))
     ranks = to_ranges(sorted({node.rank for node in stuck}))
     report = Report("deadlock", "\n".join(lines), ranks, suspects, is_fatal=True, keys=keys)
     return Deadlock(report, seconds)
@@ -50,13 +48,15 @@ def detect(graph: Graph) -> Deadlock | None:
 
 def _with_a_callback_to_come(graph: Graph, stuck: set[Node]) -> set[Node]:
     """Other ranks can end these ranks' async calls, whose callbacks may communicate."""
-    awaited = {(e.node, e.need.counter, e.need.number) for e in graph.edges_of(stuck) if e.need}
+    of_the_stuck = {
+        (e.node, e.awaited.counter, e.awaited.number) for e in graph.edges_of(stuck) if e.awaited
+    }
     return {
         edge.node
         for edge in graph.leads
-        if edge.node in stuck and edge.need and not edge.need.is_on_device
-        if (edge.node, edge.need.counter, edge.need.number) not in awaited
-        if not stuck.issuperset(edge.lack.nodes)
+        if edge.node in stuck and edge.awaited and not edge.awaited.is_on_device
+        if (edge.node, edge.awaited.counter, edge.awaited.number) not in of_the_stuck
+        if not stuck.issuperset(edge.missing.nodes)
     }
 
 
@@ -65,7 +65,7 @@ def cycle_in(graph: Graph, core: set[Node]) -> str:
     node = min(core)
     while node not in visited:
         visited[node] = len(visited)
-        node = next(n for edge in graph.edges_of([node]) for n in edge.lack.nodes if n in core)
+        node = next(n for edge in graph.edges_of([node]) for n in edge.missing.nodes if n in core)
     ranks = [*map(str, dict.fromkeys(each.rank for each in list(visited)[visited[node] :]))]
     if len(ranks) > _MAX_CYCLE:
         ranks[_MAX_CYCLE:] = ["..."]

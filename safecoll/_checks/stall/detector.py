@@ -1,7 +1,5 @@
 """Ranks that have waited long for others. That proves nothing, so it is a warning by default."""
 
-from __future__ import annotations
-
 from safecoll._checks.exchange.evidence import AwaitedCall, Wait, shown
 from safecoll._checks.stall.deadlock import cycle_in
 from safecoll._checks.watchdog.graph import Edge, Graph, MissingRanks, Node, rows_of
@@ -11,20 +9,22 @@ from safecoll._faults.text import name_ranks, section, table
 
 
 def detect(graph: Graph, patience: float, fail_after: float) -> Report | None:
-    """None if nobody has been waiting for `patience` seconds after all."""
+    """Report a stall, unless nobody has been waiting for `patience` seconds after all."""
     evidence = graph.evidence
-    edges = [edge for edge in graph.edges if edge.need]
+    edges = [edge for edge in graph.edges if edge.awaited]
     leads = [*graph.leads, *_ahead_of_late_gpus(graph)]
     unexplained = _unexplained(graph, {edge.node.rank for edge in edges})
     seconds = max((edge.wait.seconds for edge in (*edges, *leads, *unexplained)), default=-1)
     if seconds < patience:
         return None
 
-    awaited = {
-        node for lack in {e.lack for e in (*edges, *leads, *unexplained)} for node in lack.nodes
+    targets = {
+        node
+        for missing in {e.missing for e in (*edges, *leads, *unexplained)}
+        for node in missing.nodes
     }
     waiting = rows_of([*edges, *unexplained])
-    late = {node.rank: node for node in sorted(awaited) if node.rank not in waiting}
+    late = {node.rank: node for node in sorted(targets) if node.rank not in waiting}
     # One that has only run ahead on another group is late, unless others are later still.
     leaders = {edge.node.rank for edge in leads}
     late = {rank: node for rank, node in late.items() if rank not in leaders} or late
@@ -46,11 +46,11 @@ def detect(graph: Graph, patience: float, fail_after: float) -> Report | None:
     lines = [
         f"ranks have been waiting for over {_rounded(seconds, patience)} s. Waiting:",
         *table(rows),
-        *_of_crossed_transfers(graph, rows),
+        *_of_crossed_p2p(graph, rows),
         *section("Not arrived:", {rank: (_state_of(graph, node),) for rank, node in late.items()}),
         ending,
     ]
-    ranks = to_ranges(sorted(evidence.statements if is_fatal else rows))
+    ranks = to_ranges(sorted(evidence.snapshots if is_fatal else rows))
     report = Report("stall", "\n".join(lines), ranks, suspects)
     frozen = tuple(rank for rank, each in evidence.silent.items() if not each.departure)
     if is_fatal:
@@ -58,9 +58,9 @@ def detect(graph: Graph, patience: float, fail_after: float) -> Report | None:
     return report
 
 
-def _of_crossed_transfers(graph: Graph, rows: dict[int, tuple[str, ...]]) -> list[str]:
+def _of_crossed_p2p(graph: Graph, rows: dict[int, tuple[str, ...]]) -> list[str]:
     """Said only of the ranks whose row shows one."""
-    edges = [edge for edge in graph.edges if edge.need in graph.crossed.get(edge.node.rank, ())]
+    edges = [edge for edge in graph.edges if edge.awaited in graph.crossed.get(edge.node.rank, ())]
     ranks = {e.node.rank for e in edges if rows.get(e.node.rank) == e.cells()}
     if not ranks:
         return []
@@ -81,16 +81,20 @@ def _unexplained(graph: Graph, explained: set[int]) -> list[Edge]:
     found = []
     silent = graph.evidence.silent
     frozen = [r for r, each in silent.items() if not each.departure or each.departure.how == "died"]
-    lacks: dict[str, MissingRanks] = {}
-    for rank, said in graph.evidence.statements.items():
-        for wait in said.waits if rank not in explained else ():
+    missing_by_call: dict[str, MissingRanks] = {}
+    for rank, snapshot in graph.evidence.snapshots.items():
+        for wait in snapshot.waits if rank not in explained else ():
             if wait.kind == "call" or (wait.kind == "unseen" and wait.is_certain):
-                need = wait.needs[0] if wait.needs else _any_call(wait)
-                if need.counter not in lacks:
-                    nodes = [Node(r, False) for r in frozen if includes(need.ranks, r)]
-                    lacks[need.counter] = MissingRanks(nodes, False)
-                if lacks[need.counter].nodes or (wait.kind == "call" and not need.is_on_device):
-                    found.append(Edge(Node(rank, False), wait, need, lacks[need.counter]))
+                awaited = wait.awaited_calls[0] if wait.awaited_calls else _any_call(wait)
+                if awaited.counter not in missing_by_call:
+                    nodes = [Node(r, False) for r in frozen if includes(awaited.ranks, r)]
+                    missing_by_call[awaited.counter] = MissingRanks(nodes, False)
+                if missing_by_call[awaited.counter].nodes or (
+                    wait.kind == "call" and not awaited.is_on_device
+                ):
+                    found.append(
+                        Edge(Node(rank, False), wait, awaited, missing_by_call[awaited.counter])
+                    )
     return found
 
 
@@ -102,37 +106,39 @@ def _any_call(wait: Wait) -> AwaitedCall:
 
 def _ahead_of_late_gpus(graph: Graph) -> list[Edge]:
     """Nothing shows that a stream waits for an async call, but the late GPU's rank knows of it."""
-    waits = [wait for said in graph.evidence.statements.values() for wait in said.waits]
+    waits = [wait for snapshot in graph.evidence.snapshots.values() for wait in snapshot.waits]
     by_call = {(w.unreached.counter, w.unreached.number): w for w in waits if w.unreached}
     found = []
     for wait in by_call.values():
-        need = wait.unreached
-        if need and need.is_collective:
-            lack = graph.lack_of(need)
-            ranks = from_ranges(need.ranks)
-            ahead = [rank for rank in ranks if graph.evidence.of(rank).counts.has_met(need)]
-            found += [Edge(Node(rank, True), wait, need, lack) for rank in ahead]
+        awaited = wait.unreached
+        if awaited and awaited.is_collective:
+            missing = graph.missing_from(awaited)
+            ranks = from_ranges(awaited.ranks)
+            ahead = [rank for rank in ranks if graph.evidence.of(rank).counts.has_met(awaited)]
+            found += [Edge(Node(rank, True), wait, awaited, missing) for rank in ahead]
     return found
 
 
 def _beside(graph: Graph, edges: list[Edge]) -> list[Edge]:
     """The other ranks whose latest call is an awaited one, though they did not say so."""
-    statements = graph.evidence.statements
+    snapshots = graph.evidence.snapshots
     return [
         edge._replace(node=Node(rank, False))
-        for edge in {edge.lack: edge for edge in edges}.values()
-        if (need := edge.need) and need.is_collective
-        for rank in set(from_ranges(need.ranks)) - {edge.node.rank, *edge.lack.ranks}
-        if rank in statements and statements[rank].counts.made.get(need.key) == need.number
-        if not any(own.counter == need.counter for w in statements[rank].waits for own in w.needs)
+        for edge in {edge.missing: edge for edge in edges}.values()
+        if (awaited := edge.awaited) and awaited.is_collective
+        for rank in set(from_ranges(awaited.ranks)) - {edge.node.rank, *edge.missing.ranks}
+        if rank in snapshots and snapshots[rank].counts.made.get(awaited.key) == awaited.number
+        if not any(
+            own.counter == awaited.counter for w in snapshots[rank].waits for own in w.awaited_calls
+        )
     ]
 
 
 def _state_of(graph: Graph, node: Node) -> str:
-    said = graph.evidence.statements.get(node.rank)
+    snapshot = graph.evidence.snapshots.get(node.rank)
     unreached = None
-    if said:
-        unreached = next(filter(None, (wait.unreached for wait in said.waits)), None)
+    if snapshot:
+        unreached = next(filter(None, (wait.unreached for wait in snapshot.waits)), None)
     if not (node.is_gpu and unreached):
         return graph.evidence.state_of(node.rank)
     call, site = shown(unreached.call, unreached.site)

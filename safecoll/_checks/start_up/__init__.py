@@ -1,1 +1,1 @@
-"""The roll call, which explains a job that does not start."""
+"""The start-up check, which explains a job that does not start."""

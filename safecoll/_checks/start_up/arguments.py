@@ -1,7 +1,5 @@
 """What `init_process_group` is about to do, as far as that can be told from outside."""
 
-from __future__ import annotations
-
 import contextlib
 import inspect
 import ipaddress
@@ -32,7 +30,7 @@ class Start(NamedTuple):
 def following(
     function: Callable[..., Any], args: Any, kwargs: Any, hear: Callable[[Start], None]
 ) -> Iterator[None]:
-    """Around a call that may start the default group.
+    """Follow a call that may start the default group.
 
     `hear` is called before torch connects to an address, and once torch has its store.
     """
@@ -93,7 +91,7 @@ def _seconds(arguments: dict[str, Any]) -> float:
 
 
 def _start_at(url: str, start: Start) -> Start:
-    """It has no address if the URL names none. Torch says what is wrong with a bad one."""
+    """Add the store's address from the URL, if it names one. Torch will object to a bad URL."""
     with contextlib.suppress(KeyError, TypeError, ValueError):
         parts = urllib.parse.urlparse(url)
         known = dict(urllib.parse.parse_qsl(parts.query))

@@ -5,8 +5,6 @@ registers by overwriting two keys, and whoever overwrites those in turn is start
 learns who else is there from an inquiry, which only living processes answer.
 """
 
-from __future__ import annotations
-
 import math
 import os
 from collections.abc import Callable
@@ -17,7 +15,7 @@ from safecoll._checks.exchange.evidence import Inquiry, Question, Verdict
 from safecoll._checks.exchange.inquiries import Inquiries
 from safecoll._checks.exchange.store import JobStore
 from safecoll._checks.record import summary
-from safecoll._checks.record.board import Board
+from safecoll._checks.record.shared_table import SharedTable
 from safecoll._checks.start_up import arguments, detector
 from safecoll._checks.start_up.detector import Process
 from safecoll._core.settings import settings
@@ -35,15 +33,15 @@ _MAX_LOOKUPS = 64
 
 
 def seconds_between_looks(size: int) -> float:
-    return max(times.ROLL_CALL_TICK, size * _REQUESTS_OF_A_LOOK / _REQUESTS_A_SECOND)
+    return max(times.START_UP_TICK, size * _REQUESTS_OF_A_LOOK / _REQUESTS_A_SECOND)
 
 
 class _Connection:
     """This process's view of the store, for as long as that answers."""
 
     def __init__(self, own: Process, store: JobStore) -> None:
-        """It registers the process."""
-        self.channel = Channel(own.size, Board(own.rank), store, Warnings())
+        """Register the process in the store."""
+        self.channel = Channel(own.size, SharedTable(own.rank), store, Warnings())
         self.inquiries = Inquiries(self.channel, seconds_between_looks(own.size))
         self.current: Inquiry | None = None
         self._own = own
@@ -64,7 +62,7 @@ class _Connection:
         return next((each for each in later if each and each.contradicts(self._own)), None)
 
     def require_the_store(self) -> None:
-        """Without the store, every other process would seem to be absent."""
+        """Raise if the store has failed, because all other processes would seem absent."""
         failure = self.channel.store.failure
         if failure:
             raise failure
@@ -87,7 +85,7 @@ class StartUpCheck:
         # Torch has raised, so a report is wanted now.
         self.has_failed = False
         self.period = seconds_between_looks(own.size)
-        self.round_seconds = 2 * self.period + times.ROLL_CALL_TICK
+        self.round_seconds = 2 * self.period + times.START_UP_TICK
         self.fatal: Report | None = None
         # The report for torch's error, if that comes.
         self.kept: Report | None = None
@@ -123,7 +121,7 @@ class StartUpCheck:
         return self.period
 
     def step(self, seconds: float) -> None:
-        """Raises OSError if the store fails, and the next step then registers again."""
+        """Look at the store once. After an OSError, the next step registers again."""
         own = self._own._replace(is_through=self.is_through, seconds=seconds)
         connection = self._connection or _Connection(self._own, self._open_store())
         self._connection = None
@@ -196,7 +194,7 @@ class StartUpCheck:
         inquiries.answer(answer)
         self._busy_until = own.seconds + self.round_seconds
         if not self._is_own(inquiry):  # The verdict takes a little longer to come.
-            self._busy_until += self.period + times.ROLL_CALL_TICK
+            self._busy_until += self.period + times.START_UP_TICK
         self._postpone(inquiry.topic, own.seconds)
 
     def _postpone(self, topic: str, seconds: float) -> None:

@@ -61,7 +61,7 @@ class Process(NamedTuple):
 
 
 def mismatch_among(own: Process, present: Sequence[Process]) -> Report | None:
-    """All of them must have been starting at the same time."""
+    """Report twin ranks or different world sizes among processes that are starting together."""
     present = sorted(each for each in present if each.attempt == own.attempt)
     takers = collections.Counter(each.rank for each in present)
     twins = [each for each in present if takers[each.rank] > 1]
@@ -137,7 +137,7 @@ def absence_among(
     variables: Mapping[str, str],
     gone: Collection[int] = (),
 ) -> Report:
-    """`gone` are the ranks that have registered for this start, and no longer answer."""
+    """Report who is missing. `gone` are the ranks that have registered, and no longer answer."""
     silent = sorted(set(range(own.size)) - {each.rank for each in present})
     absent = [rank for rank in silent if rank not in gone]
     lines = [f"ranks have been waiting in init_process_group for over {int(own.seconds)} s."]

@@ -4,8 +4,6 @@ Rank 0 serves the store until it has destroyed its own group. A rank that is qui
 to that old server, read the old group's addresses, and lose the connection a moment later.
 """
 
-from __future__ import annotations
-
 import contextlib
 import time
 from typing import NamedTuple

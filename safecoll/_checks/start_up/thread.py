@@ -1,6 +1,4 @@
-"""The roll call's thread, which runs beside `init_process_group`, and how a fault ends that."""
-
-from __future__ import annotations
+"""The thread that runs the start-up check beside `init_process_group`, and can interrupt that."""
 
 import contextlib
 import functools
@@ -20,7 +18,7 @@ from safecoll._checks import status, times
 from safecoll._checks.exchange import rounds, tcp
 from safecoll._checks.exchange.store import JobStore, within
 from safecoll._checks.record import summary
-from safecoll._checks.record.board import Board
+from safecoll._checks.record.shared_table import SharedTable
 from safecoll._checks.start_up.arguments import Start
 from safecoll._checks.start_up.check import StartUpCheck
 from safecoll._checks.start_up.detector import Process
@@ -39,16 +37,16 @@ _starts = itertools.count()
 _LOADED_AT = time.time()
 
 
-class RollCall:
-    """The starting thread calls its methods. Its own thread has the `StartUpCheck`.
+class StartUpThread:
+    """Runs the `StartUpCheck` on a thread of its own. The starting thread calls its methods.
 
     NCCL can start without meeting anybody, so on a `TCPStore` it goes on until `has_met`. Another
     store is let go at once: a `FileStore` deletes its file only then.
     """
 
     def __init__(self, start: Start, has_met: Callable[[], bool]) -> None:
-        """Raises OSError if the store fails."""
-        prefix = f"{rounds.ROOT}roll/"
+        """Start the thread, or raise OSError if the store fails."""
+        prefix = f"{rounds.ROOT}start/"
         if start.store is not None:  # Jobs may share a store, each under a prefix of its own.
             prefix += within(times.REQUEST, rounds.id_of, start.store) + "/"
         address = start.address
@@ -65,8 +63,8 @@ class RollCall:
         self._has_a_store = False
         self._has_met = has_met
         open_store = functools.partial(JobStore, connect, prefix, reconnects=False)
-        self._caller = StartUpCheck(own, address, start.timeout, open_store)
-        self._showing = StatusFile(own, f"{address}{prefix}")
+        self._check = StartUpCheck(own, address, start.timeout, open_store)
+        self._status_file = StatusFile(own, f"{address}{prefix}")
         self._alarm = Alarm(self._interrupt_torch, None)
         self._alarm.is_attended = True
         self._began = time.monotonic()
@@ -77,7 +75,7 @@ class RollCall:
         self._is_ending = False
         self._wake = threading.Event()
         self._has_registered = threading.Event()
-        self._thread = OwnThread("roll-call", self._run)
+        self._thread = OwnThread("start-up", self._run)
         self._thread.start()
 
     @property
@@ -101,71 +99,71 @@ class RollCall:
 
     def after_success(self) -> None:
         self._is_in_torch = False
-        self._caller.is_through = True
-        self._showing.close()
+        self._check.is_through = True
+        self._status_file.close()
         if not self._address:
-            self.end(times.REQUEST + 2 * self._caller.round_seconds)
+            self.end(times.REQUEST + 2 * self._check.round_seconds)
         with self._deciding:
             self._is_returning = True
         self._alarm.is_attended = False
         self._alarm.raise_error()
 
     def after_failure(self, error: BaseException) -> None:
-        """It may raise a better error."""
+        """Explain an error of `init_process_group`, and raise a better one if there is one."""
         self._is_in_torch = False
-        caller = self._caller
+        check = self._check
         is_torchs = isinstance(error, RuntimeError) and "report" not in vars(error)
-        caller.has_failed = is_torchs and (self._has_a_store or self._has_registered.is_set())
-        self.end(4 * caller.round_seconds if is_torchs else 0)
+        check.has_failed = is_torchs and (self._has_a_store or self._has_registered.is_set())
+        self.end(4 * check.round_seconds if is_torchs else 0)
         if not is_torchs:
             return
         self._alarm.raise_error()
-        report = caller.kept
+        report = check.kept
         # Torch's other errors have nothing to do with who is absent.
         if report and (report.kind == "device" or failures.mentions_a_timeout(error)):
             delivery.hand_over(report)
             delivery.announce(report)
 
     def end(self, seconds: float = 0) -> None:
-        """A call of the roll that is under way gets so long."""
+        """Stop the thread. An inquiry that is under way gets so many seconds to finish."""
         self._is_ending = True
         self._wake.set()
         if threading.current_thread() is not self._thread:
             self._thread.join(seconds + times.BUSY_TICK)
-        self._caller.is_through = True
-        self._showing.close()
+        self._check.is_through = True
+        self._status_file.close()
 
     # Its own thread
 
     def _run(self) -> None:
-        caller = self._caller
+        check = self._check
         is_ours = True
         if self._will_bind:  # If torch finds the port taken, the store there is another job's.
-            self._wake.wait(times.ROLL_CALL_TICK)
-            is_ours = caller.is_through or not self._is_ending
+            self._wake.wait(times.START_UP_TICK)
+            is_ours = check.is_through or not self._is_ending
         with contextlib.suppress(Exception):  # Not every store has all methods. The job goes on.
-            while is_ours and self._step() and not caller.fatal:
-                self._wake.wait(caller.pause)
+            while is_ours and self._step() and not check.fatal:
+                self._wake.wait(check.pause)
                 self._wake.clear()
-        if caller.fatal:
-            self._stop(caller.fatal)
-        caller.close()
+        if check.fatal:
+            self._stop(check.fatal)
+        check.close()
         self._has_registered.set()
 
     def _step(self) -> bool:
-        """Returns whether to go on."""
-        caller = self._caller
-        is_last = self._is_ending or (caller.is_through and self._is_of_no_more_use())
+        """Make one step of the check, and return whether to go on."""
+        check = self._check
+        is_last = self._is_ending or (check.is_through and self._is_of_no_more_use())
         could_reconnect = self._is_in_torch and self._address is not None
         try:
-            caller.step(self._seconds)
+            check.step(self._seconds)
         except OSError:
             return could_reconnect  # Later, a store at that address may be another job's.
         finally:
             if self._is_in_torch:
-                self._showing.update(self._seconds, caller)
+                self._status_file.update(self._seconds, check)
         self._has_registered.set()
-        return not is_last or caller.is_busy(self._seconds)
+        return not is_last or check.is_busy(self._seconds)
 
     def _is_of_no_more_use(self) -> bool:
         return self._has_met() or self._seconds > self._timeout
@@ -173,7 +171,7 @@ class RollCall:
     def _stop(self, report: Report) -> None:
         if self._serves_the_store and not settings.only_warns:
             # The others must read the report before the store goes.
-            time.sleep(self._caller.period + times.ROLL_CALL_TICK)
+            time.sleep(self._check.period + times.START_UP_TICK)
         with self._deciding:
             if self._is_returning:  # A stray process must not end a job that may be working.
                 report = report._replace(is_fatal=False)
@@ -184,9 +182,9 @@ class RollCall:
                 delivery.announce(report)
 
     def _interrupt_torch(self) -> None:
-        while self._address and self._is_in_torch and self._caller.fatal:
+        while self._address and self._is_in_torch and self._check.fatal:
             break_connections_to(self._address[1], self._spared)
-            time.sleep(times.ROLL_CALL_TICK)
+            time.sleep(times.START_UP_TICK)
 
 
 def _own(start: Start) -> Process:
@@ -209,7 +207,7 @@ def _own(start: Start) -> Process:
 
 
 def open_sockets() -> dict[int, int]:
-    """This process's, each as its descriptor by its inode."""
+    """Return the descriptor of each socket of this process, by its inode."""
     found = {}
     for name in os.listdir("/dev/fd") if os.path.isdir("/dev/fd") else ():
         with contextlib.suppress(OSError):
@@ -231,44 +229,44 @@ def break_connections_to(port: int, spared: Container[int]) -> None:
 class StatusFile:
     """Keeps a file from which `safecoll status` sees a rank that is still starting.
 
-    The roll call's thread updates it. It must be closed before the checks open their board.
+    The start-up thread updates it. It must be closed before the checks open their own file.
     """
 
     def __init__(self, own: Process, store: str) -> None:
         self._own = own
         self._job = "starting-" + hashlib.sha256(store.encode(errors="replace")).hexdigest()[:12]
-        self._board = Board(own.rank)
+        self._shm = SharedTable(own.rank)
         self._lock = threading.Lock()
         self._is_closed = False
 
-    def update(self, seconds: float, caller: StartUpCheck) -> None:
+    def update(self, seconds: float, check: StartUpCheck) -> None:
         with self._lock, contextlib.suppress(OSError, ValueError):
             if self._is_closed or seconds < times.STARTING:
                 return
-            board = self._board
-            if not board.folder:
-                board.share(settings.shm_dir, self._job)
+            shm = self._shm
+            if not shm.folder:
+                shm.share(settings.shm_dir, self._job)
             own = self._own
             since = time.time() - seconds
-            board.write_note(summary.new_note(own.size, own.line, "starting", since))
-            self._answer(caller)
+            shm.write_note(summary.new_note(own.size, own.line, "starting", since))
+            self._answer(check)
 
-    def _answer(self, caller: StartUpCheck) -> None:
-        if status.take(self._board.folder):
-            caller.wants_status = True
-            caller.present = None if caller.is_connected else []
-        if caller.wants_status and caller.present is not None:
-            caller.wants_status = False
-            seen = {each.rank: _sighting_of(each) for each in caller.present}
-            status.answer(self._board.folder, seen)
+    def _answer(self, check: StartUpCheck) -> None:
+        if status.take(self._shm.folder):
+            check.wants_status = True
+            check.present = None if check.is_connected else []
+        if check.wants_status and check.present is not None:
+            check.wants_status = False
+            seen = {each.rank: _status_of(each) for each in check.present}
+            status.answer(self._shm.folder, seen)
 
     def close(self) -> None:
         with self._lock:
             self._is_closed = True
-            self._board.close()
+            self._shm.close()
 
 
-def _sighting_of(process: Process) -> RankStatus:
+def _status_of(process: Process) -> RankStatus:
     if process.is_through:
         return RankStatus("running", process.host, process.pid)
     return RankStatus("starting", process.host, process.pid, process.seconds, line=process.line)

@@ -5,14 +5,12 @@ itself, and a detector on one of them turns the snapshots into a verdict that al
 All of these functions run on the watchdog's thread, and none waits for a peer.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from typing import NamedTuple, TypeVar
 
 from safecoll._checks import times
 from safecoll._checks.exchange import messages
-from safecoll._checks.exchange.evidence import Evidence, Inquiry, Statement, Verdict
+from safecoll._checks.exchange.evidence import Evidence, Inquiry, Snapshot, Verdict
 from safecoll._checks.watchdog.monitor import Monitor, Outcome
 from safecoll._faults.report import Report
 
@@ -22,7 +20,7 @@ _A = TypeVar("_A")
 class Heard(NamedTuple):
     """The snapshots that the judging rank has received so far."""
 
-    statements: Mapping[int, Statement]
+    snapshots: Mapping[int, Snapshot]
     waited: float
     # Whether every rank that can answer has had the time to.
     is_overdue: bool
@@ -31,7 +29,7 @@ class Heard(NamedTuple):
 
 
 def have_all_answered(monitor: Monitor, inquiry: Inquiry, heard: Heard) -> bool:
-    is_provisional = any(each.is_provisional for each in heard.statements.values())
+    is_provisional = any(each.is_provisional for each in heard.snapshots.values())
     return heard.is_complete and (not is_provisional or heard.waited > times.MAJORITY)
 
 
@@ -43,7 +41,7 @@ class Check(NamedTuple):
     suspect: Callable[[Monitor], Inquiry | None]
     detect: Callable[[Inquiry, Evidence], Verdict | Report | None]
     # Adds to this rank's snapshot what only this check needs.
-    extend: Callable[[Monitor, Inquiry, Statement], Statement] | None = None
+    extend: Callable[[Monitor, Inquiry, Snapshot], Snapshot] | None = None
     # Says whether enough ranks have answered for `detect` to be called.
     is_ready: Callable[[Monitor, Inquiry, Heard], bool] = have_all_answered
     # Called on every rank, once the verdict's report has been delivered.
@@ -59,6 +57,8 @@ def encoded(answer: object) -> str:
 
 def answers_in(inquiry: Inquiry, evidence: Evidence, kind: type[_A]) -> dict[int, _A]:
     """Return each rank's answer, or what the inquiry's opener has said on its behalf."""
-    own = {rank: said.answer for rank, said in evidence.statements.items() if said.answer}
+    own = {
+        rank: snapshot.answer for rank, snapshot in evidence.snapshots.items() if snapshot.answer
+    }
     answers = sorted((inquiry.hearsay | own).items())
     return {rank: messages.decode(kind, answer.encode()) for rank, answer in answers}

@@ -1,6 +1,4 @@
-"""Which ranks are gone, from the board and from what they publish as they leave."""
-
-from __future__ import annotations
+"""Which ranks are gone, from shared memory and from what they publish as they leave."""
 
 import time
 from collections.abc import Iterable, Sequence
@@ -10,8 +8,8 @@ from safecoll._checks.exchange import messages
 from safecoll._checks.exchange.channel import Channel
 from safecoll._checks.exchange.evidence import Counts, Departure, Silence
 from safecoll._checks.record import summary
-from safecoll._checks.record.board import TAG_MASK, File
 from safecoll._checks.record.call_log import CallLog
+from safecoll._checks.record.shared_table import TAG_MASK, RankFile
 from safecoll._faults.report import RankInfo
 
 
@@ -27,10 +25,10 @@ class Departures:
         self._tries_for_rank_0 = 5
 
     def look(self, now: float, call_logs: Sequence[CallLog]) -> None:
-        """At this host's ranks."""
+        """Find out which ranks of this host have ended."""
         self._call_logs = call_logs
         channel = self._channel
-        for rank, file in channel.board.peers.items():
+        for rank, file in channel.shm.peers.items():
             known = self.known.get(rank)
             if known and (known.is_final or known.how != "died"):
                 continue
@@ -39,7 +37,7 @@ class Departures:
                 self.note(channel.get(Departure, f"left/{rank}") or Departure(rank, "ended"))
             elif state == "dead" and not summary.is_running(note := summary.note_of(file)):
                 is_final = time.time() - note.time > times.STILLNESS
-                info, counts = self._on_the_board(file)
+                info, counts = self._read_from_shm(file)
                 self.known[rank] = Departure(
                     rank, "died", info, counts, is_final=is_final, waited=note.seconds_waited
                 )
@@ -57,28 +55,28 @@ class Departures:
         self._whereabouts = {}
 
     def ask_about(self, ranks: Iterable[int]) -> None:
-        """Those on other hosts."""
+        """Ask the store whether these ranks have ended, if they are on other hosts."""
         for rank in ranks:
-            is_unknown = rank not in self.known and rank not in self._channel.board.peers
+            is_unknown = rank not in self.known and rank not in self._channel.shm.peers
             if is_unknown:
                 found = self._channel.get(Departure, f"left/{rank}")
                 if found:
                     self.note(found)
 
     def has_left(self, rank: int) -> bool:
-        """For a program's thread, so it changes nothing."""
+        """Whether a rank has ended its checks. It changes nothing, so any thread may ask."""
         if rank in self.known:
             return True
-        is_remote = rank not in self._channel.board.peers
+        is_remote = rank not in self._channel.shm.peers
         return is_remote and self._channel.get(Departure, f"left/{rank}") is not None
 
     def note(self, departure: Departure) -> None:
-        if departure.rank != self._channel.board.rank:
+        if departure.rank != self._channel.shm.rank:
             self.known.setdefault(departure.rank, departure._replace(is_final=False))
 
     def confirm(self, departure: Departure) -> None:
         """A report has found it to be final."""
-        if departure.rank != self._channel.board.rank:
+        if departure.rank != self._channel.shm.rank:
             self.known[departure.rank] = departure
 
     def silence_of(self, rank: int, may_ask: bool) -> Silence:
@@ -88,13 +86,13 @@ class Departures:
         departure = self.known.get(rank)
         if departure:
             return Silence(departure.state(), departure.info, departure.counts, departure)
-        file = channel.board.peers.get(rank)
+        file = channel.shm.peers.get(rank)
         if file:
-            seen = summary.of(file)
+            seen = summary.contents_of(file)
             where = seen.note.where or (seen.latest and seen.latest.site)
             reason = "does not answer (stopped, or holds the GIL)"
             reason += f", and was last seen at {where}" if where else ""
-            return Silence(reason, *self._on_the_board(file), is_on_this_host=True)
+            return Silence(reason, *self._read_from_shm(file), is_on_this_host=True)
         info = None
         if may_ask:
             info = self._whereabouts_of(rank)
@@ -103,7 +101,7 @@ class Departures:
         return Silence("does not run safecoll's checks", has_joined=False)
 
     def remember_rank_0(self) -> None:
-        """If it serves the store, nothing will say where it was once it has gone."""
+        """Note where rank 0 runs, because it takes the store with it if it serves that."""
         channel = self._channel
         if channel.store.is_served_by_rank_0 and channel.spans_hosts and self._tries_for_rank_0:
             self._tries_for_rank_0 -= 1
@@ -117,7 +115,7 @@ class Departures:
         return self._whereabouts.get(rank)
 
     def _is_final(self, departure: Departure, now: float) -> bool:
-        file = self._channel.board.peers.get(departure.rank)
+        file = self._channel.shm.peers.get(departure.rank)
         # Until a call has finished, the store may show an attempt from before a restart.
         if not (file or any(call_log.count > 1 for call_log in self._call_logs)):
             return False
@@ -132,13 +130,13 @@ class Departures:
             return not is_running
         return now - self._first_seen.setdefault(departure.rank, now) > times.EXITING
 
-    def _on_the_board(self, file: File) -> tuple[RankInfo, Counts]:
-        seen = summary.of(file)
+    def _read_from_shm(self, file: RankFile) -> tuple[RankInfo, Counts]:
+        seen = summary.contents_of(file)
         made = {}
         for call_log in self._call_logs:
-            lane = seen.lanes.get(call_log.lane_key)
-            if lane:  # It holds only a count's low bits.
-                lead = (lane.number - call_log.count + TAG_MASK // 2 & TAG_MASK) - TAG_MASK // 2
+            row = seen.rows.get(call_log.row_key)
+            if row:  # It holds only a count's low bits.
+                lead = (row.number - call_log.count + TAG_MASK // 2 & TAG_MASK) - TAG_MASK // 2
                 made[call_log.key] = call_log.count + lead
         calls = (str(seen.latest),) if seen.latest and seen.latest.call else ()
         stack = (seen.note.where,) if seen.note.where else ()

@@ -1,7 +1,5 @@
 """Who waits for whom. A rank's host and its GPU wait apart, so each is a node."""
 
-from __future__ import annotations
-
 import collections
 from collections.abc import Callable, Collection, Iterable
 from typing import NamedTuple
@@ -29,79 +27,92 @@ class MissingRanks:
 
 
 class Edge(NamedTuple):
-    """From a node that waits to those that it waits for."""
+    """A wait of one node for others."""
 
     node: Node
     wait: Wait
     # None for a host that waits for its own GPU.
-    need: AwaitedCall | None
-    lack: MissingRanks
+    awaited: AwaitedCall | None
+    missing: MissingRanks
 
     def cells(self) -> tuple[str, str]:
-        need = self.need
-        awaited = f", for {self.lack.name}" if self.lack.ranks else ""
-        if need is None:
+        awaited = self.awaited
+        targets = f", for {self.missing.name}" if self.missing.ranks else ""
+        if awaited is None:
             return "waits for its GPU", str(self.wait.where)
-        if need.key == TURN:
-            return need.call + awaited, str(need.site)
-        call, site = shown(need.call, need.site)
-        if need.is_of_a_new_group:
-            return call + awaited, site
-        if need.is_collective:
-            call += f", #{need.number} of {need.title}{awaited}"
+        if awaited.key == TURN:
+            return awaited.call + targets, str(awaited.site)
+        call, site = shown(awaited.call, awaited.site)
+        if awaited.is_of_a_new_group:
+            return call + targets, site
+        if awaited.is_collective:
+            call += f", #{awaited.number} of {awaited.title}{targets}"
         else:
-            call += f" on {need.title}"
+            call += f" on {awaited.title}"
         if self.node.is_gpu:
             call += " (on its GPU)"
         return call, site
 
 
 class Graph:
-    """Which hosts and GPUs wait for which others, according to the ranks' statements."""
+    """Which hosts and GPUs wait for which others, according to the ranks' snapshots."""
 
     def __init__(self, evidence: Evidence) -> None:
         self.evidence = evidence
-        self._lacks: dict[tuple[object, ...], MissingRanks] = {}
-        self.crossed = _crossed_transfers(evidence)
+        self._missing: dict[tuple[object, ...], MissingRanks] = {}
+        self.crossed = _crossed_p2p(evidence)
         # For each node, the edges of each of its waits.
         self.waits: dict[Node, list[list[Edge]]] = collections.defaultdict(list)
         # Those of ranks that have made a call which others have not, and may or may not wait.
         self.leads: list[Edge] = []
-        for rank, said in evidence.statements.items():
-            for wait in sorted(said.waits, key=lambda wait: wait.kind != "stream"):
+        for rank, snapshot in evidence.snapshots.items():
+            for wait in sorted(snapshot.waits, key=lambda wait: wait.kind != "stream"):
                 self._add(Node(rank, wait.kind == "stream"), wait)
 
     @property
     def edges(self) -> list[Edge]:
         return [edge for waits in self.waits.values() for edges in waits for edge in edges]
 
-    def lack_of(self, need: AwaitedCall, counts_the_unchecked: bool = False) -> MissingRanks:
-        key = need.counter, need.number, counts_the_unchecked, *need.ranks
-        if key not in self._lacks:
-            said = {rank: self.evidence.of(rank) for rank in from_ranges(need.ranks)}
+    def missing_from(
+        self, awaited: AwaitedCall, counts_the_unchecked: bool = False
+    ) -> MissingRanks:
+        key = awaited.counter, awaited.number, counts_the_unchecked, *awaited.ranks
+        if key not in self._missing:
+            snapshot = {rank: self.evidence.of(rank) for rank in from_ranges(awaited.ranks)}
             nodes = [
-                Node(rank, each.counts.has_made(need))
-                for rank, each in said.items()
-                if not each.counts.has_met(need)
+                Node(rank, each.counts.has_made(awaited))
+                for rank, each in snapshot.items()
+                if not each.counts.has_met(awaited)
                 and (counts_the_unchecked or not (isinstance(each, Silence) and each.is_unchecked))
             ]
-            is_certain = not any(each.counts.doubts(need) for each in said.values())
-            self._lacks[key] = MissingRanks(nodes, is_certain)
-        return self._lacks[key]
+            is_certain = not any(each.counts.doubts(awaited) for each in snapshot.values())
+            self._missing[key] = MissingRanks(nodes, is_certain)
+        return self._missing[key]
 
     def _add(self, node: Node, wait: Wait) -> None:
         # Nobody waits for a peer in a call that its own GPU has yet to reach.
         reached = self.evidence.of(node.rank).counts.reached
-        needs = [
-            n for n in wait.needs if not n.is_collective or reached.get(n.key, n.number) >= n.number
+        awaited_calls = [
+            n
+            for n in wait.awaited_calls
+            if not n.is_collective or reached.get(n.key, n.number) >= n.number
         ]
-        edges = [Edge(node, wait, n, self.lack_of(n, wait.kind == "call")) for n in needs]
-        edges = [edge for edge in edges if edge.lack.nodes] or [
-            Edge(node, wait, need, MissingRanks([Node(need.ranks[0][0], True)], is_certain=False))
-            for need in self.crossed.get(node.rank, ())
-            if need in needs
+        edges = [
+            Edge(node, wait, n, self.missing_from(n, wait.kind == "call")) for n in awaited_calls
         ]
-        is_on_device = wait.kind == "device" or any(need.is_on_device for need in wait.needs)
+        edges = [edge for edge in edges if edge.missing.nodes] or [
+            Edge(
+                node,
+                wait,
+                awaited,
+                MissingRanks([Node(awaited.ranks[0][0], True)], is_certain=False),
+            )
+            for awaited in self.crossed.get(node.rank, ())
+            if awaited in awaited_calls
+        ]
+        is_on_device = wait.kind == "device" or any(
+            awaited.is_on_device for awaited in wait.awaited_calls
+        )
         gpu = Node(node.rank, True)
         if wait.kind == "ahead":
             self.leads += edges
@@ -117,59 +128,74 @@ class Graph:
         """The nodes whose every wait is for others among them."""
         nodes = {node for node in self.waits if all(self.waits[node]) and may_be_in_it(node)}
         while True:
-            lacks = {edge.lack for edge in self.edges_of(nodes)}
-            held = {lack: sum(node in nodes for node in lack.nodes) for lack in lacks}
+            missing_by_call = {edge.missing for edge in self.edges_of(nodes)}
+            held = {
+                missing: sum(node in nodes for node in missing.nodes) for missing in missing_by_call
+            }
             free = {
                 edge.node
                 for edge in self.edges_of(nodes)
-                if held[edge.lack]
-                < (1 if edge.need and edge.need.takes_all else len(edge.lack.nodes))
+                if held[edge.missing]
+                < (1 if edge.awaited and edge.awaited.takes_all else len(edge.missing.nodes))
             }
             if not free:
                 return nodes
             nodes -= free
 
     def core_of(self, stuck: set[Node]) -> set[Node]:
-        """Without those that only wait behind its cycles."""
+        """Return the nodes in cycles, without those that only wait behind them."""
         while True:
-            lacks = {edge.lack for edge in self.edges_of(stuck)}
-            awaited = stuck & {node for lack in lacks for node in lack.nodes}
-            if awaited == stuck:
+            missing_by_call = {edge.missing for edge in self.edges_of(stuck)}
+            targets = stuck & {node for missing in missing_by_call for node in missing.nodes}
+            if targets == stuck:
                 return stuck
-            stuck = awaited
+            stuck = targets
 
     def edges_of(self, nodes: Iterable[Node]) -> list[Edge]:
         return [edge for node in sorted(nodes) for edges in self.waits[node] for edge in edges]
 
     def suspects_in(self, core: Collection[Node]) -> tuple[int, ...]:
         """The ranks of a cycle, less a majority that waits for one and the same call."""
-        return minority_of({e.node.rank: e.need.counter for e in self.edges_of(core) if e.need})
+        return minority_of(
+            {e.node.rank: e.awaited.counter for e in self.edges_of(core) if e.awaited}
+        )
 
 
-def _crossed_transfers(evidence: Evidence) -> dict[int, list[AwaitedCall]]:
-    """By rank: those whose other half has been queued, but behind another of these."""
+def _crossed_p2p(evidence: Evidence) -> dict[int, list[AwaitedCall]]:
+    """Return each rank's sends and receives whose other half is queued behind another of these."""
     crossed = {
-        rank: [n for w in said.waits for n in w.needs if n.holds_back and not said.counts.doubts(n)]
-        for rank, said in evidence.statements.items()
+        rank: [
+            n
+            for w in snapshot.waits
+            for n in w.awaited_calls
+            if n.holds_back and not snapshot.counts.doubts(n)
+        ]
+        for rank, snapshot in evidence.snapshots.items()
     }
 
-    def is_held(need: AwaitedCall) -> bool:
+    def is_held(awaited: AwaitedCall) -> bool:
         behind = (
-            pair for theirs in crossed.get(need.ranks[0][0], ()) for pair in theirs.holds_back
+            pair for theirs in crossed.get(awaited.ranks[0][0], ()) for pair in theirs.holds_back
         )
-        return any(counter == need.counter and first <= need.number for counter, first in behind)
+        return any(
+            counter == awaited.counter and first <= awaited.number for counter, first in behind
+        )
 
     while True:
-        held = {r: kept for r, needs in crossed.items() if (kept := [*filter(is_held, needs)])}
+        held = {
+            r: kept
+            for r, awaited_calls in crossed.items()
+            if (kept := [*filter(is_held, awaited_calls)])
+        }
         if held == crossed:
             return held
         crossed = held
 
 
 def rows_of(edges: Iterable[Edge]) -> dict[int, tuple[str, ...]]:
-    """For each rank its first edge, and a need before a wait for its own GPU."""
+    """Return one row for each rank, which shows a call in preference to a wait for its GPU."""
     rows: dict[int, tuple[str, ...]] = {}
-    for edge in sorted(edges, key=lambda edge: edge.need is None):
+    for edge in sorted(edges, key=lambda edge: edge.awaited is None):
         if edge.node.rank not in rows:
             rows[edge.node.rank] = edge.cells()
     return rows

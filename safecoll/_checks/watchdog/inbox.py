@@ -4,8 +4,6 @@ A `SimpleQueue` may be written from any thread, and also from a signal handler o
 has interrupted another write. So no lock is needed, here or around the watchdog's state.
 """
 
-from __future__ import annotations
-
 import contextlib
 import queue
 import threading
@@ -78,7 +76,7 @@ class Inbox:
             self.close()
 
     def take(self, seconds: float = 0) -> Iterator[Message]:
-        """All that have come. It waits so long for the first."""
+        """Yield all messages that have come, after waiting up to `seconds` for the first."""
         with contextlib.suppress(queue.Empty):
             yield self._queue.get(timeout=seconds)
             while True:

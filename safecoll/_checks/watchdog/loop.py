@@ -4,8 +4,6 @@ A healthy rank only publishes its calls, reads its neighbours', and looks for th
 `step()` never waits for a peer, and has no clock: a thread calls it, or a simulation does.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -18,7 +16,7 @@ from safecoll._checks.lost_rank import check as lost_rank
 from safecoll._checks.mismatch import check as mismatch
 from safecoll._checks.record import summary
 from safecoll._checks.stall import check as stall
-from safecoll._checks.watchdog import snapshots
+from safecoll._checks.watchdog import this_rank
 from safecoll._checks.watchdog.check import Check
 from safecoll._checks.watchdog.inbox import Inbox, Leaving, Message, Refusal, Request, Restart
 from safecoll._checks.watchdog.monitor import Monitor, Outcome, Tick
@@ -52,7 +50,7 @@ class Watchdog:
     ) -> None:
         self.inbox = Inbox()
         self.monitor = Monitor(channel)
-        self.inquiries = Inquiries(channel, self.monitor.pace.news_seconds, first_inquiry)
+        self.inquiries = Inquiries(channel, self.monitor.pace.poll_seconds, first_inquiry)
         self.checks = {check.topic: check for check in CHECKS}
         self.leaving: Leaving | None = None
         self._current: Participation | None = None
@@ -103,7 +101,7 @@ class Watchdog:
             monitor.refusal = message
         elif isinstance(message, Restart):
             monitor.departures.forget_all()
-            self.inquiries = Inquiries(monitor.channel, monitor.pace.news_seconds)
+            self.inquiries = Inquiries(monitor.channel, monitor.pace.poll_seconds)
             self._current = None
         else:
             self.leaving = message
@@ -149,25 +147,25 @@ class Watchdog:
         has_started = now - self._started_at >= times.STARTING
         spanning = sum(not each.is_on_one_host for each in monitor.registry.call_logs)
         monitor.pace.advance(now, spanning)
-        is_time_for_news = is_hurried or (has_started and monitor.pace.is_time_for_news())
+        is_time_to_poll = is_hurried or (has_started and monitor.pace.is_time_to_poll())
         monitor.now = now
-        monitor.tick = Tick(has_started or monitor.is_leaving, is_time_for_news, is_hurried)
+        monitor.tick = Tick(has_started or monitor.is_leaving, is_time_to_poll, is_hurried)
 
     def _look(self) -> None:
         monitor = self.monitor
-        monitor.channel.board.refresh()
+        monitor.channel.shm.refresh()
         monitor.departures.look(monitor.now, monitor.registry.call_logs)
         monitor.activity.note_calls(monitor.now, progress_of(monitor.registry.call_logs))
         monitor.waits.note_calls(monitor.now, monitor.registry)
         self._observe_waits(reads_stacks=self._has_cause_to_read_stacks())
-        if monitor.tick.is_time_for_news:
+        if monitor.tick.is_time_to_poll:
             self._find_restart()
             monitor.departures.remember_rank_0()
         self._drop_retired_groups()
         self.inquiries.erase_finished(monitor.now)
 
     def _has_cause_to_read_stacks(self) -> bool:
-        """While this rank's calls advance and nobody asks, its threads are left alone."""
+        """Whether to read stacks, which are left alone while calls advance and nobody asks."""
         monitor = self.monitor
         if self._current:
             return True
@@ -178,17 +176,17 @@ class Watchdog:
 
     def _observe_waits(self, *, reads_stacks: bool) -> None:
         monitor = self.monitor
-        board = monitor.channel.board
+        shm = monitor.channel.shm
         activity = monitor.activity
         is_a_first_look = reads_stacks and not monitor.waits.has_read_stacks
         monitor.waits.observe(monitor.now, monitor.registry, reads_stacks=reads_stacks)
         is_waiting = monitor.waits.is_in_a_call() or monitor.registry.is_holding_a_call
         activity.note_state(is_waiting, is_a_first_look)
-        if board.folder:
-            where = str(snapshots.where(monitor)) if reads_stacks else None
+        if shm.folder:
+            where = str(this_rank.where(monitor)) if reads_stacks else None
             size = monitor.channel.size
             share = activity.waiting_share
-            board.write_note(summary.new_note(size, where, activity.state, activity.since, share))
+            shm.write_note(summary.new_note(size, where, activity.state, activity.since, share))
 
     def _drop_retired_groups(self) -> None:
         monitor = self.monitor
@@ -197,7 +195,7 @@ class Watchdog:
         for call_log in [each.call_log for each in monitor.registry.groups if each.is_retired]:
             retired_at = self._retired_at.setdefault(call_log.key, monitor.now)
             if monitor.now - retired_at >= stay and not self.is_busy:
-                monitor.retired_counts = snapshots.with_counts_of(
+                monitor.retired_counts = this_rank.with_counts_of(
                     monitor.retired_counts, [call_log]
                 )
                 monitor.registry.remove(call_log.key)
@@ -209,7 +207,7 @@ class Watchdog:
         monitor = self.monitor
         own = self._most_urgent()
         if not self._current:
-            from_store = monitor.tick.is_time_for_news or bool(monitor.requests)
+            from_store = monitor.tick.is_time_to_poll or bool(monitor.requests)
             inquiry = self.inquiries.join_next(own, from_store, self._hear_of)
             if not inquiry:
                 return

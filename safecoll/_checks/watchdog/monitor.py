@@ -1,7 +1,5 @@
 """What the watchdog knows, which it hands to each check."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Mapping
 from typing import Any, NamedTuple, TypeVar
@@ -25,8 +23,8 @@ class Tick(NamedTuple):
     """What is due in the watchdog's current step."""
 
     may_use_the_store: bool = False
-    # Whether it is this rank's turn to ask the store for news.
-    is_time_for_news: bool = False
+    # Whether it is this rank's turn to poll the store for inquiries.
+    is_time_to_poll: bool = False
     # Whether everything is due at once, because the rank is leaving.
     is_hurried: bool = False
 
@@ -81,7 +79,7 @@ class Monitor:
     def __init__(self, channel: Channel) -> None:
         self.channel = channel
         self.registry = Registry(channel)
-        self.rank = channel.board.rank
+        self.rank = channel.shm.rank
         self.everyone = [(0, channel.size - 1)]
         # In a large job only a few ranks put all that they know into every snapshot.
         self.says_all = channel.size <= MAX_DESCRIBED_RANKS or self.rank < _TALKATIVE_RANKS
@@ -93,7 +91,7 @@ class Monitor:
         self.departures = Departures(channel)
         self.waits = Waits()
         self.activity = Activity()
-        self.verdicts = Verdicts(channel.board, self.registry)
+        self.verdicts = Verdicts(channel.shm, self.registry)
         # What callers and checks want a verdict on, the oldest first.
         self.requests: list[Request] = []
         # The latest inquiry on each topic.
@@ -115,11 +113,11 @@ class Monitor:
         return {identity: wait for identity, wait in waits.items() if self._is_real(wait)}
 
     def _is_real(self, wait: Wait) -> bool:
-        if wait.kind == "call" or (wait.kind == "unseen" and wait.needs):
+        if wait.kind == "call" or (wait.kind == "unseen" and wait.awaited_calls):
             return True
         if wait.is_behind or (wait.kind == "device" and self.waits.positions):
             return True
-        if not wait.needs or wait.seconds < self.pace.window_seconds + times.COUNT_LAG:
+        if not wait.awaited_calls or wait.seconds < self.pace.window_seconds + times.COUNT_LAG:
             return False
-        group = self.registry.get(wait.needs[0].key)
+        group = self.registry.get(wait.awaited_calls[0].key)
         return group is not None and group.is_ahead()

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from safecoll._checks.exchange.channel import Channel
 from safecoll._checks.mismatch.comparison import Comparison
-from safecoll._checks.record.board import OF_TRANSFERS
 from safecoll._checks.record.call_log import CallLog
 from safecoll._checks.record.events import Event
+from safecoll._checks.record.shared_table import OF_P2P
 from safecoll._core.buffers.staging import Stage, StagePlan
 from safecoll._faults.alarm import Alarm
 
@@ -48,8 +48,8 @@ class Listener:
     ) -> Stage:
         return Stage(plan)
 
-    def wrap_handle(self, handle: Any, stage: Stage | None, name: str, queue: object) -> Any:
-        return handle
+    def wrap_work(self, work: Any, stage: Stage | None, name: str, queue: object) -> Any:
+        return work
 
     def before_leaving(self) -> None:
         """The checks are about to make their last comparison."""
@@ -97,9 +97,9 @@ class Registry:
 
     @property
     def latest(self) -> CallLog | None:
-        """That of the latest call."""
-        lane_key = self._channel.board.latest_key % OF_TRANSFERS
-        return next((each for each in self.call_logs if each.lane_key == lane_key), None)
+        """The log of the group that has made the latest call."""
+        row_key = self._channel.shm.latest_key % OF_P2P
+        return next((each for each in self.call_logs if each.row_key == row_key), None)
 
     def get(self, key: str) -> Comparison | None:
         return self._groups.get(key)
@@ -108,7 +108,7 @@ class Registry:
         self._groups[call_log.key] = Comparison(call_log, self._channel)
 
     def retire(self, call_log: CallLog) -> None:
-        """Its group has been destroyed."""
+        """Note that a group has been destroyed."""
         call_log.withdraw()
         group = self.get(call_log.key)
         if group:

@@ -1,13 +1,11 @@
 """A watchdog's last acts: it compares the rank's last calls, and says how the rank has ended."""
 
-from __future__ import annotations
-
 import time
 
 from safecoll._checks import times
 from safecoll._checks.exchange.evidence import Departure, EarlierFault, Inquiry
 from safecoll._checks.record import blocking
-from safecoll._checks.watchdog import snapshots
+from safecoll._checks.watchdog import this_rank
 from safecoll._checks.watchdog.inbox import How, Leaving, Request
 from safecoll._checks.watchdog.loop import Watchdog
 from safecoll._checks.watchdog.monitor import Monitor
@@ -57,12 +55,12 @@ def _departure(monitor: Monitor, how: How, error: BaseException | None) -> Depar
         departure = departure._replace(exception=blocking.describe(error))
     elif error:
         departure = departure._replace(is_consequence=True)
-        held = monitor.verdicts.latest
-        if held:
-            monitor.verdicts.tell(held)
-            earlier = EarlierFault(held.report.id, held.report.suspects, held.report.summary)
+        fault = monitor.verdicts.latest
+        if fault:
+            monitor.verdicts.tell(fault)
+            earlier = EarlierFault(fault.report.id, fault.report.suspects, fault.report.summary)
             departure = departure._replace(after=earlier)
-    return snapshots.completed(monitor, departure)
+    return this_rank.completed(monitor, departure)
 
 
 def _timeout_behind(monitor: Monitor, error: BaseException) -> Report | None:
@@ -91,5 +89,5 @@ def _linger(watchdog: Watchdog, departure: Departure, deadline: float) -> None:
         return
     seconds = times.LINGERING
     if channel.spans_hosts:
-        seconds = monitor.pace.news_seconds + times.LINGERING_ACROSS_HOSTS
+        seconds = monitor.pace.poll_seconds + times.LINGERING_ACROSS_HOSTS
     time.sleep(max(min(since + seconds, deadline) - time.monotonic(), 0))

@@ -1,7 +1,5 @@
 """Finds the parameters for whose gradients DDP is still waiting, to name them in a report."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Sequence
 from typing import Any
@@ -10,16 +8,17 @@ from safecoll._checks import times
 from safecoll._checks.exchange.store import within
 from safecoll._checks.record.call_log import CallLog
 from safecoll._faults import stacks
-from safecoll._torch import ddp, frames
+from safecoll._torch import frames
+from safecoll._torch.ddp import live_ddps, without_a_gradient
 
 _MAX_NAMES = 16
 
 
 def parameters(call_logs: Sequence[CallLog]) -> tuple[str, ...]:
-    """Those that the last backward pass left out. This searches all objects, which is slow."""
+    """Name the parameters that the last backward pass left out, by a slow search of all objects."""
     if not any(each.history.may_have_ddp for each in call_logs) or _is_ddp_at_work():
         return ()
-    models = ddp.live_ddps()
+    models = live_ddps()
     # DDP answers under a lock, which it also holds while it waits in a collective.
     with contextlib.suppress(OSError):
         return tuple(within(times.ASKING_DDP, _ask, models)[:_MAX_NAMES])
@@ -27,11 +26,11 @@ def parameters(call_logs: Sequence[CallLog]) -> tuple[str, ...]:
 
 
 def _ask(models: list[Any]) -> list[str]:
-    before = [name for ddp in models for name in ddp.without_a_gradient(ddp)]
+    before = [name for ddp in models for name in without_a_gradient(ddp)]
     if not before or _is_ddp_at_work():
         return []
     # A backward pass that began and ended meanwhile would give another answer now.
-    after = [name for ddp in models for name in ddp.without_a_gradient(ddp)]
+    after = [name for ddp in models for name in without_a_gradient(ddp)]
     return before if before == after else []
 
 

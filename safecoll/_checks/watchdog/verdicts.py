@@ -1,7 +1,5 @@
 """What this rank does about the reports that reach it."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import signal
@@ -12,8 +10,8 @@ from typing import NamedTuple
 
 from safecoll._checks.exchange.evidence import TURN, Departure, Verdict
 from safecoll._checks.record import summary
-from safecoll._checks.record.board import Board
 from safecoll._checks.record.call_log import CallLog
+from safecoll._checks.record.shared_table import SharedTable
 from safecoll._checks.watchdog.registry import Registry
 from safecoll._core.settings import settings
 from safecoll._faults import delivery
@@ -41,9 +39,9 @@ class Fault(NamedTuple):
 class Verdicts:
     """The fatal reports so far. The watchdog's thread changes it, and any may read it."""
 
-    def __init__(self, board: Board, registry: Registry) -> None:
-        self._board = board
-        self._rank = board.rank
+    def __init__(self, shm: SharedTable, registry: Registry) -> None:
+        self._shm = shm
+        self._rank = shm.rank
         self._registry = registry
         self.stops: list[Stop] = []
         self.concluded_at: float | None = None
@@ -59,35 +57,35 @@ class Verdicts:
         report = verdict.report
         if report is None or verdict.is_caveat:
             return
-        is_news = not self._has_heard_of(report)
-        if is_news:
+        is_new = not self._has_heard_of(report)
+        if is_new:
             delivery.hand_over(report)
         if not report.is_fatal:
             self.warnings[report.kind] = report
             if verdict.author == self._rank:
                 delivery.announce(report)
             return
-        has_stopped = is_news and self._stop_for(report, verdict.gone, now)
-        if is_news and not has_stopped and report.kind == "mismatch":
+        has_stopped = is_new and self._stop_for(report, verdict.gone, now)
+        if is_new and not has_stopped and report.kind == "mismatch":
             delivery.announce(report)  # This rank has yet to use the group, and so gets no error.
         if not settings.only_warns:
-            _end_frozen_ranks(report, self._board)
+            _end_frozen_ranks(report, self._shm)
 
     def _stop_for(self, report: Report, gone: Iterable[Departure], now: float) -> bool:
         """Stop the groups that it names, and say if there were any. A loss stops only on need."""
-        held = Fault(report, threading.Event(), now, tuple(each.rank for each in gone))
-        self.latest = held
+        fault = Fault(report, threading.Event(), now, tuple(each.rank for each in gone))
+        self.latest = fault
         self.concluded_at = time.monotonic()
         if report.kind == "lost_rank":
-            self.losses.append(held)
+            self.losses.append(fault)
             return False
         # First, so that a thread which adds a group sees this, or has its group seen below.
-        self._final = dict.fromkeys(report.keys, held) | self._final
+        self._final = dict.fromkeys(report.keys, fault) | self._final
         keys = set(report.keys)
         alarms: list[Alarm] = [e for e in self._registry.call_logs if keys & {e.key, EVERY_GROUP}]
         if keys & {TURN, EVERY_GROUP}:
             alarms.append(self._registry.outside_groups)
-        return self.stop(held, alarms)
+        return self.stop(fault, alarms)
 
     def _has_heard_of(self, report: Report) -> bool:
         """Ranks that find one fault at the same moment may each get a report of it."""
@@ -98,21 +96,21 @@ class Verdicts:
         return self._final.get(key) or self._final.get(EVERY_GROUP)
 
     def stop_if_final(self, call_log: CallLog) -> None:
-        """For a group that this rank uses only after its report."""
-        held = self.final_for(call_log.key)
-        if held:
-            self.stop(held, [call_log])
+        """Stop a group that this rank first uses after the report about it."""
+        fault = self.final_for(call_log.key)
+        if fault:
+            self.stop(fault, [call_log])
 
-    def stop(self, held: Fault, alarms: Sequence[Alarm]) -> bool:
+    def stop(self, fault: Fault, alarms: Sequence[Alarm]) -> bool:
         """Give them the error; under "warn", only log it. False if all of them have one."""
         alarms = [alarm for alarm in alarms if not alarm.error]
         if not alarms:
             return False
         if settings.only_warns:
-            self._only_warn(held.report, alarms)
+            self._only_warn(fault.report, alarms)
             return True
         _end_comparing(alarms)
-        stop = Stop(alarms, held.report, held.told, self._took_part(held.report, alarms))
+        stop = Stop(alarms, fault.report, fault.told, self._took_part(fault.report, alarms))
         self.stops.append(stop)
         stop.start()
         return True
@@ -132,9 +130,9 @@ class Verdicts:
         counts = [alarm.count for alarm in alarms if isinstance(alarm, CallLog)]
         return report.number is not None and len(counts) == 1 and counts[0] >= report.number
 
-    def tell(self, held: Fault) -> None:
-        if not held.told.is_set():
-            delivery.announce(held.report)
+    def tell(self, fault: Fault) -> None:
+        if not fault.told.is_set():
+            delivery.announce(fault.report)
 
 
 def _end_comparing(alarms: Sequence[Alarm]) -> None:
@@ -143,10 +141,10 @@ def _end_comparing(alarms: Sequence[Alarm]) -> None:
             alarm.is_compared = False
 
 
-def _end_frozen_ranks(report: Report, board: Board) -> None:
-    """Under `fail_after`, a rank that is stopped or holds the GIL cannot end itself."""
+def _end_frozen_ranks(report: Report, shm: SharedTable) -> None:
+    """Kill the ranks that are stopped or hold the GIL, and so cannot obey `fail_after`."""
     for rank in report.frozen:
-        file = board.peers.get(rank)
+        file = shm.peers.get(rank)
         if file and file.state == "alive":
             note = summary.note_of(file)
             with contextlib.suppress(OSError):

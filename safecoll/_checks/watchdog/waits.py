@@ -1,7 +1,5 @@
 """What this rank's threads and streams wait for, and since when. A call pays nothing for it."""
 
-from __future__ import annotations
-
 import math
 import threading
 from collections.abc import Iterator, Sequence
@@ -10,9 +8,9 @@ from typing import NamedTuple
 from safecoll._checks import times
 from safecoll._checks.exchange.evidence import TURN, AwaitedCall, Wait
 from safecoll._checks.record import blocking, fingerprint
-from safecoll._checks.record.blocking import Blocked, HandleWait
+from safecoll._checks.record.blocking import Blocked, WorkWait
 from safecoll._checks.record.call_log import CallLog
-from safecoll._checks.record.events import Issued, Position, Route
+from safecoll._checks.record.events import Position, RecordedCall, Route
 from safecoll._checks.record.fingerprint import as_users_see_it
 from safecoll._checks.watchdog.registry import Registry
 from safecoll._faults import site
@@ -27,7 +25,7 @@ class _Seen(NamedTuple):
     """A wait as it is observed at every tick, which is cheaper than saying what it is."""
 
     subject: Blocked | Position | CallLog
-    calls: Sequence[Issued]
+    calls: Sequence[RecordedCall]
     is_certain: bool = False
     thread: int | None = None
     # When it began, if that can be told without having seen it begin.
@@ -45,20 +43,22 @@ def counter_of(key: str, route: Route) -> str:
     return f"{key}/{'send' if route.is_send else 'recv'}/{route.peer}/{route.tag}"
 
 
-def text_of(issued: Issued, call_log: CallLog) -> str:
-    return str(as_users_see_it(fingerprint.spelled_out(issued.call), call_log.members))
+def text_of(recorded: RecordedCall, call_log: CallLog) -> str:
+    return str(as_users_see_it(fingerprint.spelled_out(recorded.call), call_log.members))
 
 
-def need_of(issued: Issued, call_log: CallLog, on_a_stream: bool = False) -> AwaitedCall:
-    call = issued.call
+def awaited_call_of(
+    recorded: RecordedCall, call_log: CallLog, on_a_stream: bool = False
+) -> AwaitedCall:
+    call = recorded.call
     ranks = call_log.ranges
     counter = call_log.key
-    if issued.route:
+    if recorded.route:
         peers = set(range(len(call_log.members))) - {call_log.index}
         if call.root is not None:
             peers = {call.root}
         ranks = to_ranges(call_log.members[peer] for peer in sorted(peers))
-        theirs = Route(not issued.route.is_send, call_log.index, issued.route.tag)
+        theirs = Route(not recorded.route.is_send, call_log.index, recorded.route.tag)
         counter = counter_of(call_log.key, theirs)
     elif call.members:
         ranks = to_ranges(rank for run in fingerprint.runs_of(call) for rank in run)
@@ -67,36 +67,39 @@ def need_of(issued: Issued, call_log: CallLog, on_a_stream: bool = False) -> Awa
         title=call_log.title,
         ranks=ranks,
         counter=counter,
-        number=issued.number,
-        call=text_of(issued, call_log),
-        site=issued.event.origin.text,
+        number=recorded.number,
+        call=text_of(recorded, call_log),
+        site=recorded.event.origin.text,
         takes_all=call.call in _TAKING_ALL and call.numel != 0,
         is_on_device=call_log.device is not None,
-        holds_back=_held_back_by(issued, call_log) if on_a_stream else (),
+        holds_back=_held_back_by(recorded, call_log) if on_a_stream else (),
         is_of_a_new_group=call.call == "new_group",
     )
 
 
-def _held_back_by(issued: Issued, call_log: CallLog) -> tuple[tuple[str, int], ...]:
+def _held_back_by(recorded: RecordedCall, call_log: CallLog) -> tuple[tuple[str, int], ...]:
     # Every batch goes through torch's functions, so a call that is inside none of them is alone.
-    if not (issued.route and call_log.transfers and issued.call.numel) or issued.event.site.inside:
+    if (
+        not (recorded.route and call_log.p2p_log and recorded.call.numel)
+        or recorded.event.site.inside
+    ):
         return ()
     later = [
         (counter_of(call_log.key, route), number)
-        for route, number in call_log.transfers.first_after(issued).items()
-        if call_log.traits.has_one_queue or route.peer == issued.peer
+        for route, number in call_log.p2p_log.first_after(recorded).items()
+        if call_log.traits.has_one_queue or route.peer == recorded.peer
     ]
     return tuple(later[-_MAX_GUESSES:])
 
 
 def broken_call(call_log: CallLog, peers: Ranges) -> AwaitedCall:
-    """The latest that can have lost a connection to one of `peers`."""
-    calls = sorted(_latest_calls(call_log, _MAX_GUESSES), key=Issued.position)
-    needs = [need_of(call, call_log) for call in reversed(calls)]
+    """Return the latest call that can have lost a connection to one of `peers`."""
+    calls = sorted(_latest_calls(call_log, _MAX_GUESSES), key=RecordedCall.position)
+    awaited_calls = [awaited_call_of(call, call_log) for call in reversed(calls)]
     unknown = AwaitedCall(
         call_log.key, call_log.title, peers, "?", 0, "a call", site.of_caller().text()
     )
-    return next((need for need in needs if need.ranks == peers), unknown)
+    return next((awaited for awaited in awaited_calls if awaited.ranks == peers), unknown)
 
 
 class Waits:
@@ -119,7 +122,7 @@ class Waits:
         self._resumed_at = -math.inf
 
     def note_calls(self, now: float, registry: Registry) -> None:
-        """The first part of every step."""
+        """Note which groups have made calls since the last step."""
         self._call_logs = {call_log.key: call_log for call_log in registry.call_logs}
         missed = max(now - self._looked_at - times.LONGEST_GAP, 0)  # The process was suspended.
         self._looked_at = now
@@ -141,7 +144,7 @@ class Waits:
         moved = {key: since for key, (_, since) in self._counts.items()}
         starts = [max(moved.values(), default=self._started_at or now)]
         starts += [since for key, since in moved.items() if self._call_logs[key].is_attended]
-        starts += [each.since for each in blocking.handle_waits().values()]
+        starts += [each.since for each in blocking.work_waits().values()]
         return now - min(starts)
 
     def observe(self, now: float, registry: Registry, *, reads_stacks: bool) -> None:
@@ -164,14 +167,17 @@ class Waits:
     def is_in_a_call(self) -> bool:
         if not self.has_read_stacks:
             is_attended = any(each.is_attended for each in self._call_logs.values())
-            return is_attended or bool(blocking.turns or blocking.handle_waits())
+            return is_attended or bool(blocking.turns or blocking.work_waits())
         return any(
             isinstance(seen.subject, Blocked) and (seen.is_certain or seen.subject.kind != "torch")
             for seen, _ in self._seen.values()
         )
 
     def lasting(self, now: float, seconds: float) -> dict[object, Wait]:
-        """Each stays under one key for as long as it lasts. Some may be for nobody."""
+        """Return the waits that have lasted so long, each under a key that it keeps until it ends.
+
+        Some of them may turn out to be for nobody.
+        """
         return {
             identity: self._described(seen, now - since)
             for identity, (seen, since) in self._seen.items()
@@ -179,7 +185,7 @@ class Waits:
         }
 
     def thread(self) -> WaitingThread | None:
-        """The one that waits, and the main one if several do."""
+        """Return the thread that waits, or the main one if several do."""
         found = [
             WaitingThread(seen.thread, seen.subject.site)
             for seen, _ in self._seen.values()
@@ -193,11 +199,11 @@ class Waits:
         return blocking.has_others_than(set(filter(None, waiting)))
 
     def _since(
-        self, blocked: Blocked, calls: list[Issued], handle: HandleWait | None
+        self, blocked: Blocked, calls: list[RecordedCall], work_wait: WorkWait | None
     ) -> float | None:
         """A blocking call has waited since it was made, and so has a backward pass for its last."""
-        if handle:
-            return max(handle.since, self._resumed_at)
+        if work_wait:
+            return max(work_wait.since, self._resumed_at)
         if len(calls) == 1 and blocked.kind in ("call", "torch") and calls[0].key in self._counts:
             return self._counts[calls[0].key][1]
         return None
@@ -206,10 +212,10 @@ class Waits:
         call_logs = [each for each in self._call_logs.values() if len(each.members) > 1]
         marks = tuple(position.mark for position in self.positions)
         waiting = blocking.blocked() if reads_stacks else {}
-        handles = blocking.handle_waits()
+        work_waits = blocking.work_waits()
         for thread, blocked in (waiting | blocking.in_turns()).items():
-            handle = handles.get(thread) if blocked.kind == "call" else None
-            calls, is_certain = _awaited_by(handle, blocked, call_logs, last)
+            work_wait = work_waits.get(thread) if blocked.kind == "call" else None
+            calls, is_certain = _awaited_by(work_wait, blocked, call_logs, last)
             # Without a number of its own, a wait is told from the next by everything else.
             names = tuple((call.key, call.route, call.number) for call in calls if call.number)
             if names and len(names) == len(calls):
@@ -220,7 +226,7 @@ class Waits:
             place = (blocked.site.identity(), blocked.offset)
             yield (
                 (thread, place, turn.turn.name if turn else (names, rest)),
-                _Seen(blocked, calls, is_certain, thread, self._since(blocked, calls, handle)),
+                _Seen(blocked, calls, is_certain, thread, self._since(blocked, calls, work_wait)),
             )
         for position in self.positions:
             if position.awaited or position.unreached:
@@ -234,58 +240,64 @@ class Waits:
                 call_log.error or call_log.traits.has_optional_calls
             )
             if is_comparable:
-                latest = call_log.issued_at(call_log.count)
+                latest = call_log.recorded_call(call_log.count)
                 if latest:
                     yield (call_log.key, latest.number), _Seen(call_log, [latest])
 
-    def _needs(self, calls: Sequence[Issued], on_a_stream: bool = False) -> tuple[AwaitedCall, ...]:
+    def _awaited_calls(
+        self, calls: Sequence[RecordedCall], on_a_stream: bool = False
+    ) -> tuple[AwaitedCall, ...]:
         known = [(call, self._call_logs.get(call.key)) for call in calls]
-        return tuple(need_of(call, call_log, on_a_stream) for call, call_log in known if call_log)
+        return tuple(
+            awaited_call_of(call, call_log, on_a_stream) for call, call_log in known if call_log
+        )
 
     def _described(self, seen: _Seen, seconds: float) -> Wait:
         subject = seen.subject
-        needs = self._needs(seen.calls, isinstance(seen.subject, Position))
-        where = needs[0].site if needs else Where("")
+        awaited_calls = self._awaited_calls(seen.calls, isinstance(seen.subject, Position))
+        where = awaited_calls[0].site if awaited_calls else Where("")
         if isinstance(subject, CallLog):
-            return Wait("ahead", needs, where, seconds)
+            return Wait("ahead", awaited_calls, where, seconds)
         if isinstance(subject, Position):
             # A send or a broadcast may have ended without its peers, and no later mark shows that.
-            is_certain = all(need.takes_all for need in needs)
-            unreached = next(iter(self._needs(subject.unreached[:1])), None)
-            return Wait("stream", needs, where, seconds, is_certain, unreached, subject.is_behind)
+            is_certain = all(awaited.takes_all for awaited in awaited_calls)
+            unreached = next(iter(self._awaited_calls(subject.unreached[:1])), None)
+            return Wait(
+                "stream", awaited_calls, where, seconds, is_certain, unreached, subject.is_behind
+            )
         where = subject.site.text()
         if subject.kind == "turn":
             waiting = blocking.turns.get(seen.thread or 0)
             if waiting:
                 turn = waiting.turn
-                need = AwaitedCall(
+                awaited = AwaitedCall(
                     TURN, "", to_ranges(turn.ranks), turn.name, 1, turn.helper, where, True
                 )
-                return Wait("call", (need,), where, seconds, True)
+                return Wait("call", (awaited,), where, seconds, True)
         if subject.kind == "device":
             return Wait("device", (), where, seconds, True)
         is_call = subject.kind == "call" or (subject.kind == "wait" and seen.is_certain)
-        return Wait("call" if is_call else "unseen", needs, where, seconds, seen.is_certain)
+        return Wait("call" if is_call else "unseen", awaited_calls, where, seconds, seen.is_certain)
 
 
 def progress_of(call_logs: Sequence[CallLog]) -> int:
-    return sum(each.count + (each.transfers.total if each.transfers else 0) for each in call_logs)
+    return sum(each.count + (each.p2p_log.total if each.p2p_log else 0) for each in call_logs)
 
 
 def _awaited_by(
-    handle: HandleWait | None, blocked: Blocked, call_logs: Sequence[CallLog], last: CallLog | None
-) -> tuple[list[Issued], bool]:
+    work_wait: WorkWait | None, blocked: Blocked, call_logs: Sequence[CallLog], last: CallLog | None
+) -> tuple[list[RecordedCall], bool]:
     """The calls that the thread may be waiting for, and whether it surely waits for that one."""
     if blocked.kind in ("turn", "device"):
         return [], False
-    has_timeout = bool(handle and handle.timeout)
-    if handle and handle.call:
-        return [handle.call], not has_timeout
+    has_timeout = bool(work_wait and work_wait.timeout)
+    if work_wait and work_wait.call:
+        return [work_wait.call], not has_timeout
     latest = {call_log: _latest_calls(call_log, 1) for call_log in call_logs}
     line = _line_of(blocked.site)
     own = [call for calls in latest.values() for call in calls if _line_of(call.event.site) == line]
     if last and len(blocking.callers) == 1:
-        own = sorted((c for c in own if c.key == last.key), key=Issued.position)[-1:] or own
+        own = sorted((c for c in own if c.key == last.key), key=RecordedCall.position)[-1:] or own
     if own or blocked.kind != "wait":
         # Other work of torch's may be computing, but a backward pass ends by waiting for its calls.
         is_waiting = blocked.kind != "torch" or blocked.site.text().is_in_a_backward_pass
@@ -296,12 +308,12 @@ def _awaited_by(
     ], False
 
 
-def _latest_calls(call_log: CallLog, transfers: int) -> list[Issued]:
-    if call_log.transfers:
-        recent = call_log.transfers.last(transfers)
+def _latest_calls(call_log: CallLog, p2p_log: int) -> list[RecordedCall]:
+    if call_log.p2p_log:
+        recent = call_log.p2p_log.last(p2p_log)
     else:
         recent = []
-    return [*recent, *filter(None, [call_log.issued_at(call_log.count)])]
+    return [*recent, *filter(None, [call_log.recorded_call(call_log.count)])]
 
 
 def _line_of(where: Site) -> tuple[int, int] | None:

@@ -17,7 +17,7 @@ from safecoll._core.buffers import reductions
 from safecoll._core.buffers.layout import WIRE_DTYPES, tensors_in
 from safecoll._core.buffers.reductions import Reduction
 from safecoll._core.buffers.staging import Stage, Unstaged, shaped
-from safecoll._core.buffers.work import Handle
+from safecoll._core.buffers.work import SafeWork
 from safecoll._core.observer import Observer
 from safecoll._torch import devices, groups
 from safecoll._torch import operations as ops
@@ -123,7 +123,7 @@ class Backend:
     # Steps
 
     def reduce_input(self, stage: Stage, tensor: Tensor) -> Tensor:
-        """Off the root, where a backend may leave partial sums in its buffer."""
+        """Stage the input of `reduce` off the root, where it may be left with partial sums."""
         return (stage.read if self.keeps_reduce_inputs else stage.scratch)(tensor, "tensor")
 
     def all_gather(
@@ -168,10 +168,10 @@ class Backend:
     def receive_from_any(self, buffer: Tensor, tag: int) -> Step:
         return Step(ops.RECV_ANY, ([buffer], tag))
 
-    def note_waited_transfer(self, tensor: Tensor) -> None:
+    def note_waited_p2p(self, tensor: Tensor) -> None:
         """Tell barriers of a synchronous send or receive that may be unfinished on the device."""
 
-    def handle(
+    def work_for(
         self, works: Sequence[Any], step: Step, stage: Stage | None, is_observed: bool
     ) -> Any:
         """What an async call returns."""
@@ -179,12 +179,12 @@ class Backend:
             stage = Unstaged(tensors_in(step.buffers)[0], is_written=False)
         if stage is None or step.operation is ops.BARRIER:
             return works[0]
-        return self._staged_handle(works, step, stage)
+        return self._staged_work(works, step, stage)
 
-    def _staged_handle(self, works: Sequence[Any], step: Step, stage: Stage) -> Any:
-        handle = Handle(works, stage)
-        handle.copy_back_unattended(self.abort)
-        return handle
+    def _staged_work(self, works: Sequence[Any], step: Step, stage: Stage) -> Any:
+        work = SafeWork(works, stage)
+        work.copy_back_unattended(self.abort)
+        return work
 
     def launching(self, step: Step, stage: Stage) -> AbstractContextManager[object]:
         """A context for the launch of an async call that has to copy back."""

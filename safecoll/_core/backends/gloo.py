@@ -11,9 +11,10 @@ from torch import Tensor
 from typing_extensions import override
 
 from safecoll._core.backends.backend import NO_DTYPES, Backend
+from safecoll._core.buffers.gloo_p2p import GlooP2PWork
 from safecoll._core.buffers.reductions import Reduction
 from safecoll._core.buffers.staging import NOTHING_STAGED, Stage
-from safecoll._core.buffers.work import CheckedWork, Handle, outlast_callbacks_of
+from safecoll._core.buffers.work import CheckedWork, SafeWork, outlast_callbacks_of
 from safecoll._faults.errors import ArgumentValueError
 from safecoll._torch import groups
 from safecoll._torch import operations as ops
@@ -21,7 +22,9 @@ from safecoll._torch.operations import Operation, Step
 
 
 class Gloo(Backend):
-    """Gloo builds the reduce_scatter calls from all_reduce, behind a handle that never completes,
+    """The Gloo backend, which runs calls on threads of the host.
+
+    Gloo builds the reduce_scatter calls from all_reduce, behind a work that never completes,
     has no future and writes again on each `wait()`; before torch 2.10 it also ignores the op.
     Issuing the same all_reduce calls from here sends the same bytes and has none of those faults.
     """
@@ -115,14 +118,12 @@ class Gloo(Backend):
         return super().receive_from_any(buffer if buffer.numel() else buffer.new_empty(1), tag)
 
     @override
-    def handle(
+    def work_for(
         self, works: Sequence[Any], step: Step, stage: Stage | None, is_observed: bool
     ) -> Any:
-        if step.operation in ops.TRANSFERS:
-            from safecoll._core.buffers.transfer import Transfer
-
+        if step.operation in ops.P2P:
             route = id(self), step.root, step.tag
-            return Transfer(
+            return GlooP2PWork(
                 works, stage or NOTHING_STAGED, step.operation is ops.SEND, route, self.timeout
             )
         if stage is None or step.operation is ops.BARRIER:
@@ -130,15 +131,15 @@ class Gloo(Backend):
             if is_observed:
                 return CheckedWork(works)
             return works[0]
-        handle: Handle
+        work: SafeWork
         if self.accelerator:
-            from safecoll._core.buffers.queued import DeviceHandle
+            from safecoll._core.buffers.queued import DeviceWork
 
-            handle = DeviceHandle(works, stage, self.accelerator, stage.tensors[0].device.index)
+            work = DeviceWork(works, stage, self.accelerator, stage.tensors[0].device.index)
         else:
-            handle = Handle(works, stage)
-        handle.copy_back_unattended(self.abort)
-        return handle
+            work = SafeWork(works, stage)
+        work.copy_back_unattended(self.abort)
+        return work
 
 
 def _honours(op: object) -> bool:

@@ -16,7 +16,7 @@ from safecoll._core.backends.queued import QueuedBackend
 from safecoll._core.backends.transport import Transport
 from safecoll._core.buffers import pending, reductions
 from safecoll._core.buffers.layout import tensors_in
-from safecoll._core.buffers.queued import QueuedHandle, QueuedWork
+from safecoll._core.buffers.queued import QueuedCopyWork, QueuedWork
 from safecoll._core.buffers.reductions import Reduction
 from safecoll._core.buffers.staging import CopyKernels, Stage, Unstaged
 from safecoll._core.observer import Observer
@@ -81,7 +81,7 @@ class Nccl(QueuedBackend):
         return is_batched  # There it can pair the send with its receive.
 
     @override
-    def handle(
+    def work_for(
         self, works: Sequence[Any], step: Step, stage: Stage | None, is_observed: bool
     ) -> Any:
         operation = step.operation
@@ -89,19 +89,19 @@ class Nccl(QueuedBackend):
         if stage is None and operation in (ops.GATHER, ops.SCATTER) and not all(buffers):
             # Off the root, its own future can hold a false error.
             stage = Unstaged(max(buffers, key=len)[0], is_written=operation is ops.SCATTER)
-        is_collective = operation not in ops.TRANSFERS and operation is not ops.BARRIER
+        is_collective = operation not in ops.P2P and operation is not ops.BARRIER
         if stage is None and is_collective:
             index = tensors_in(buffers)[0].device.index
             return QueuedWork(works, self.accelerator, index, self.source)
-        return super().handle(works, step, stage, is_observed)
+        return super().work_for(works, step, stage, is_observed)
 
     @override
-    def _schedule_copy_back(self, handle: QueuedHandle, step: Step, stage: Stage) -> None:
+    def _schedule_copy_back(self, work: QueuedCopyWork, step: Step, stage: Stage) -> None:
         side = self._side_stream(step, stage)
         if side is None:
-            handle.defer()
+            work.defer()
         else:
-            handle.copy_back_on(side, self._waits_block_the_host)
+            work.copy_back_on(side, self._waits_block_the_host)
 
     @override
     @contextlib.contextmanager
@@ -124,13 +124,13 @@ class Nccl(QueuedBackend):
             yield
 
     def _side_stream(self, step: Step, stage: Stage) -> Any:
-        """Where the copy-back can be queued at once. None if that could hold up other work."""
+        """Return a stream for an immediate copy-back, unless that could hold up other work."""
         device = self.accelerator
         if not device.is_capturing() and (self._shares_one_queue or stage.kernels() - _loaded):
             return None
-        # A group's collectives end in order, and so do its transfers with one peer.
+        # A group's collectives end in order, and so do its p2p calls with one peer.
         index = stage.tensors[0].device.index
-        key = index, step.root if step.operation in ops.TRANSFERS else None
+        key = index, step.root if step.operation in ops.P2P else None
         if key not in self._side_streams:
             spare = next((each for each in _spare_streams if each.device_index == index), None)
             if spare is not None:

@@ -10,7 +10,7 @@ from typing_extensions import override
 
 from safecoll._core.backends.backend import Backend
 from safecoll._core.buffers import pending, queued
-from safecoll._core.buffers.queued import QueuedCollective, QueuedHandle, QueuedTransfer
+from safecoll._core.buffers.queued import QueuedCollective, QueuedCopyWork, QueuedP2P
 from safecoll._core.buffers.staging import Stage
 from safecoll._torch import groups
 from safecoll._torch import operations as ops
@@ -41,20 +41,20 @@ class QueuedBackend(Backend):
         pending.forget_group(self.group_id)
 
     @override
-    def note_waited_transfer(self, tensor: Tensor) -> None:
+    def note_waited_p2p(self, tensor: Tensor) -> None:
         if not self.accelerator.is_capturing():
             event = self.accelerator.stream(tensor.get_device()).record_event()
-            pending.note_transfer(self.accelerator, self.source, event.query)
+            pending.note_p2p(self.accelerator, self.source, event.query)
 
     @override
-    def _staged_handle(self, works: Sequence[Any], step: Step, stage: Stage) -> Any:
+    def _staged_work(self, works: Sequence[Any], step: Step, stage: Stage) -> Any:
         index = stage.tensors[0].device.index
-        kind = QueuedTransfer if step.operation in ops.TRANSFERS else QueuedCollective
-        handle = kind(works, stage, self.accelerator, index, self.source)
+        kind = QueuedP2P if step.operation in ops.P2P else QueuedCollective
+        work = kind(works, stage, self.accelerator, index, self.source)
         if stage.must_copy_back:
-            self._schedule_copy_back(handle, step, stage)
-        handle.track(self.pending_copies)
-        return handle
+            self._schedule_copy_back(work, step, stage)
+        work.track(self.pending_copies)
+        return work
 
-    def _schedule_copy_back(self, handle: QueuedHandle, step: Step, stage: Stage) -> None:
+    def _schedule_copy_back(self, work: QueuedCopyWork, step: Step, stage: Stage) -> None:
         """Arrange for a result to arrive even if nobody waits for it."""

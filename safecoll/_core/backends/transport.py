@@ -14,7 +14,7 @@ import torch
 from typing_extensions import override
 
 from safecoll._core.buffers.reductions import OPS
-from safecoll._core.buffers.work import Handle
+from safecoll._core.buffers.work import SafeWork
 from safecoll._core.observer import Description, Observer
 from safecoll._core.signals import keep_result
 from safecoll._faults.alarm import Alarm
@@ -88,7 +88,7 @@ class ThroughDispatcher(Transport):
             launch()
 
 
-class _Route(NamedTuple):
+class _Launcher(NamedTuple):
     """How to launch all steps with one operation, op, root and `async_op`."""
 
     target: Any
@@ -103,28 +103,28 @@ class Methods(Transport):
         self._long_way = ThroughDispatcher(group, observer)
         self._backend = backend
         self._target = weakref.ref(group if backend is None else backend)
-        self._routes: dict[tuple[Any, ...], _Route] = {}
+        self._launchers: dict[tuple[Any, ...], _Launcher] = {}
 
     @override
     def launch(self, works: list[Any], step: Step, async_op: bool) -> None:
-        route: Any = self._routes.get((step.operation, step.op, step.root, async_op))
-        if route is None or is_profiling():
+        launcher: Any = self._launchers.get((step.operation, step.op, step.root, async_op))
+        if launcher is None or is_profiling():
             return self._launch_slowly(works, step, async_op)
-        method, options = route
+        method, options = launcher
         return keep_result(works, method, (self._target(), *step.buffers, *options))
 
     def _launch_slowly(self, works: list[Any], step: Step, async_op: bool) -> None:
         if step.operation is ops.ALL_REDUCE_INTO:
             return self.launch(works, _as_torch_has_it(step), async_op)
-        route = self._find_route(step, async_op)
-        if route is None or is_profiling():  # The profiler sees only the dispatcher.
+        launcher = self._find_launcher(step, async_op)
+        if launcher is None or is_profiling():  # The profiler sees only the dispatcher.
             return self._long_way.launch(works, step, async_op)
-        self._routes[step.operation, step.op, step.root, async_op] = route
+        self._launchers[step.operation, step.op, step.root, async_op] = launcher
         return self.launch(works, step, async_op)
 
-    def _find_route(self, step: Step, async_op: bool) -> _Route | None:
+    def _find_launcher(self, step: Step, async_op: bool) -> _Launcher | None:
         method = getattr(type(self._target()), step.operation.method)
-        return _Route(method, _options(step.operation, step.op, step.root, async_op))
+        return _Launcher(method, _options(step.operation, step.op, step.root, async_op))
 
 
 class BelowObserver(Methods):
@@ -142,10 +142,10 @@ class BelowObserver(Methods):
     @override
     @waits_for_peers
     def launch(self, works: list[Any], step: Step, async_op: bool) -> None:
-        route = self._routes.get((step.operation, step.op, step.root, async_op))
-        if route is None or is_profiling():
+        launcher = self._launchers.get((step.operation, step.op, step.root, async_op))
+        if launcher is None or is_profiling():
             return self._launch_slowly(works, step, async_op)
-        below, after_group = route
+        below, after_group = launcher
         before_group = step.buffers
         if after_group is None:
             if step.operation is ops.BARRIER:
@@ -160,17 +160,17 @@ class BelowObserver(Methods):
         return works.extend(map(dispatcher.unbox_work, results))
 
     @override
-    def _find_route(self, step: Step, async_op: bool) -> _Route | None:
+    def _find_launcher(self, step: Step, async_op: bool) -> _Launcher | None:
         operation = step.operation
         below = operation.operator and dispatcher.c10d_operator(operation.operator)
         if not below:
             return None
-        if operation is ops.BARRIER or operation in ops.TRANSFERS:
-            return _Route(below, None)
+        if operation is ops.BARRIER or operation in ops.P2P:
+            return _Launcher(below, None)
         last_arguments = dispatcher.trailing_arguments(below, step.op, step.root, async_op)
         if not last_arguments:
             return None
-        return _Route(below, tuple(last_arguments))
+        return _Launcher(below, tuple(last_arguments))
 
 
 class TorchFunctions(Transport):
@@ -215,7 +215,7 @@ class TorchFunctions(Transport):
         except Exception as error:
             if not dispatcher.is_only_unable_to_fake(error):
                 raise
-            returned = Handle([]) if async_op else None
+            returned = SafeWork([]) if async_op else None
         self.returned = returned
         if not async_op or (self._is_deferred and step.operation in ops.COALESCIBLE):
             works.append(None)
@@ -233,7 +233,7 @@ class TorchFunctions(Transport):
             return c10d.batch_isend_irecv(*step.buffers, **self._keywords)
         name = operation.function
         keywords = {"group": self._group, **self._keywords}
-        if operation not in ops.TRANSFERS:
+        if operation not in ops.P2P:
             keywords["async_op"] = async_op
         else:
             keywords["tag"] = step.tag

@@ -43,7 +43,7 @@ def combined(digests: Tensor) -> Tensor:
 
 
 def pieces_of(tensor: Tensor) -> Iterator[Tensor]:
-    """Its elements in order, as flat copies of a few MiB. Each overwrites the one before."""
+    """Yield the elements in order, as flat copies of a few MiB that overwrite each other."""
     length = _PIECE_BYTES // 2 // tensor.element_size()
     room = torch.empty(min(length, tensor.numel()), dtype=tensor.dtype, device=tensor.device)
     for start in range(0, tensor.numel(), length):
@@ -89,7 +89,7 @@ def _digests(tensors: Iterator[Tensor]) -> Iterator[Tensor]:
 
 
 def _sums(tensor: Tensor) -> list[Tensor]:
-    """Those of the columns, those of the rows, and the words of a last short row."""
+    """Return the sums of the columns, the sums of the rows, and the words of a last short row."""
     rows = []
     columns = None
     rest = None
@@ -145,7 +145,7 @@ def _hashed(batch: list[list[Tensor]]) -> Tensor:
 
 
 def _mixed(words: Tensor, positions: Tensor) -> Tensor:
-    """For one position, different words give different results."""
+    """Hash each word with its position. At one position, different words give different results."""
     mixed = (positions + 1).mul_(_MIXERS[0]).add_(words)
     for mixer in _MIXERS[1:]:
         mixed.bitwise_xor_((mixed >> 32).bitwise_and_(2**32 - 1)).mul_(mixer)

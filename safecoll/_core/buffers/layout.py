@@ -52,7 +52,7 @@ def with_aliases(value: Any) -> Any:
 
 
 def tensors_in(values: Iterable[Any]) -> list[Tensor]:
-    """Those in nested lists."""
+    """Return the tensors in nested lists."""
     tensors: list[Tensor] = []
     for value in values:
         if type(value) is list:

@@ -26,7 +26,7 @@ class Region(NamedTuple):
 
 
 def region_of(tensor: Tensor) -> Region | None:
-    """None if the tensor has no bytes that we can address."""
+    """Return the bytes that a tensor occupies, or None if it has none that can be addressed."""
     start = address_of(tensor)
     if start is None or not tensor.numel():
         return None
@@ -74,7 +74,7 @@ def overlapping_pair(regions: Sequence[Region | None]) -> tuple[int, int] | None
 
 
 def _tile_without_overlap(regions: list[Region]) -> bool:
-    """Equal, evenly spaced views are one view with an extra axis, which saves testing each pair."""
+    """Whether equal, evenly spaced views are apart. They are one view with an extra axis."""
     first = regions[0]
     step = regions[1].start - first.start
     return all(

@@ -50,17 +50,17 @@ class Unfinished:
         self.is_done = lambda: True
 
 
-_transfers: collections.deque[Unfinished] = collections.deque()
+_p2p_ops: collections.deque[Unfinished] = collections.deque()
 # By the id of a group: its latest async collective, which ends after the earlier ones.
 _collectives: dict[int, Unfinished] = {}
 
 
-def note_transfer(device: Accelerator, source: Source, is_done: Callable[[], bool]) -> Unfinished:
-    transfer = Unfinished(source, is_done)
+def note_p2p(device: Accelerator, source: Source, is_done: Callable[[], bool]) -> Unfinished:
+    p2p = Unfinished(source, is_done)
     if not device.is_capturing():  # A capture runs nothing, and forbids asking.
         _drop_finished(2)
-        _transfers.append(transfer)
-    return transfer
+        _p2p_ops.append(p2p)
+    return p2p
 
 
 def note_collective(device: Accelerator, source: Source, is_done: Callable[[], bool]) -> Unfinished:
@@ -71,31 +71,31 @@ def note_collective(device: Accelerator, source: Source, is_done: Callable[[], b
 
 
 def forget_group(group_id: int) -> None:
-    for call in (*_collectives.copy().values(), *_transfers.copy()):
+    for call in (*_collectives.copy().values(), *_p2p_ops.copy()):
         if call.source.group_id == group_id:
             call.let_go()
             _collectives.pop(call.source.group_id, None)
             with contextlib.suppress(ValueError):
-                _transfers.remove(call)
+                _p2p_ops.remove(call)
 
 
-def has_transfers() -> bool:
-    return bool(_transfers)
+def has_p2p() -> bool:
+    return bool(_p2p_ops)
 
 
 def may_wait_for_a_peer(meeting: int | None) -> bool:
     """Whether a call is unfinished that a peer may make only after a barrier of `meeting`."""
-    if _transfers:
-        _drop_finished(len(_transfers))
+    if _p2p_ops:
+        _drop_finished(len(_p2p_ops))
     for group_id, collective in _collectives.copy().items():
         if collective.has_ended() and _collectives.get(group_id) is collective:
             _collectives.pop(group_id, None)
-    return bool(_transfers or _collectives.keys() - {meeting})
+    return bool(_p2p_ops or _collectives.keys() - {meeting})
 
 
 def _drop_finished(most: int) -> None:
-    for _ in range(min(most, len(_transfers))):
+    for _ in range(min(most, len(_p2p_ops))):
         with contextlib.suppress(IndexError):
-            transfer = _transfers.popleft()
-            if not transfer.has_ended():
-                _transfers.append(transfer)
+            p2p = _p2p_ops.popleft()
+            if not p2p.has_ended():
+                _p2p_ops.append(p2p)

@@ -1,4 +1,4 @@
-"""The handles of backends such as NCCL, whose `wait()` blocks a stream and not the host."""
+"""The works of backends such as NCCL, whose `wait()` blocks a stream and not the host."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from typing_extensions import override
 from safecoll._core.buffers import pending
 from safecoll._core.buffers.overlap import Region, overlap, region_of
 from safecoll._core.buffers.staging import Stage
-from safecoll._core.buffers.work import CheckedWork, Future, Handle, when_done
+from safecoll._core.buffers.work import CheckedWork, Future, SafeWork, when_done
 from safecoll._torch import accelerators, groups
 from safecoll._torch.accelerators import Accelerator, keep_alive
 from safecoll._torch.changes import Changes
@@ -35,40 +35,40 @@ class PendingCopy(NamedTuple):
     is_captured: bool
 
 
-# A group's, by tickets that are in the order of its calls.
+# A group's, by the sequence numbers of its calls.
 PendingCopies: TypeAlias = dict[int, PendingCopy]
 
 _changes = Changes()
-_tickets = itertools.count()
-# The handles whose copy-back has not been queued yet, the oldest first.
-_deferred: dict[QueuedHandle, None] = {}
+_sequence_numbers = itertools.count()
+# The works whose copy-back has not been queued yet, the oldest first.
+_deferred: dict[QueuedCopyWork, None] = {}
 
 
 def finish_copies(copies: PendingCopies, device: Accelerator, before: float = math.inf) -> None:
     is_capturing = device.is_capturing()
-    for ticket, copy in list(copies.items()):
-        if ticket >= before or (is_capturing and not copy.is_captured):
+    for number, copy in list(copies.items()):
+        if number >= before or (is_capturing and not copy.is_captured):
             continue
-        if copies.pop(ticket, None) and copy.is_captured == is_capturing:
+        if copies.pop(number, None) and copy.is_captured == is_capturing:
             copy.finish()
 
 
 def finish_copies_to(copies: PendingCopies, device: Accelerator, tensors: Sequence[Tensor]) -> None:
     """A call must see what an earlier one of its group writes, as it would with no copies."""
     regions = [region_of(tensor) for tensor in tensors]
-    for ticket, copy in list(copies.items()):
+    for number, copy in list(copies.items()):
         if any(overlap(*pair) for pair in itertools.product(regions, copy.destinations)):
-            finish_copies(copies, device, before=ticket + 1)
+            finish_copies(copies, device, before=number + 1)
 
 
 def finish_deferred_copies(group_id: int | None = None) -> None:
     """Queue those of one group, or of all, on the current stream."""
-    for handle in list(_deferred):
-        if group_id in (None, handle.source.group_id):
-            handle.finish_unasked()
+    for work in list(_deferred):
+        if group_id in (None, work.source.group_id):
+            work.finish_unasked()
 
 
-class DeviceHandle(Handle):
+class DeviceWork(SafeWork):
     """Copies back on the stream that first waits. Any other stream then waits for that one."""
 
     def __init__(
@@ -113,18 +113,18 @@ class DeviceHandle(Handle):
         return when_done([w.get_future() for w in self._works], copy_back, self._stage.results)
 
 
-class _Observed(Handle):
-    """A handle that tells its observer when a stream is made to wait for it."""
+class _Observed(SafeWork):
+    """A work that tells its observer when a stream is made to wait for it."""
 
-    _is_a_transfer = False
+    _is_p2p = False
 
     @override
     def wait(self, timeout: timedelta = NO_TIMEOUT) -> bool:
         observer = self.observer
-        if not (observer and (self._is_a_transfer or observer.follows_every_wait)):
+        if not (observer and (self._is_p2p or observer.follows_every_wait)):
             return super().wait(timeout)
         try:
-            observer.before_wait(self.ticket)
+            observer.before_wait(self.call_id)
             return super().wait(timeout)
         finally:
             observer.after_wait()
@@ -138,7 +138,7 @@ class _Tracked(_Observed):
     _noted: pending.Unfinished
 
     def _let_go_of_the_work(self) -> None:
-        """It would keep its tensors alive. A barrier finishes the default stream in any case."""
+        """Drop the work, which keeps its tensors alive. A barrier finishes the default stream."""
         if self._accelerator.is_on_default_stream(self._index):
             self._noted.let_go()
         elif not self._accelerator.is_capturing():
@@ -171,8 +171,8 @@ class QueuedWork(CheckedWork, _Tracked):
         self._works[0].block_current_stream()
 
 
-class QueuedHandle(DeviceHandle):
-    """A handle that copies back on a side stream if it is given one, or else at the first wait."""
+class QueuedCopyWork(DeviceWork):
+    """A work that copies back on a side stream if it is given one, or else at the first wait."""
 
     def __init__(
         self,
@@ -193,7 +193,7 @@ class QueuedHandle(DeviceHandle):
         with self._accelerator.on_stream(stream):
             for work in self._works:
                 groups.make_stream_wait(work) if blocks_host else work.wait()
-            DeviceHandle._copy_back(self)
+            DeviceWork._copy_back(self)
 
     def defer(self) -> None:
         """Copy back when the program waits for this call, a later one or the whole device."""
@@ -206,7 +206,7 @@ class QueuedHandle(DeviceHandle):
 
     def finish_unasked(self) -> None:
         if self.source.is_live:
-            Handle.wait(self)
+            SafeWork.wait(self)
         else:  # Its call has ended with its group, and its work must not be touched.
             self._copy_back()
 
@@ -226,29 +226,29 @@ class QueuedHandle(DeviceHandle):
     def _new_future(self) -> Future:
         # NCCL's own are complete at once too, but some are null and some hold a false error.
         done = self._accelerator.completed_future(self._index)
-        return when_done([done], lambda: Handle.wait(self), self._stage.results)
+        return when_done([done], lambda: SafeWork.wait(self), self._stage.results)
 
 
-class QueuedCollective(QueuedHandle, _Tracked):
+class QueuedCollective(QueuedCopyWork, _Tracked):
     """An async collective that has a stage."""
 
-    _ticket = -1
+    _sequence_number = -1
     _others: PendingCopies | None = None
 
     @override
     def track(self, copies: PendingCopies) -> None:
-        """NCCL runs a group's collectives in order, so programs wait on the last handle alone."""
+        """NCCL runs a group's collectives in order, so programs wait on the last work alone."""
         accelerator = self._accelerator
         index = self._index
         copied = self._copied
         is_captured = accelerator.is_capturing()
-        self._ticket = next(_tickets)
+        self._sequence_number = next(_sequence_numbers)
         self._others = copies
         is_done = self._works[-1].is_completed if copied is None else copied.query
         self._noted = pending.note_collective(accelerator, self.source, is_done)
-        for ticket, copy in [] if is_captured else list(copies.items())[:2]:
+        for number, copy in [] if is_captured else list(copies.items())[:2]:
             if copy.is_captured or copy.has_ended():
-                copies.pop(ticket, None)
+                copies.pop(number, None)
         if copied is None and not self._stage.must_copy_back:
             return
         reference = weakref.ref(self)
@@ -256,8 +256,8 @@ class QueuedCollective(QueuedHandle, _Tracked):
         def finish() -> None:
             if copied is not None:
                 accelerator.stream(index).wait_event(copied)
-            elif handle := reference():
-                handle.finish_unasked()
+            elif work := reference():
+                work.finish_unasked()
 
         def has_ended() -> bool:
             if copied is None:
@@ -265,14 +265,14 @@ class QueuedCollective(QueuedHandle, _Tracked):
             return bool(copied.query())
 
         destinations = [*map(region_of, self._stage.results)]
-        copies[self._ticket] = PendingCopy(finish, has_ended, destinations, is_captured)
+        copies[self._sequence_number] = PendingCopy(finish, has_ended, destinations, is_captured)
 
     @override
     def wait(self, timeout: timedelta = NO_TIMEOUT) -> bool:
         is_done = super().wait(timeout)
         if is_done and self._others is not None:
-            self._others.pop(self._ticket, None)
-            finish_copies(self._others, self._accelerator, before=self._ticket)
+            self._others.pop(self._sequence_number, None)
+            finish_copies(self._others, self._accelerator, before=self._sequence_number)
             self._let_go_of_the_work()
         return is_done
 
@@ -280,20 +280,20 @@ class QueuedCollective(QueuedHandle, _Tracked):
     def _new_future(self) -> Future:
         if self._others is not None and self._accelerator.is_capturing():
             # A capture has to wait for the future, and a later capture must not meet this entry.
-            self._others.pop(self._ticket, None)
+            self._others.pop(self._sequence_number, None)
         return super()._new_future()
 
 
-class QueuedTransfer(QueuedHandle, _Observed):
+class QueuedP2P(QueuedCopyWork, _Observed):
     """A send, a receive or a batch of them, which a barrier must not wait for."""
 
-    _is_a_transfer = True
+    _is_p2p = True
     _noted: pending.Unfinished | None = None
 
     @override
     def track(self, copies: PendingCopies) -> None:
         is_done = self._works[-1].is_completed if self._copied is None else self._copied.query
-        self._noted = pending.note_transfer(self._accelerator, self.source, is_done)
+        self._noted = pending.note_p2p(self._accelerator, self.source, is_done)
 
     @override
     def _copy_back(self) -> None:

@@ -158,6 +158,6 @@ def _is_safe_beside(other: TensorSpec, spec: TensorSpec) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def _joins(whole: TensorSpec, part: TensorSpec, parts: int) -> bool:
-    """Along dimension 0."""
+    """Whether `whole` is `parts` copies of `part`, joined along dimension 0."""
     is_joinable = bool(part.shape and part.nbytes) and _is_safe_beside(whole, part)
     return is_joinable and whole.shape == (part.shape[0] * parts, *part.shape[1:])

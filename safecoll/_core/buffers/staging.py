@@ -278,7 +278,7 @@ NOTHING_STAGED = Stage(StagePlan(""))
 
 
 class Unstaged(Stage):
-    """What a handle needs to know of a safe tensor, which is never copied."""
+    """What a work needs to know of a safe tensor, which is never copied."""
 
     _write_backs = NOTHING_STAGED._write_backs
     _undone = NOTHING_STAGED._undone

@@ -1,4 +1,4 @@
-"""The handle of an async call, which finishes the call exactly once."""
+"""The work of an async call, which finishes the call exactly once."""
 
 from __future__ import annotations
 
@@ -30,18 +30,18 @@ _callbacks: dict[object, Callable[[], object]] = {}
 
 Future: TypeAlias = "torch.futures.Future[list[Tensor]]"
 
-# For each thread that is in a handle's `wait()`: the handle's ticket, its timeout, and its start.
+# For each thread that is in a work's `wait()`: the call's id, its timeout, and its start.
 waits: dict[int, tuple[Any, timedelta, float]] = {}
 # The ids of the futures of sends and receives whose end may yet run a callback of the program's.
 unfinished_futures: set[int] = set()
 
 
-class Handle(Work):
+class SafeWork(Work):
     """Stands for one or more of a backend's works, and copies their stage back at the end."""
 
-    # An observer that follows the handle sets these.
+    # An observer that follows the work sets these.
     observer: Observer | None = None
-    ticket: Any = None
+    call_id: Any = None
     _future: Future | None = None
     # A subclass sets it last, so that `__del__` is idle if a signal cuts `__init__` short.
     _stage = NOTHING_STAGED
@@ -55,7 +55,7 @@ class Handle(Work):
     @waits_for_peers
     def wait(self, timeout: timedelta = NO_TIMEOUT) -> bool:
         try:
-            waits[get_ident()] = self.ticket, timeout, time.monotonic()
+            waits[get_ident()] = self.call_id, timeout, time.monotonic()
             for work in self._works:
                 if (work.wait(timeout) if timeout else work.wait()) is False:
                     return False
@@ -104,7 +104,7 @@ class Handle(Work):
     def _explain(self, failure: BaseException) -> None:
         """The observer may have a better error to raise."""
         if self.observer:
-            self.observer.wait_failed(self.ticket, failure)
+            self.observer.wait_failed(self.call_id, failure)
 
     def _copy_back(self) -> None:
         self._stage.copy_back()
@@ -115,8 +115,8 @@ class Handle(Work):
 
 
 def _delegate(name: str) -> None:
-    """Answer for the backend's work, not for the empty C++ base of `Handle`."""
-    setattr(Handle, name, lambda self, *args: getattr(self._works[-1], name)(*args))
+    """Answer for the backend's work, not for the empty C++ base of `SafeWork`."""
+    setattr(SafeWork, name, lambda self, *args: getattr(self._works[-1], name)(*args))
 
 
 for _name in groups.WORK_QUERIES:
@@ -139,7 +139,7 @@ def when_done(futures: list[Any], copy_back: Callable[[], object], results: list
     return chained
 
 
-class CheckedWork(Handle):
+class CheckedWork(SafeWork):
     """A work that has nothing to copy back, and only needs its failure explained."""
 
     @override

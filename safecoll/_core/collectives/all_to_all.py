@@ -33,7 +33,7 @@ def all_to_all_single(
         output, input: the destination and the input.
         output_split_sizes, input_split_sizes: the rows from and to each rank; by default equal.
         group: by default all ranks.
-        async_op: return a handle at once, in place of waiting.
+        async_op: return a `Work` at once, in place of waiting.
 
     Raises:
         TypeError, ValueError: for a bad argument, before anything is sent.
@@ -147,7 +147,7 @@ def all_to_all(
         output_tensor_list: a destination for each rank.
         input_tensor_list: an input for each rank.
         group: by default all ranks.
-        async_op: return a handle at once, in place of waiting.
+        async_op: return a `Work` at once, in place of waiting.
 
     Raises:
         TypeError, ValueError: for a bad argument, before anything is sent.

@@ -45,7 +45,7 @@ def byte_size(tensor: Tensor) -> int:
 
 
 def _device_type_of(argument: Any) -> str:
-    """That of a tensor, or of a list's first one. Anything else is about to be refused."""
+    """Return the device type of a tensor or a list. Anything else is about to be refused."""
     if isinstance(argument, (list, tuple)) and argument:
         argument = argument[0]
     return argument.device.type if isinstance(argument, Tensor) else "cpu"

@@ -46,12 +46,12 @@ def barrier(
 
     Args:
         group: by default all ranks.
-        async_op: wait here for the device, and in the handle's `wait()` for the ranks.
+        async_op: wait here for the device, and in the `Work`'s `wait()` for the ranks.
         device_ids: this rank's devices, if they cannot be told otherwise.
         timeout: by default the group's.
         name: barriers with different names are a mismatch. An unnamed one matches any.
-        sync_device: False leaves out the wait for the whole device, as an unfinished transfer, or
-            async collective of another group, does.
+        sync_device: False leaves out the wait for the whole device. So does an unfinished send or
+            receive, or async collective of another group.
 
     Raises:
         TypeError, ValueError: for a bad argument, before anything is sent.
@@ -87,11 +87,11 @@ def barrier(
     if accelerator:
         from safecoll._core.collectives import device_barrier
 
-        place = device_barrier.place_of(communicator.backend, accelerator, group, indices)
+        found = device_barrier.devices_of(communicator.backend, accelerator, group, indices)
         if not (sync_device and settings.sync_device):
-            place = place._replace(own=())
-        waits = device_barrier.DeviceWaits(accelerator, place, communicator, async_op)
-        _, meeting, named = place
+            found = found._replace(own=())
+        waits = device_barrier.DeviceWaits(accelerator, found, communicator, async_op)
+        _, meeting, named = found
     step = _step(communicator.backend.device_type, meeting, named, async_op, timeout)
     transport: Transport | None = None
     if kwargs:
@@ -143,7 +143,7 @@ def _check(device_ids: Any, timeout: Any, kwargs: dict[str, Any]) -> None:
 
 
 def _communicator_for(group: Any, device_ids: Indices) -> Communicator:
-    """That of the backend which torch's barrier would use, so a plain rank can meet this one."""
+    """Return the communicator that torch's barrier would use, so that plain torch can meet it."""
     usual = devices.default_accelerator()
     if usual:
         found = communicator_of(group, usual.type)

@@ -14,7 +14,7 @@ from safecoll._core.buffers import reductions
 from safecoll._core.buffers.layout import PLAIN_TYPES
 from safecoll._core.buffers.overlap import Region
 from safecoll._core.buffers.staging import Stage, StagePlan
-from safecoll._core.buffers.work import Handle
+from safecoll._core.buffers.work import SafeWork
 from safecoll._core.collectives import gradients
 from safecoll._core.collectives.arguments import Arguments
 from safecoll._core.communicator import Staged, is_intercepted
@@ -37,7 +37,7 @@ _warned_of_truncation = False
 def traced(
     function: Any, written: str, args: tuple[Any, ...], unknown: dict[str, Any], **keywords: Any
 ) -> Any:
-    """Stands for `function(*args, **keywords, **unknown)`, which writes to `written`."""
+    """Trace `function(*args, **keywords, **unknown)`, which writes to its argument `written`."""
     if not is_tracing():  # Dynamo has given up on this call.
         return run_eagerly(function, *args, **keywords, **unknown)
     from safecoll._torch import tracing
@@ -51,7 +51,7 @@ def traced(
 
 def as_future(returned: Any) -> Any:
     """Torch's `_coalesced` calls hand out the future of their work, not the work."""
-    if isinstance(returned, Handle):
+    if isinstance(returned, SafeWork):
         return returned.get_future()
     return returned
 
@@ -156,10 +156,10 @@ class Call(Arguments):
             self.group, self._keywords, communicator.observer, subject, self.is_deferred
         )
         staged = Staged(steps, self.stage, functions)
-        handle = communicator.send(steps[0], None, self.async_op, staged)
-        if handle is None:
+        work = communicator.send(steps[0], None, self.async_op, staged)
+        if work is None:
             return functions.returned
-        return handle
+        return work
 
     def _needs_torch(self, step: Step) -> bool:
         is_usual = (

@@ -15,7 +15,7 @@ from typing_extensions import override
 from safecoll._core.backends.backend import Backend
 from safecoll._core.buffers import pending
 from safecoll._core.buffers.staging import Stage
-from safecoll._core.buffers.work import Handle
+from safecoll._core.buffers.work import SafeWork
 from safecoll._core.communicator import Communicator, finish_all_copies
 from safecoll._faults.alarm import Alarm
 from safecoll._faults.errors import ArgumentValueError
@@ -64,7 +64,7 @@ def _used_devices(accelerator: Accelerator) -> list[int]:
 
 
 def backend_knows_better(accelerator: Accelerator, group: Any) -> bool:
-    """With several devices in use, a wrong guess would have one rank open a new communicator."""
+    """Whether to leave the device to torch, because a wrong guess would open a new communicator."""
     has_several = len(_used_devices(accelerator)) > 1
     return has_several and groups.has_run_a_collective(group, accelerator.type)
 
@@ -77,7 +77,7 @@ def finish_device_work(
 ) -> bool:
     """Wait for whole devices, unless that could deadlock. Returns False in that case.
 
-    A transfer, or a collective of another group, may need what a peer does only after meeting this
+    A p2p call, or a collective of another group, may need what a peer does only after meeting this
     rank. `meeting` is the id of the group, if they meet on the device. `awaits_stream` says that
     the caller will wait for the current stream in any case.
     """
@@ -103,12 +103,12 @@ def finish_device_work_after_meeting(accelerator: Accelerator, indices: Sequence
     """Collectives that were unfinished only because a peer was late end about now."""
     deadline = time.monotonic() + _ENDING_SECONDS
     while not finish_device_work(accelerator, indices):
-        if pending.has_transfers() or time.monotonic() > deadline:
+        if pending.has_p2p() or time.monotonic() > deadline:
             return
         time.sleep(0.0002)
 
 
-class Place(NamedTuple):
+class BarrierDevices(NamedTuple):
     """The devices of one barrier."""
 
     # This rank's, whose work it finishes.
@@ -119,32 +119,38 @@ class Place(NamedTuple):
     named: Indices = ()
 
 
-def place_of(backend: Backend, accelerator: Accelerator, group: Any, given: Indices) -> Place:
+def devices_of(
+    backend: Backend, accelerator: Accelerator, group: Any, given: Indices
+) -> BarrierDevices:
     if given and not all(0 <= index < accelerator.count() for index in given):
         raise ArgumentValueError(
             f"barrier: device_ids is {list(given)}. Pass indices below {accelerator.count()}."
         )
     if not backend.accelerator:
-        return Place(given or (device_index(accelerator, group),))
+        return BarrierDevices(given or (device_index(accelerator, group),))
     if given and not backend.has_one_device:
-        return Place(given, given[0], given)
+        return BarrierDevices(given, given[0], given)
     index = bound_index(accelerator, group)
     if index is None:
         index = device_index(accelerator, group)
         if backend_knows_better(accelerator, group):
-            return Place(given or (index,), index)
-    return Place(given or (index,), index, (index,))
+            return BarrierDevices(given or (index,), index)
+    return BarrierDevices(given or (index,), index, (index,))
 
 
 class DeviceWaits(Stage):
-    """A barrier has no tensors to stage, only the device to wait for."""
+    """The stage of a barrier, which has no tensors and only waits for the device."""
 
     def __init__(
-        self, accelerator: Accelerator, place: Place, communicator: Communicator, async_op: bool
+        self,
+        accelerator: Accelerator,
+        devices: BarrierDevices,
+        communicator: Communicator,
+        async_op: bool,
     ) -> None:
         self._accelerator = accelerator
-        self._own = place.own
-        self._meeting = place.meeting
+        self._own = devices.own
+        self._meeting = devices.meeting
         self._communicator = communicator
         self._async_op = async_op
         self._unfinished: Indices = ()
@@ -190,8 +196,8 @@ class DeviceWaits(Stage):
         return observer is not None and observer.is_ahead_of_a_peer(may_wait)
 
 
-class _DeviceBarrier(Handle):
-    """The handle of an async barrier on a device, whose `wait()` blocks the host."""
+class _DeviceBarrier(SafeWork):
+    """The work of an async barrier on a device, whose `wait()` blocks the host."""
 
     def __init__(
         self, work: Any, communicator: Communicator, accelerator: Accelerator, index: int

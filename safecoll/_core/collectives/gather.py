@@ -31,7 +31,7 @@ def all_gather(
         tensor_list: a destination for each rank.
         tensor: the input.
         group: by default all ranks.
-        async_op: return a handle at once, in place of waiting.
+        async_op: return a `Work` at once, in place of waiting.
 
     Raises:
         TypeError, ValueError: for a bad argument, before anything is sent.
@@ -85,7 +85,7 @@ def all_gather_single(
         output_tensor: with the elements of one input for each rank.
         input_tensor: the input.
         group: by default all ranks.
-        async_op: return a handle at once, in place of waiting.
+        async_op: return a `Work` at once, in place of waiting.
 
     Raises:
         TypeError, ValueError: for a bad argument, before anything is sent.
@@ -111,7 +111,7 @@ def all_gather_into_tensor(
         output_tensor: with the elements of one input for each rank.
         input_tensor: the input.
         group: by default all ranks.
-        async_op: return a handle at once, in place of waiting.
+        async_op: return a `Work` at once, in place of waiting.
 
     Raises:
         TypeError, ValueError: for a bad argument, before anything is sent.
@@ -183,7 +183,7 @@ def all_gather_coalesced(
         output_tensor_lists: for each rank, a destination for each input.
         input_tensor_list: the inputs.
         group: by default all ranks.
-        async_op: return a handle at once, in place of waiting.
+        async_op: return a `Work` at once, in place of waiting.
 
     Raises:
         TypeError, ValueError: for a bad argument, before anything is sent.
@@ -247,7 +247,7 @@ def gather(
         gather_list: on the destination rank, a tensor for each rank.
         dst, group_dst: the destination, as a global rank or as a rank of the group.
         group: by default all ranks.
-        async_op: return a handle at once, in place of waiting.
+        async_op: return a `Work` at once, in place of waiting.
 
     Raises:
         TypeError, ValueError: for a bad argument, before anything is sent.
@@ -303,7 +303,7 @@ def gather_single(
         gather_tensor: on the destination rank, room for every rank's elements.
         dst, group_dst: the destination, as a global rank or as a rank of the group.
         group: by default all ranks.
-        async_op: return a handle at once, in place of waiting.
+        async_op: return a `Work` at once, in place of waiting.
 
     Raises:
         TypeError, ValueError: for a bad argument, before anything is sent.
@@ -358,7 +358,7 @@ def gather_into_tensor(
         gather_tensor: on the destination rank, room for every rank's elements.
         dst, group_dst: the destination, as a global rank or as a rank of the group.
         group: by default all ranks.
-        async_op: return a handle at once, in place of waiting.
+        async_op: return a `Work` at once, in place of waiting.
 
     Raises:
         TypeError, ValueError: for a bad argument, before anything is sent.

@@ -16,7 +16,7 @@ from safecoll._torch.dispatcher import is_transforming
 from safecoll._torch.tensors import backward_hooks_of, owns_plain_memory
 
 # Torch is silent about these. Pipelines receive into a tensor and then run a backward pass.
-_NEVER_WARNED_OF = (*ops.TRANSFERS, ops.REDUCE, ops.ALL_TO_ALL_FLAT)
+_NEVER_WARNED_OF = (*ops.P2P, ops.REDUCE, ops.ALL_TO_ALL_FLAT)
 # Torch also objects if the input of these needs a gradient, which they cut off.
 _WARNED_OF_INPUTS = (
     ops.ALL_GATHER_FLAT,

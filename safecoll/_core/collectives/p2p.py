@@ -58,7 +58,7 @@ def send(
     peer = fast.partner(dst, group_dst, tag) if fast else None
     if fast and peer is not None and not kwargs:
         fast.send(Step(SEND, ([tensor], peer, tag), None, peer), spec, False)
-        fast.note_waited_transfer(tensor)
+        fast.note_waited_p2p(tensor)
         return
     arguments = {"tensor": tensor, "dst": dst, "group_dst": group_dst, "tag": tag}
     general_route("send", _send, group, False, kwargs, **arguments)
@@ -99,7 +99,7 @@ def recv(
     peer = fast.partner(src, group_src, tag) if fast else None
     if fast and peer is not None and not kwargs:
         fast.send(Step(RECV, ([tensor], peer, tag), None, peer), spec, False)
-        fast.note_waited_transfer(tensor)
+        fast.note_waited_p2p(tensor)
         if src is None:
             return _global_rank(group, src, group_src)
         return src
@@ -122,10 +122,10 @@ def isend(
     group_dst: int | None = None,
     **kwargs: Any,
 ) -> MaybeWork:
-    """Start sending `tensor`. The message is delivered even if the handle is dropped.
+    """Start sending `tensor`. The message is delivered even if its `Work` is dropped.
 
     Args:
-        tensor: it must not be written until the handle's `wait()`.
+        tensor: it must not be written until `wait()` has returned.
         dst, group_dst: the destination, as a global rank or as a rank of the group.
         group: by default all ranks.
         tag: pairs it with the peer's half. NCCL ignores it, and pairs by order alone.
@@ -135,8 +135,8 @@ def isend(
         MismatchError, LostRankError: if the ranks disagree, or one is gone.
 
     Examples:
-        >>> handle = dist.isend(torch.ones(2), 1 - rank)
-        >>> assert dist.recv(torch.empty(2), 1 - rank) == 1 - rank and handle.wait()
+        >>> work = dist.isend(torch.ones(2), 1 - rank)
+        >>> assert dist.recv(torch.empty(2), 1 - rank) == 1 - rank and work.wait()
     """
     if is_compiling():
         return run_eagerly(isend, tensor, dst, group, tag, group_dst, **kwargs)
@@ -162,7 +162,7 @@ def irecv(
     """Start receiving into `tensor`, from any rank if none is named.
 
     Args:
-        tensor: it must not be used until the handle's `wait()`.
+        tensor: it must not be used until `wait()` has returned.
         src, group_src: the source, as a global rank or as a rank of the group.
         group: by default all ranks.
         tag: pairs it with the peer's half. NCCL ignores it, and pairs by order alone.
@@ -172,9 +172,9 @@ def irecv(
         MismatchError, LostRankError: if the ranks disagree, or one is gone.
 
     Examples:
-        >>> handle = dist.irecv(torch.empty(2), 1 - rank)
+        >>> work = dist.irecv(torch.empty(2), 1 - rank)
         >>> dist.send(torch.ones(2), 1 - rank)
-        >>> assert handle.wait()
+        >>> assert work.wait()
     """
     if is_compiling():
         return run_eagerly(irecv, tensor, src, group, tag, group_src, **kwargs)
@@ -210,14 +210,14 @@ def _receive(call: Call, tensor: Tensor, src: Any, group_src: Any, tag: Any) -> 
 def _launch(call: Call, tensor: Tensor, step: Step) -> Any:
     returned = call.send([step], Description(step.operation, [tensor], step.root))
     if not (call.async_op or call.is_deferred):
-        call.communicator.note_waited_transfer(tensor)
+        call.communicator.note_waited_p2p(tensor)
     return returned
 
 
 def _check(
     call: Call, is_send: bool, tensor: Tensor, rank: Any, group_rank: Any, tag: Any, batched: bool
 ) -> int | None:
-    """Check one transfer, and return its peer's group rank; None for any."""
+    """Check one p2p call, and return its peer's group rank; None for any."""
     call.tensor("tensor", tensor)
     if not call.backend.lowest_tag <= call.integer("tag", tag) <= MAX_TAG:
         call.refuse(f"tag is {tag}. Pass a number from 0 to {MAX_TAG}.")
@@ -297,7 +297,7 @@ class P2POp(c10d.P2POp):  # type: ignore[misc]
 
 
 def batch_isend_irecv(p2p_op_list: Sequence[Any], **kwargs: Any) -> list[Work]:
-    """Start several sends and receives together, and return their handles.
+    """Start several sends and receives together, and return their `Work`s.
 
     Args:
         p2p_op_list: a `P2POp` for each, all on one group.
@@ -308,7 +308,7 @@ def batch_isend_irecv(p2p_op_list: Sequence[Any], **kwargs: Any) -> list[Work]:
 
     Examples:
         >>> batch = [dist.P2POp(op, torch.ones(2), 1 - rank) for op in (dist.isend, dist.irecv)]
-        >>> assert all(handle.wait() for handle in dist.batch_isend_irecv(batch))
+        >>> assert all(work.wait() for work in dist.batch_isend_irecv(batch))
     """
     if is_compiling():
         return run_eagerly(batch_isend_irecv, p2p_op_list, **kwargs)  # type: ignore[no-any-return]
@@ -340,7 +340,7 @@ def batch_isend_irecv(p2p_op_list: Sequence[Any], **kwargs: Any) -> list[Work]:
             if call.stage.must_copy_back:
                 launching.enter_context(call.backend.launching(step, call.stage))
         communicator.send(whole, None, False, Staged([whole], transport=functions))
-    return _handles_of_batch(functions.returned, calls, steps)
+    return _works_of_batch(functions.returned, calls, steps)
 
 
 def _for_torch(entry: Any, step: Step) -> Any:
@@ -353,11 +353,11 @@ def _for_torch(entry: Any, step: Step) -> Any:
     return staged
 
 
-def _handles_of_batch(works: list[Any], calls: list[Call], steps: list[Step]) -> list[Work]:
+def _works_of_batch(works: list[Any], calls: list[Call], steps: list[Step]) -> list[Work]:
     communicator = calls[0].communicator
     if len(works) == len(calls):
         return [
-            communicator.handle([work], step, call.stage)
+            communicator.work_for([work], step, call.stage)
             for work, step, call in zip(works, steps, calls, strict=True)
         ]
     if not works:
@@ -366,21 +366,21 @@ def _handles_of_batch(works: list[Any], calls: list[Call], steps: list[Step]) ->
     for call in calls[1:]:  # NCCL returns one work for the whole batch.
         stage.absorb(call.stage)
     awaited = next((step for step in steps if step.operation is not SEND), steps[0])
-    return [communicator.handle(works, awaited, stage)]
+    return [communicator.work_for(works, awaited, stage)]
 
 
 def _stage_batch(group: Any, batch: Sequence[Any]) -> tuple[list[Call], list[Step]]:
     name = "batch_isend_irecv"
-    transfers = []
+    checked = []
     destinations = {}
     for index, entry in enumerate(batch):
         call = Call(f"{name}: p2p_op_list[{index}]", group, True, {}, entry.tensor)
         is_send = entry.op in (isend, c10d.isend)
         peer = _check(call, is_send, entry.tensor, entry.peer, None, entry.tag, batched=True)
-        transfers.append((call, is_send, entry.tensor, peer, entry.tag))
+        checked.append((call, is_send, entry.tensor, peer, entry.tag))
         if not is_send:
             destinations[f"p2p_op_list[{index}].tensor"] = entry.tensor
     regions = Call(name, group, True, {}, batch[0].tensor).separate_regions(destinations)
-    for call, *_ in transfers:
+    for call, *_ in checked:
         call.open_stage(regions)
-    return [call for call, *_ in transfers], [_step(*transfer) for transfer in transfers]
+    return [call for call, *_ in checked], [_step(*each) for each in checked]

@@ -34,7 +34,7 @@ def all_reduce(
         tensor: the input, and the destination unless there is `out`.
         op: a `ReduceOp` or its name, such as "mean".
         group: by default all ranks.
-        async_op: return a handle at once, in place of waiting.
+        async_op: return a `Work` at once, in place of waiting.
         out: a tensor of the same shape and dtype for the result.
 
     Raises:
@@ -104,7 +104,7 @@ def all_reduce_coalesced(
         tensors: of one dtype.
         op: a `ReduceOp` or its name, such as "mean".
         group: by default all ranks.
-        async_op: return a handle at once, in place of waiting.
+        async_op: return a `Work` at once, in place of waiting.
 
     Raises:
         TypeError, ValueError: for a bad argument, before anything is sent.
@@ -152,7 +152,7 @@ def reduce(
         dst, group_dst: the destination, as a global rank or as a rank of the group.
         op: a `ReduceOp` or its name, such as "mean".
         group: by default all ranks.
-        async_op: return a handle at once, in place of waiting.
+        async_op: return a `Work` at once, in place of waiting.
 
     Raises:
         TypeError, ValueError: for a bad argument, before anything is sent.

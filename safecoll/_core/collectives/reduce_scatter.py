@@ -33,7 +33,7 @@ def reduce_scatter(
         input_list: an input for each rank.
         op: a `ReduceOp` or its name, such as "mean".
         group: by default all ranks.
-        async_op: return a handle at once, in place of waiting.
+        async_op: return a `Work` at once, in place of waiting.
 
     Raises:
         TypeError, ValueError: for a bad argument, before anything is sent.
@@ -81,7 +81,7 @@ def reduce_scatter_single(
         input: with the elements of one `output` for each rank.
         op: a `ReduceOp` or its name, such as "mean".
         group: by default all ranks.
-        async_op: return a handle at once, in place of waiting.
+        async_op: return a `Work` at once, in place of waiting.
 
     Raises:
         TypeError, ValueError: for a bad argument, before anything is sent.
@@ -108,7 +108,7 @@ def reduce_scatter_tensor(
         input: with the elements of one `output` for each rank.
         op: a `ReduceOp` or its name, such as "mean".
         group: by default all ranks.
-        async_op: return a handle at once, in place of waiting.
+        async_op: return a `Work` at once, in place of waiting.
 
     Raises:
         TypeError, ValueError: for a bad argument, before anything is sent.

@@ -31,7 +31,7 @@ def broadcast(
         tensor: the input on the source rank, and the destination on the others.
         src, group_src: the source, as a global rank or as a rank of the group.
         group: by default all ranks.
-        async_op: return a handle at once, in place of waiting.
+        async_op: return a `Work` at once, in place of waiting.
 
     Raises:
         TypeError, ValueError: for a bad argument, before anything is sent.
@@ -80,7 +80,7 @@ def scatter(
         scatter_list: on the source rank, an input for each rank.
         src, group_src: the source, as a global rank or as a rank of the group.
         group: by default all ranks.
-        async_op: return a handle at once, in place of waiting.
+        async_op: return a `Work` at once, in place of waiting.
 
     Raises:
         TypeError, ValueError: for a bad argument, before anything is sent.

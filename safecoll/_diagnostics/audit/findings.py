@@ -1,7 +1,5 @@
 """Reports each hazardous line once, and sums them up when the process ends."""
 
-from __future__ import annotations
-
 import collections
 import contextlib
 import functools
@@ -63,7 +61,7 @@ def _inspect(call: Call, description: Description) -> Callable[[], None] | None:
 
 
 def _caller_of_a_drop_in_call() -> FrameType | None:
-    """None for the calls that `functional` and the helpers make, which torch does not have."""
+    """Return the caller's frame, unless the call comes from a helper that torch does not have."""
     entry = sys._getframe()
     while entry.f_back and owners.owner_of(entry.f_back.f_code.co_filename) == "safecoll":
         entry = entry.f_back

@@ -1,7 +1,5 @@
 """Two mistakes that safecoll cannot repair, since the call does just what it was asked to."""
 
-from __future__ import annotations
-
 import ast
 import functools
 import linecache
@@ -30,7 +28,7 @@ def mistake_of(call: Call, description: Description, caller: FrameType) -> Hazar
 
 def _cut_gradient(call: Call, description: Description) -> Hazard | None:
     # A pipeline sends activations on purpose, and carries their gradients back itself.
-    if description.op or description.operation in ops.TRANSFERS or not torch.is_grad_enabled():
+    if description.op or description.operation in ops.P2P or not torch.is_grad_enabled():
         return None
     for name, tensor in call.named.items():
         # A parameter is broadcast to initialise it, and a single number is gathered to be logged.
@@ -46,7 +44,10 @@ def _cut_gradient(call: Call, description: Description) -> Hazard | None:
 
 
 def _lost_result(call: Call, description: Description, caller: FrameType) -> Hazard | None:
-    """Only the source tells `x.contiguous()` from a new tensor whose result is not wanted."""
+    """Find a result that is written to a temporary copy, such as `x.contiguous()`.
+
+    Only the source tells that from a new tensor whose result is not wanted.
+    """
     if call.async_op:  # Its future has the result.
         return None
     written = {n: t for n, t in call.named.items() if is_written(call, description, t)}
@@ -93,7 +94,7 @@ def _original_of(argument: ast.expr, caller: FrameType) -> Tensor | None:
 
 
 def _tensor_or_value_of(node: ast.expr, caller: FrameType) -> object:
-    """It follows names and attributes, and stops at the tensor that is indexed or called."""
+    """Evaluate names and attributes, and stop at a tensor that is indexed or called."""
     match node:
         case ast.Name(id=name):
             return caller.f_locals.get(name, caller.f_globals.get(name))

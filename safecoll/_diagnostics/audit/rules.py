@@ -1,7 +1,5 @@
 """Works out what plain torch would have done with one call."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -32,7 +30,7 @@ class Hazard(NamedTuple):
 
 
 def hazard_of(call: Call, description: Description) -> Hazard | None:
-    """The one that plain torch would meet first. In a group of one rank no data moves."""
+    """Return the hazard that plain torch would meet first. A group of one rank has none."""
     if call.size == 1 or "out" in call.named or not call.backend.is_well_known:
         return None
     rules = _of_layouts, _of_dtype, _of_overlap, _of_gloo

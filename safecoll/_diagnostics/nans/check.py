@@ -1,13 +1,11 @@
 """Under `trace_nans`: asks every rank where its inputs first stopped being finite."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from typing_extensions import override
 
-from safecoll._checks.exchange.evidence import Evidence, Inquiry, Question, Statement
+from safecoll._checks.exchange.evidence import Evidence, Inquiry, Question, Snapshot
 from safecoll._checks.record.call_log import CallLog
 from safecoll._checks.record.events import Event
 from safecoll._checks.record.fingerprint import as_users_see_it
@@ -52,7 +50,7 @@ def start(watchdog: Watchdog) -> None:
 
 
 class _Nans(Listener):
-    """The program's threads feed its tracer, which has a lock, and the watchdog does the rest."""
+    """Traces NaNs. The program's threads feed its tracer, and the watchdog's does the rest."""
 
     def __init__(self) -> None:
         self._tracer = Tracer()
@@ -79,15 +77,15 @@ class _Nans(Listener):
             return Inquiry(question=Question(first.call_log.key, first.number))
         return None
 
-    def extend(self, monitor: Monitor, inquiry: Inquiry, said: Statement) -> Statement:
+    def extend(self, monitor: Monitor, inquiry: Inquiry, snapshot: Snapshot) -> Snapshot:
         self._tracer.read()
         key, number = inquiry.question
         group = monitor.registry.get(key)
         if group and not (monitor.is_leaving or self._tracer.has_read(group.call_log, number)):
-            return said._replace(is_provisional=True)
+            return snapshot._replace(is_provisional=True)
         first = self._tracer.first
         if not first:
-            return said
+            return snapshot
         answer = FirstNan(
             number=first.number,
             time=first.time,
@@ -97,10 +95,10 @@ class _Nans(Listener):
             site=str(first.event.site),
             parameters=tuple(first.parameters()[:_MAX_ANSWERED_NAMES]),
         )
-        return said._replace(answer=encoded(answer))
+        return snapshot._replace(answer=encoded(answer))
 
     def detect(self, inquiry: Inquiry, evidence: Evidence) -> Report | None:
-        is_whole = not any(said.is_provisional for said in evidence.statements.values())
+        is_whole = not any(snapshot.is_provisional for snapshot in evidence.snapshots.values())
         if is_whole or self._is_leaving:
             return _report_on(answers_in(inquiry, evidence, FirstNan))
         return None

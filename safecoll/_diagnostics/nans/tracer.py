@@ -1,7 +1,5 @@
 """Under `trace_nans`: looks at each reduction's input before it is sent."""
 
-from __future__ import annotations
-
 import collections
 import math
 import threading
@@ -73,7 +71,7 @@ class Tracer:
         self._versions: dict[int, tuple[int, int]] = {}
 
     def look(self, call_log: CallLog, tensors: Sequence[Tensor], op: str | None) -> None:
-        """At the input of the call log's latest call."""
+        """Look for NaNs in the input of the group's latest call."""
         number = call_log.count
         event = call_log.event_at(call_log.count)
         real = [_as_real(tensor) for tensor in tensors if _may_hold_a_nan(tensor)]

@@ -1,14 +1,12 @@
 """Compares the replicas' checksums round a ring, as calls are compared."""
 
-from __future__ import annotations
-
 import os
 from typing import Any, NamedTuple
 
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from typing_extensions import override
 
-from safecoll._checks.exchange.evidence import Evidence, Inquiry, Question, Statement
+from safecoll._checks.exchange.evidence import Evidence, Inquiry, Question, Snapshot
 from safecoll._checks.watchdog.check import Check, answers_in, encoded
 from safecoll._checks.watchdog.loop import Watchdog
 from safecoll._checks.watchdog.monitor import Monitor, Outcome
@@ -84,7 +82,7 @@ def start(watchdog: Watchdog) -> None:
 
 
 class _Replicas(Listener):
-    """The optimizer's thread adds checksums, and the watchdog's thread compares them."""
+    """Compares replicas. The optimizer's thread takes checksums, and the watchdog's reads them."""
 
     def __init__(self, monitor: Monitor) -> None:
         self.monitor = monitor
@@ -160,10 +158,10 @@ class _Replicas(Listener):
             for rank, compared in ring.compared.items()
         )
 
-    def extend(self, monitor: Monitor, inquiry: Inquiry, said: Statement) -> Statement:
+    def extend(self, monitor: Monitor, inquiry: Inquiry, snapshot: Snapshot) -> Snapshot:
         if not self._can_answer(inquiry.question):
-            return said._replace(is_provisional=True)
-        return said._replace(answer=encoded(self._answer(inquiry.question)))
+            return snapshot._replace(is_provisional=True)
+        return snapshot._replace(answer=encoded(self._answer(inquiry.question)))
 
     def _can_answer(self, question: Question) -> bool:
         ring = self._rings.get(question.key)

@@ -1,7 +1,5 @@
 """Checksums of replicated parameters, taken after an optimizer's step."""
 
-from __future__ import annotations
-
 import collections
 import hashlib
 import weakref
@@ -68,7 +66,7 @@ class _Replicated:
 
 
 @dataclass
-class _Part:
+class _Parameters:
     """The parameters of one series.
 
     It knows them only by their ids, and finds them again in their optimizer or their models.
@@ -84,7 +82,7 @@ class _Part:
     versions: dict[int, object] = field(default_factory=dict)
 
     def parameters(self) -> list[Tensor] | None:
-        """None if some are gone."""
+        """Find the parameters again, or return None if some are gone."""
         optimizer = self.optimizer()
         found = [] if optimizer is None else _parameters_of(optimizer)
         for model in (reference() for reference in self.models):
@@ -116,10 +114,10 @@ class Checksummer:
         self._steps = 0
         self._has_failed = False
         # By optimizer: what it held when its parts were found, and those.
-        self._parts: weakref.WeakKeyDictionary[Any, tuple[object, list[_Part]]]
+        self._parts: weakref.WeakKeyDictionary[Any, tuple[object, list[_Parameters]]]
         self._parts = weakref.WeakKeyDictionary()
         # By the key of its series. An optimizer is often gone before its group is destroyed.
-        self._latest_parts: dict[str, _Part] = {}
+        self._latest_parts: dict[str, _Parameters] = {}
 
     def close(self) -> None:
         self._wrappers.close()
@@ -180,7 +178,7 @@ class Checksummer:
             )
             self._warnings.once("no replicas", message)
 
-    def _parts_of(self, optimizer: Any) -> list[_Part]:
+    def _parts_of(self, optimizer: Any) -> list[_Parameters]:
         is_auto = settings.replica_steps == "auto"
         held = is_auto, [len(group["params"]) for group in optimizer.param_groups]
         known = self._parts.get(optimizer)
@@ -192,7 +190,7 @@ class Checksummer:
             known = self._parts[optimizer] = held, parts
         return known[1]
 
-    def _find_parts(self, optimizer: Any) -> list[_Part]:
+    def _find_parts(self, optimizer: Any) -> list[_Parameters]:
         own = _parameters_of(optimizer)
         places = {id(parameter): index for index, parameter in enumerate(own)}
         modules = replicas.live_modules()
@@ -254,7 +252,7 @@ class Checksummer:
             self._warnings.once(f"left out {names}", message)
 
     def _number_of_model(self, digest: str, model: Any) -> int:
-        """Each of several alike models counts its own steps, since one may have had uneven ones."""
+        """Tell alike models apart, because each counts its own steps."""
         known = self._models.setdefault(digest, [])
         for number, reference in enumerate(known):
             if reference() is model:
@@ -262,7 +260,7 @@ class Checksummer:
         known.append(weakref.ref(model))
         return len(known) - 1
 
-    def _part(self, optimizer: Any, group: Any, found: _Replicated) -> _Part:
+    def _part(self, optimizer: Any, group: Any, found: _Replicated) -> _Parameters:
         named = found.parameters
         members = sorted(groups.group_ranks(group) or ())
         order = sorted(named)
@@ -275,7 +273,7 @@ class Checksummer:
         )
         key = f"{digest}-{self._number_of_model(digest, model)}"
         names = [name for _, name in order]
-        return _Part(
+        return _Parameters(
             series=self.series.setdefault(
                 key, Series(key, groups.group_title(group), members, names)
             ),
@@ -307,14 +305,14 @@ def _versions_of(parameters: list[Tensor]) -> dict[int, object]:
 
 
 def _owners_of(modules: list[nn.Module]) -> dict[int, tuple[str, Any]]:
-    """By the id of a parameter: its name in the outermost module that holds it, and that module."""
+    """Map each parameter's id to its name and the outermost module that holds it."""
     inner = {id(child) for module in modules for child in module.children()}
     roots = [module for module in modules if id(module) not in inner]
     named = [(name, id(each), root) for root in roots for name, each in root.named_parameters()]
     return {key: (name, root) for name, key, root in sorted(named, key=lambda each: each[0])}
 
 
-def _sample(part: _Part, line: str) -> None:
+def _sample(part: _Parameters, line: str) -> None:
     series = part.series
     ddps = [each for each in (reference() for reference in part.ddps) if each is not None]
     series.excused += any(map(replicas.may_differ, ddps))
@@ -343,7 +341,7 @@ class Wrappers:
             self._known[id(parent)] = parent
 
     def among(self, modules: list[Any]) -> list[Any]:
-        """All wrappers. `modules` supplies those that were made earlier, copied or loaded."""
+        """Return all wrappers. `modules` has those that were made earlier, copied or loaded."""
         for module in modules:
             self._note(module)
         return list(self._known.values())

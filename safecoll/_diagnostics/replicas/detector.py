@@ -1,7 +1,5 @@
 """Replicas whose checksums differ after the same step."""
 
-from __future__ import annotations
-
 import collections
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple

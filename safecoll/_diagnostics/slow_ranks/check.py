@@ -4,15 +4,13 @@ Ranks answer from what their samplers have seen. If single calls must be compare
 is to look closely for a while, and then they are asked again.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from typing_extensions import override
 
-from safecoll._checks.exchange.evidence import Evidence, Inquiry, Question, Statement, Verdict
+from safecoll._checks.exchange.evidence import Evidence, Inquiry, Question, Snapshot, Verdict
 from safecoll._checks.watchdog.check import Check, answers_in, encoded
 from safecoll._checks.watchdog.loop import Watchdog
 from safecoll._checks.watchdog.monitor import Monitor, Outcome
@@ -59,7 +57,7 @@ def start(watchdog: Watchdog) -> None:
 
 
 class _SlowRanks(Listener):
-    """It owns the sampler, which runs for as long as `slow_after` is set."""
+    """Looks for slow ranks with a sampler, which runs for as long as `slow_after` is set."""
 
     def __init__(self, monitor: Monitor, timer: WaitTimer) -> None:
         self.monitor = monitor
@@ -107,12 +105,12 @@ class _SlowRanks(Listener):
         question = _AFTER_A_CLOSE_LOOK if is_close else _PLAIN
         return Inquiry(question=question, panel=panel)
 
-    def extend(self, monitor: Monitor, inquiry: Inquiry, said: Statement) -> Statement:
+    def extend(self, monitor: Monitor, inquiry: Inquiry, snapshot: Snapshot) -> Snapshot:
         sampler = self.sampler
         if not (sampler and inquiry.is_asked(monitor.rank)):
-            return said
+            return snapshot
         samples = sampler.close_samples.copy() if inquiry.question == _AFTER_A_CLOSE_LOOK else ()
-        return said._replace(
+        return snapshot._replace(
             answer=encoded(timing.timing_of(monitor, sampler.slices.copy(), samples))
         )
 
@@ -127,10 +125,14 @@ class _SlowRanks(Listener):
         if ending:
             return ending
         if not is_close:
-            is_wanted = self._is_news(found) if found else any(map(detector.may_be_uneven, teams))
+            is_wanted = (
+                self._is_worth_a_warning(found)
+                if found
+                else any(map(detector.may_be_uneven, teams))
+            )
             return Verdict(follow_up=_AFTER_A_CLOSE_LOOK if is_wanted else None)
         found = found or _worst(map(detector.find_unevenness, teams))
-        if not (found and self._is_news(found)):
+        if not (found and self._is_worth_a_warning(found)):
             return None
         window = self.sampler.window
         return reports.of_slowness(found, answers, evidence, window, self.monitor.everyone)
@@ -147,7 +149,7 @@ class _SlowRanks(Listener):
             return None
         return reports.of_its_end(warned.suspects, self.monitor.everyone)
 
-    def _is_news(self, found: Slowness) -> bool:
+    def _is_worth_a_warning(self, found: Slowness) -> bool:
         warned = self._warned
         if warned is None:
             return True

@@ -5,8 +5,6 @@ pace. That follows a delay through groups: a slow rank's partner waits for it, a
 No clock is compared with another. Times are shares of a rank's own, unless they are in seconds.
 """
 
-from __future__ import annotations
-
 import collections
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
@@ -36,7 +34,10 @@ class Spot(NamedTuple):
 
 
 class Shares(NamedTuple):
-    """By slice, the oldest first. The rest of the time goes to meant waits, and to compiling."""
+    """The parts of each slice of time that a rank spent waiting and working, the oldest first.
+
+    The rest goes to waits by design, and to compiling.
+    """
 
     waiting: list[float]
     working: list[float]
@@ -102,7 +103,7 @@ def of_the_window(shares: Sequence[float]) -> float:
 
 
 def leads_of(own: Shares, usual: Shares) -> list[float]:
-    """By slice, the time in which a rank works while others wait."""
+    """Return the part of each slice in which a rank works while the others wait."""
     waits_less = [theirs - ours for theirs, ours in zip(usual.waiting, own.waiting, strict=True)]
     works_more = [ours - theirs for theirs, ours in zip(usual.working, own.working, strict=True)]
     return list(map(min, waits_less, works_more))
@@ -208,10 +209,12 @@ def sums_by_line(by_spot: Mapping[Spot, float]) -> list[float]:
 
 
 def may_be_uneven(team: Mapping[int, Timing]) -> bool:
-    """Only a close look tells that from a slow network."""
+    """Whether all ranks wait a lot. Only a close look tells uneven work from a slow network."""
     # A rank that is late from a meant wait, or from compiling, does not have more work.
-    rests = [1 - fmean(each.shares.waiting) - fmean(each.shares.working) for each in team.values()]
-    return max(rests) < THRESHOLD / 2 and is_lasting(_mean_waiting(team))
+    remainders = [
+        1 - fmean(each.shares.waiting) - fmean(each.shares.working) for each in team.values()
+    ]
+    return max(remainders) < THRESHOLD / 2 and is_lasting(_mean_waiting(team))
 
 
 def find_unevenness(team: Mapping[int, Timing]) -> Slowness | None:
@@ -270,7 +273,7 @@ def keys_in(team: Mapping[int, Timing]) -> set[str]:
 
 
 def delays_on(key: str, team: Mapping[int, Timing]) -> dict[int, Delay]:
-    """By number. The ranks leave a call together, so the one that waited least came last."""
+    """Return the delayed calls by number. Ranks leave a call together, so the last waits least."""
     numbers, by_rank = _seen_by_all(key, team)
     waited_for = {number for each in by_rank.values() for number in each.waits if number in numbers}
     noticeable = 2 * max((each.error for each in by_rank.values()), default=0)

@@ -3,13 +3,11 @@
 Only the default stream's waits count. A call on a side stream is meant to be overlapped with work.
 """
 
-from __future__ import annotations
-
 import collections
 import math
 from typing import Literal, NamedTuple
 
-from safecoll._checks.record.events import Issued
+from safecoll._checks.record.events import RecordedCall
 from safecoll._checks.record.progress import Progress, Stream
 from safecoll._torch import sharding
 
@@ -23,7 +21,7 @@ class _Span(NamedTuple):
     stream: Stream
     # Infinite if nothing marks the end, and the stream may then be waiting or not.
     end: float
-    call: Issued
+    call: RecordedCall
 
 
 class GpuState(NamedTuple):
@@ -31,7 +29,7 @@ class GpuState(NamedTuple):
 
     doing: Literal["waiting", "busy", "idle"]
     # The call that it waits for, or may be waiting for in a way that no mark shows.
-    call: Issued | None = None
+    call: RecordedCall | None = None
 
 
 class GpuWaits:
@@ -55,7 +53,7 @@ class GpuWaits:
             stream.mark(None, False, True)
 
     def after_wait(self) -> bool:
-        """It follows a synchronous call, or `before_wait`. Says whether it has added a mark."""
+        """Mark the end of a synchronous call or a wait, and return whether it is marked."""
         stream = self._progress.current_stream()
         latest = start = stream.latest if stream else None
         if stream and latest and latest.follows_a_direct_call:
@@ -75,7 +73,7 @@ class GpuWaits:
         return True
 
     def note_unseen_wait(self) -> None:
-        """The latest call's work goes to the program, whose `wait()` is all C++."""
+        """Note that the latest call's work goes to the program, whose `wait()` is all C++."""
         stream = self._progress.current_stream()
         start = stream.latest if stream else None
         if stream and stream.is_default and start and start.call:
@@ -101,7 +99,7 @@ class GpuWaits:
                 self._keep(default, self._last_gate)
 
     def after_fsdps_backward_pass(self) -> None:
-        """Its last gate has turned out to be a wait for the last reduction."""
+        """Note that FSDP's last wait has turned out to be for its last reduction."""
         gate = self._last_gate
         reduction = self._aside.get("reduce_scatter")
         default = self._progress.default_stream()
@@ -112,7 +110,7 @@ class GpuWaits:
         self._spans[default][span.start % _REMEMBERED] = span
 
     def state(self, is_host_in_a_call: bool) -> GpuState:
-        """It makes no CUDA call."""
+        """Say what the GPU is doing, with no call into CUDA."""
         states = [
             self._state_of(each, is_host_in_a_call) for each in self._progress.default_streams()
         ]

@@ -1,7 +1,5 @@
 """What a rank is doing at one moment, as its training thread and its GPU's marks show."""
 
-from __future__ import annotations
-
 import collections
 import contextlib
 import functools
@@ -13,9 +11,9 @@ import time
 from typing import Literal, NamedTuple
 
 from safecoll._checks.record import blocking
-from safecoll._checks.record.board import OF_TRANSFERS, Board
 from safecoll._checks.record.call_log import CallLog
-from safecoll._checks.record.events import Issued
+from safecoll._checks.record.events import RecordedCall
+from safecoll._checks.record.shared_table import OF_P2P, SharedTable
 from safecoll._checks.watchdog.registry import Registry
 from safecoll._diagnostics.slow_ranks.gpu_waits import GpuState
 from safecoll._diagnostics.slow_ranks.wait_timer import WaitTimer, is_in_wait_tensor
@@ -35,7 +33,7 @@ class Occupation(NamedTuple):
 
     doing: Doing
     # The collective that the rank waits for, or else its latest.
-    call: Issued | None = None
+    call: RecordedCall | None = None
     # Whether the thread is blocked by a call or by the GPU.
     is_held: bool = False
     # Whether the GPU is at work that the host has queued earlier.
@@ -48,13 +46,13 @@ class Occupation(NamedTuple):
 class StackReader:
     """Takes one sample of the training thread's stack and the GPU's marks."""
 
-    def __init__(self, registry: Registry, board: Board, timer: WaitTimer) -> None:
+    def __init__(self, registry: Registry, shm: SharedTable, timer: WaitTimer) -> None:
         self._timer = timer
         self._registry = registry
-        self._board = board
+        self._shm = shm
 
     def look(self) -> Occupation | None:
-        """None before the rank's first call."""
+        """Take one sample. There is none before the rank's first call."""
         call_log = self._registry.latest
         thread, stack = _training_thread()
         if not (call_log and stack):
@@ -64,10 +62,10 @@ class StackReader:
             return Occupation("meant")
         if host == "compiling":
             return Occupation("compiling")
-        latest = call_log.issued_at(call_log.count)
+        latest = call_log.recorded_call(call_log.count)
         is_on_the_host = not call_log.progress or self._registry.is_holding_a_call
         if host == "call" and is_on_the_host:
-            if self._board.latest_key >= OF_TRANSFERS:
+            if self._shm.latest_key >= OF_P2P:
                 return Occupation("meant", is_held=True)
             return Occupation(self._kind_of_wait(latest), latest, is_held=True)
         found = Occupation("working", latest, is_held=host in ("call", "device"))
@@ -105,14 +103,14 @@ class StackReader:
             return host._replace(doing="meant")
         return host._replace(is_on_the_gpu=True)
 
-    def _kind_of_wait(self, call: Issued | None) -> Doing:
+    def _kind_of_wait(self, call: RecordedCall | None) -> Doing:
         group = self._registry.get(call.key) if call else None
         if not (call and group) or call.route or _is_a_consumers(call, group.call_log):
             return "meant"
         return "waiting"
 
 
-def _is_a_consumers(call: Issued, call_log: CallLog) -> bool:
+def _is_a_consumers(call: RecordedCall, call_log: CallLog) -> bool:
     """Whether the user has this rank wait for data that only other ranks make."""
     if not call.event.site.is_the_users_own:
         return False
@@ -123,7 +121,7 @@ def _is_a_consumers(call: Issued, call_log: CallLog) -> bool:
 
 
 def _training_thread() -> tuple[int, Stack]:
-    """The main one, unless only another makes calls."""
+    """Return the main thread and its stack, unless only another thread makes calls."""
     by_thread = stacks.of_other_threads()
     thread = threading.main_thread().ident or 0
     if thread not in blocking.callers:

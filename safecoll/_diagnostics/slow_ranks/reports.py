@@ -1,7 +1,5 @@
 """The reports of a job that is slowed, and of one that no longer is."""
 
-from __future__ import annotations
-
 import collections
 from collections.abc import Callable, Mapping, Sequence
 from statistics import fmean
@@ -69,7 +67,7 @@ def _lateness_of(rank: int, team: Mapping[int, Timing], peers: Sequence[Timing])
 
 
 def _place_of(own: Timing, peers: Sequence[Timing], share: float) -> str:
-    """Where the time goes that the peers do not spend."""
+    """Say where a rank spends the time that its peers do not."""
     # These two come first, since their time is also found at the lines that they hold up.
     if own.collecting - fmean(each.collecting for each in peers) >= share / 2:
         return "mostly in the garbage collector"

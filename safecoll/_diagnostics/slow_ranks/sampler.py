@@ -1,7 +1,5 @@
 """Samples what this rank is doing, on a thread of its own."""
 
-from __future__ import annotations
-
 import collections
 import math
 import os
@@ -30,8 +28,8 @@ LATE_LOOK = 0.05
 
 # That puts a window's share within about 0.03.
 _SAMPLES_IN_A_SLICE = 128
-# Enough of a group's transfers to show a stage's neighbours.
-_LATEST_TRANSFERS = 32
+# Enough of a group's p2p calls to show a stage's neighbours.
+_LATEST_P2P = 32
 
 _jitter = random.Random()
 
@@ -49,7 +47,7 @@ class Slice:
     spots: collections.defaultdict[Spot, float] = field(
         default_factory=lambda: collections.defaultdict(float)
     )
-    # The keys of the groups that made collectives, and the ranks with which it made transfers.
+    # The keys of the groups that made collectives, and the ranks with which it made p2p calls.
     groups: set[str] = field(default_factory=set)
     partners: set[int] = field(default_factory=set)
 
@@ -59,7 +57,7 @@ class Slice:
 
 
 class CloseSample(NamedTuple):
-    """One of those that are frequent enough to time single calls."""
+    """One sample of a series that is frequent enough to time single calls."""
 
     key: str
     number: int
@@ -85,11 +83,11 @@ class Sampler:
         # Over about the last window, whether the waits are meant or not.
         self.waiting_share: float | None = None
         self._monitor = monitor
-        self._onlooker = StackReader(monitor.registry, monitor.channel.board, timer)
+        self._reader = StackReader(monitor.registry, monitor.channel.shm, timer)
         self._tick = min(self.slice_seconds / _SAMPLES_IN_A_SLICE, times.SHORTEST_PERIOD)
         self._close_until = -math.inf
         self._sampled = 0.0
-        # By key, the collectives and the transfers that each group had made a slice ago.
+        # By key, the collectives and the p2p calls that each group had made a slice ago.
         self._counts: dict[str, tuple[int, int]] = {}
         self._stopped = threading.Event()
         self._thread = OwnThread("sampler", self._run)
@@ -131,7 +129,7 @@ class Sampler:
             pause = min(tick * _jitter.uniform(0.5, 1.5), end - now)
             if self._stopped.wait(pause):
                 return
-            found = self._onlooker.look()
+            found = self._reader.look()
             before = now
             used_before = used
             now = time.monotonic()
@@ -164,16 +162,16 @@ class Sampler:
         before = self._counts
         self._counts = {}
         for call_log in self._monitor.registry.call_logs:
-            transfers = call_log.transfers
+            p2p_log = call_log.p2p_log
             count = call_log.count
-            total = transfers.total if transfers else 0
+            total = p2p_log.total if p2p_log else 0
             count_before, total_before = before.get(call_log.key, (0, 0))
             self._counts[call_log.key] = count, total
             is_shared = len(call_log.members) > 1 and not call_log.traits.has_optional_calls
             if count != count_before and is_shared:
                 current.groups.add(call_log.key)
-            if transfers and total != total_before:
-                peers = {each.peer for each in transfers.last(_LATEST_TRANSFERS)}
+            if p2p_log and total != total_before:
+                peers = {each.peer for each in p2p_log.last(_LATEST_P2P)}
                 current.partners |= {call_log.members[each] for each in peers if each is not None}
 
 

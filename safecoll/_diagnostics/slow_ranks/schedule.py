@@ -4,8 +4,6 @@ It has reason to if it waits a lot, or if a peer that does waits much more than 
 how a slow rank finds itself in a job so large that only a *panel* of its ranks can be asked.
 """
 
-from __future__ import annotations
-
 import math
 import random
 from collections.abc import Sequence
@@ -27,7 +25,7 @@ _chance = random.Random()
 
 @dataclass
 class _Reason:
-    """One for which this rank may ask, and ever less often if nothing comes of it."""
+    """A reason for this rank to ask who is slow, ever less often if nothing comes of it."""
 
     holds: bool = False
     quiet_until: float = 0.0
@@ -73,11 +71,11 @@ class Schedule:
         return now >= self._asks_at or (has_reason and now >= self._quiet_until)
 
     def panel(self, suspects: Sequence[int]) -> tuple[int, ...]:
-        """Empty for all ranks."""
+        """Choose the ranks to ask. An empty panel stands for all ranks."""
         if not self._is_large:
             return ()
         monitor = self._monitor
-        near = [monitor.rank, *suspects, *monitor.channel.board.peers][: MAX_DESCRIBED_RANKS // 3]
+        near = [monitor.rank, *suspects, *monitor.channel.shm.peers][: MAX_DESCRIBED_RANKS // 3]
         peers = self._some_peers(MAX_DESCRIBED_RANKS // 2)
         return tuple(dict.fromkeys(near + peers))[:MAX_DESCRIBED_RANKS]
 
@@ -89,7 +87,7 @@ class Schedule:
         self._asks_at = at if asker == self._monitor.rank else math.inf
 
     def rest(self, now: float, was_asked: bool, follower: int | None) -> None:
-        """While a warning stands, the rank `follower` asks from time to time if it has ended."""
+        """Put off the next inquiry. After a warning, `follower` asks now and then if it holds."""
         window = self._sampler.window
         if follower is None:
             self._quiet_until = now + self._period
@@ -119,7 +117,7 @@ class Schedule:
             self._holds_up_a_peer.note(own is not None and self._leads_a_peer(own), now)
 
     def _pause(self) -> float:
-        """Between two requests. Chance spreads those of a large job."""
+        """Return the pause between two requests. Chance spreads those of a large job."""
         return self._turn_seconds * _chance.uniform(0.5, 1.5)
 
     def _post(self, own: Shares | None) -> None:
@@ -136,7 +134,7 @@ class Schedule:
         return theirs is not None and detector.is_lasting(detector.leads_of(own, theirs))
 
     def _some_peers(self, count: int) -> list[int]:
-        """So many at random from each group of alike ranks, those of the largest first."""
+        """Pick `count` ranks at random from each group of alike ranks, the largest group first."""
         groups = timing.groups_of_alike_ranks(self._monitor, self._sampler.slices.copy())
         members = sorted((each.members for each in groups.values()), key=len, reverse=True)
         return [rank for each in members for rank in _chance.sample(each, min(count, len(each)))]

@@ -1,7 +1,5 @@
 """Puts the sampler's slices into this rank's answer to the question of who is slow."""
 
-from __future__ import annotations
-
 import collections
 import itertools
 from collections.abc import Iterable, Sequence
@@ -24,7 +22,7 @@ _MAX_WAITS = 512
 
 
 def shares_of(slices: Sequence[Slice]) -> Shares | None:
-    """None unless the rank has made collectives all along. One long wait is a stall's business."""
+    """Return how the rank spent its time, if it made collectives all along and never stalled."""
     is_steady = all(one.groups or other.groups for one, other in itertools.pairwise(slices))
     if len(slices) < SLICES or not is_steady or not all(each.seconds for each in slices):
         return None
@@ -34,9 +32,9 @@ def shares_of(slices: Sequence[Slice]) -> Shares | None:
 
 
 def groups_of_alike_ranks(monitor: Monitor, slices: Sequence[Slice]) -> dict[str, CallLog]:
-    """Those in use whose ranks do the same work, by a name that only ranks with one part share.
+    """Return the groups in use whose ranks do the same work, by a name that only such ranks share.
 
-    The stages of a pipeline do not. They show by their transfers.
+    The stages of a pipeline do not. They show by their p2p calls.
     """
     seen = collections.Counter(rank for each in slices for rank in each.partners)
     partners = sorted(rank for rank, count in seen.items() if count > len(slices) // 3)
@@ -60,7 +58,7 @@ def timing_of(
     window = list(slices)[-SLICES_IN_A_WINDOW:]
     seconds = sum(each.seconds for each in window)
     groups = groups_of_alike_ranks(monitor, slices)
-    local = [monitor.rank, *monitor.channel.board.peers]
+    local = [monitor.rank, *monitor.channel.shm.peers]
     return Timing(
         shares=shares,
         held=sum(each.held for each in window) / seconds,
@@ -83,7 +81,7 @@ def _commonest_spots(slices: Iterable[Slice], seconds: float) -> list[tuple[Spot
 
 
 def _calls_on(key: str, samples: Sequence[CloseSample]) -> Calls | None:
-    """Without the first and the last, which the look has seen only in part."""
+    """Time a group's calls, apart from the first and the last, which were seen only in part."""
     own = [each for each in samples if each.key == key]
     if not own or own[-1].number - own[0].number < 2:
         return None

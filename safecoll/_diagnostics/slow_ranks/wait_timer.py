@@ -44,7 +44,7 @@ class WaitTimer(Listener):
 
     @property
     def gpu(self) -> GpuWaits | None:
-        """None until a group has marks."""
+        """The GPU's waits, once a group has marks."""
         if self._gpu is None and self._registry.progress:
             made = GpuWaits(self._registry.progress)
             self._gpu = self._gpu or made  # Another thread may have been quicker.

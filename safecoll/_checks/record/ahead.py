@@ -4,31 +4,31 @@ The barrier must then not wait for the whole device. A call that does not return
 handles leaves no other sign of that.
 """
 
-from __future__ import annotations
-
 import time
 from collections.abc import Iterable
 
 from safecoll._checks import times
 from safecoll._checks.mismatch.comparison import Comparison
-from safecoll._checks.record.board import Board
 from safecoll._checks.record.call_log import CallLog
+from safecoll._checks.record.shared_table import SharedTable
 
 
-def are_transfers_met(group: Comparison) -> bool:
+def is_all_p2p_met(group: Comparison) -> bool:
     """Whether each send and receive of plain torch's is known to have its other half."""
-    transfers = group.call_log.transfers
-    assert transfers
-    for route, (issued, made_at) in list(transfers.of_plain_torch.items()):
-        is_met = transfers.has_its_other_half(issued) or group.pairing.is_paired(issued)
+    p2p_log = group.call_log.p2p_log
+    assert p2p_log
+    for route, (recorded, made_at) in list(p2p_log.of_plain_torch.items()):
+        is_met = p2p_log.has_its_other_half(recorded) or group.pairing.is_paired(recorded)
         # Torch ends a process whose call outlasts the timeout, so an older one is over.
-        if (issued.number and is_met) or time.monotonic() - made_at > group.call_log.traits.timeout:
-            transfers.of_plain_torch.pop(route, None)
-    return not transfers.of_plain_torch
+        if (
+            recorded.number and is_met
+        ) or time.monotonic() - made_at > group.call_log.traits.timeout:
+            p2p_log.of_plain_torch.pop(route, None)
+    return not p2p_log.of_plain_torch
 
 
 def is_ahead_of_a_peer(
-    barrier: CallLog, call_logs: Iterable[CallLog], board: Board, may_wait: bool
+    barrier: CallLog, call_logs: Iterable[CallLog], shm: SharedTable, may_wait: bool
 ) -> bool:
     """The barrier is its group's latest call. A late peer is given time to show which it makes."""
     deadline = time.monotonic() + times.LATE_PEER * may_wait
@@ -41,8 +41,8 @@ def is_ahead_of_a_peer(
         if call_log.unmet == call_log.count:
             return True
         for rank in call_log.ranks_behind():
-            while rank in barrier.members and board.state_of(rank) == "alive":
-                has_come = barrier.call_on_the_board(rank, barrier.count) is not None
+            while rank in barrier.members and shm.state_of(rank) == "alive":
+                has_come = barrier.call_in_shm(rank, barrier.count) is not None
                 if rank not in call_log.ranks_behind():
                     break
                 if has_come or barrier.error or time.monotonic() > deadline:

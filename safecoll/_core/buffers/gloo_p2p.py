@@ -1,7 +1,7 @@
-"""The handle of a Gloo send or receive.
+"""The work of a Gloo send or receive.
 
 Gloo's own can be waited on only once, never reports completion, has no future, and loses its
-message if dropped. Its one usable operation is a blocking `wait()`, so this handle makes that call
+message if dropped. Its one usable operation is a blocking `wait()`, so this work makes that call
 exactly once: in the caller's thread when it can, and otherwise in the background.
 """
 
@@ -28,7 +28,7 @@ from safecoll._core.buffers.staging import Stage
 from safecoll._core.buffers.work import (
     EXIT_GRACE_SECONDS,
     Future,
-    Handle,
+    SafeWork,
     unfinished_futures,
     waits,
 )
@@ -64,7 +64,7 @@ class _Message:
 
     @property
     def outcome(self) -> concurrent.futures.Future[None]:
-        """For other threads to wait on. Most messages end with no need of one."""
+        """A future for other threads to wait on. Most messages end without needing one."""
         new: concurrent.futures.Future[None] = concurrent.futures.Future()
         self._outcome = found = self._outcome or new  # No other thread runs within this line.
         self._tell()
@@ -144,7 +144,7 @@ class _Background:
 
     def adopt(self, message: _Message) -> None:
         """Nobody will ask when a dropped send ends, so one thread serves a route's in turn."""
-        if message.work in self._adopted:  # A signal had its caller make a second handle.
+        if message.work in self._adopted:  # A signal had its caller make a second work.
             return
         self._adopted.add(message.work)
         if not message.is_send:
@@ -215,7 +215,7 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=lambda: _Background.__init__(_background))
 
 
-class Transfer(Handle):
+class GlooP2PWork(SafeWork):
     """What `isend` and `irecv` return on Gloo."""
 
     def __init__(
@@ -229,7 +229,7 @@ class Transfer(Handle):
     def wait(self, timeout: timedelta = NO_TIMEOUT) -> bool:
         message = self._message
         try:
-            waits[get_ident()] = self.ticket, timeout, time.monotonic()
+            waits[get_ident()] = self.call_id, timeout, time.monotonic()
             if timeout:
                 _background.start(message)
             else:

@@ -1,4 +1,4 @@
-"""What the roll call adds to a start: python -m benchmarks.roll_call [RANKS...]
+"""What the start-up check adds to a start: python -m benchmarks.start_up [RANKS...]
 
 Simulated ranks come within 10 s of each other, and make their first calls 20 s later. Each has a
 real `StartUpCheck`, on a simulated clock and store. Then two real ranks start with and without it.
@@ -45,10 +45,10 @@ def start_again_and_again(rank, port, folder):
     store, starts = torch_dist.TCPStore("127.0.0.1", port), iter(range(10**6))
     safecoll.configure(shm_dir=folder)
 
-    def start(with_the_roll_call):
+    def start(with_the_check):
         options = {"store": torch_dist.PrefixStore(str(next(starts)), store), "rank": rank}
         began = time.perf_counter()
-        module = safecoll if with_the_roll_call else torch_dist
+        module = safecoll if with_the_check else torch_dist
         module.init_process_group("gloo", world_size=2, **options)
         safecoll.watch()
         safecoll.barrier()
@@ -56,7 +56,10 @@ def start_again_and_again(rank, port, folder):
         safecoll.destroy_process_group()
         return seconds
 
-    measures = {"checks alone": lambda: start(False), "with the roll call": lambda: start(True)}
+    measures = {
+        "checks alone": lambda: start(False),
+        "with the start-up check": lambda: start(True),
+    }
     sys.stdout = None if rank else sys.stdout
     report("start and a barrier, 2 ranks", measures, 40, {})
 

@@ -1,7 +1,5 @@
 """Takes this rank's snapshot: where it is, which calls it has made, and what it waits for."""
 
-from __future__ import annotations
-
 import itertools
 import os
 from collections.abc import Sequence
@@ -12,12 +10,12 @@ from safecoll._checks.exchange.evidence import (
     Departure,
     Frame,
     Inquiry,
-    Statement,
+    Snapshot,
     shown,
 )
 from safecoll._checks.record import blocking, summary
 from safecoll._checks.record.call_log import CallLog
-from safecoll._checks.record.events import Issued
+from safecoll._checks.record.events import RecordedCall
 from safecoll._checks.watchdog import unused
 from safecoll._checks.watchdog.monitor import Monitor
 from safecoll._checks.watchdog.waits import counter_of, progress_of, text_of
@@ -33,11 +31,14 @@ _MAX_COUNTERS = 256
 _LAST_CALLS = 8
 
 
-def take(monitor: Monitor, inquiry: Inquiry) -> Statement:
-    """In a large job, only the ranks that a report may be about include their calls and stack."""
+def take_snapshot(monitor: Monitor, inquiry: Inquiry) -> Snapshot:
+    """Describe this rank for an inquiry.
+
+    In a large job, only the ranks that a report may be about include their calls and stack.
+    """
     error = blocking.first_of(stacks.exception_of_the_main_thread())
     stack = _stack(monitor)
-    said = Statement(
+    snapshot = Snapshot(
         rank=monitor.rank,
         where=where(monitor),
         info=RankInfo(summary.host(), os.getpid()),
@@ -47,27 +48,31 @@ def take(monitor: Monitor, inquiry: Inquiry) -> Statement:
         is_loading=any(frames.is_waiting_for_a_worker(code) for code, _ in stack),
     )
     last = monitor.registry.latest
-    may_be_named = bool(said.exception)
+    may_be_named = bool(snapshot.exception)
     if inquiry.dispute:
         group = monitor.registry.get(inquiry.dispute.key)
         last = group.call_log if group else None
         may_be_named |= monitor.rank in inquiry.dispute.calls
-        said = said._replace(counts=_counts(monitor, Counts({}, {}), [last] if last else []))
+        snapshot = snapshot._replace(
+            counts=_counts(monitor, Counts({}, {}), [last] if last else [])
+        )
     elif inquiry.shortest_wait is not None:
-        said = _with_waits(monitor, said, inquiry.shortest_wait)
-        may_be_named |= not any(wait.kind == "call" for wait in said.waits)
+        snapshot = _with_waits(monitor, snapshot, inquiry.shortest_wait)
+        may_be_named |= not any(wait.kind == "call" for wait in snapshot.waits)
     if may_be_named or monitor.says_all:
-        return said._replace(info=_info(monitor, last, _LAST_CALLS, stack), frames=_frames(stack))
-    return said
+        return snapshot._replace(
+            info=_info(monitor, last, _LAST_CALLS, stack), frames=_frames(stack)
+        )
+    return snapshot
 
 
-def _with_waits(monitor: Monitor, said: Statement, shortest: float) -> Statement:
+def _with_waits(monitor: Monitor, snapshot: Snapshot, shortest: float) -> Snapshot:
     waits = monitor.waits.lasting(monitor.now, shortest)
     if not (monitor.says_all or monitor.departures.known):  # Leave out calls that may be over.
         real = monitor.real_waits(waits)
         waits = {key: wait for key, wait in waits.items() if wait.kind != "ahead" or key in real}
     is_in_a_call = any(wait.kind == "call" for wait in waits.values())
-    return said._replace(
+    return snapshot._replace(
         counts=_counts_of_all_groups(monitor),
         waits=tuple(waits.values()),
         has_other_threads=monitor.waits.has_other_threads(monitor.now, shortest),
@@ -128,10 +133,12 @@ def _info(monitor: Monitor, last: CallLog | None, calls: int, stack: Stack) -> R
 
 def _last_calls(call_log: CallLog, most: int) -> list[str]:
     count, events = call_log.recent(call_log.count - most)
-    calls = [Issued(call_log.key, e, n) for n, e in enumerate(events, count + 1 - len(events))]
-    transfers = call_log.transfers
-    if transfers:
-        calls = sorted([*calls, *transfers.last(most)], key=Issued.position)
+    calls = [
+        RecordedCall(call_log.key, e, n) for n, e in enumerate(events, count + 1 - len(events))
+    ]
+    p2p_log = call_log.p2p_log
+    if p2p_log:
+        calls = sorted([*calls, *p2p_log.last(most)], key=RecordedCall.position)
     told = [shown(text_of(call, call_log), call.event.origin.text) for call in calls[-most:]]
     return [f"{call} on {call_log.title}, {line}" for call, line in told]
 
@@ -140,7 +147,7 @@ def _counts_of_all_groups(monitor: Monitor) -> Counts:
     call_logs = monitor.registry.call_logs
     counts = _counts(monitor, monitor.retired_counts, call_logs)
     # An open receive from any rank has yet to be counted.
-    unsure = [f"{e.key}/" for e in call_logs if e.transfers and e.transfers.wildcards]
+    unsure = [f"{e.key}/" for e in call_logs if e.p2p_log and e.p2p_log.wildcards]
     return counts._replace(doubtful=(*counts.doubtful, *unsure))
 
 
@@ -163,14 +170,14 @@ def with_counts_of(before: Counts, call_logs: Sequence[CallLog]) -> Counts:
         made[call_log.key] = call_log.count
         if call_log.replayable or not call_log.is_compared:
             doubtful.append(call_log.key)
-        transfers = call_log.transfers
-        if transfers:
-            counts = all_counts = transfers.counts()
+        p2p_log = call_log.p2p_log
+        if p2p_log:
+            counts = all_counts = p2p_log.counts()
             if len(counts) > _MAX_COUNTERS:
-                latest = [each.route for each in transfers.last(_MAX_COUNTERS) if each.route]
+                latest = [each.route for each in p2p_log.last(_MAX_COUNTERS) if each.route]
                 counts = {route: counts[route] for route in latest if route in counts}
             routes |= {counter_of(call_log.key, route): count for route, count in counts.items()}
-            is_whole = len(counts) == len(all_counts) and not transfers.is_partial
+            is_whole = len(counts) == len(all_counts) and not p2p_log.is_partial
             if not is_whole:
                 doubtful.append(f"{call_log.key}/")
         if call_log.traits.was_used_unchecked:

@@ -90,7 +90,7 @@ class Simulation:
     def work(self, seconds, is_ever_new=False):
         """The job's requests and bytes per second, at 4 collectives per second on every group.
 
-        With `is_ever_new`, each call is taken for new, and each rank has 2 check points a second.
+        With `is_ever_new`, each call is taken for new, and each rank has 2 barriers a second.
         """
         self.store.traffic.clear()
         for _ in range(round(seconds / TICK)):

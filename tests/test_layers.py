@@ -5,6 +5,7 @@ import graphlib
 import re
 
 import pytest
+import torch
 
 from tests.programs import ROOT, python
 
@@ -139,6 +140,7 @@ def test_the_package_does_not_grow_unnoticed():
         print(*sys.modules)
     """
     by_the_import, by_a_job = (part.split() for part in python(program).split(" then\n"))
-    assert lines_in(SOURCES) <= 31400
-    assert lines_in(by_the_import) <= 9250
-    assert lines_in(by_a_job) <= 21250
+    has_gpus = torch.backends.cuda.is_built()
+    assert lines_in(SOURCES) <= 31300
+    assert lines_in(by_the_import) <= (8050 if has_gpus else 6950)
+    assert lines_in(by_a_job) <= (21000 if has_gpus else 19500)

@@ -153,7 +153,7 @@ class Session:
         identity = f"{group.group_name}/{backend}/{members}"
         use = self._uses[identity] + 1  # A destroyed group's name can be used again.
         device = None if backend == "gloo" else devices.accelerator(device_type)
-        abort = functools.partial(_abort, weakref.ref(group), device_type)
+        abort = groups.aborter(group, device_type)
         title = groups.group_title(group)
         traits = GroupTraits(
             timeout=groups.group_timeout(group, device_type).total_seconds(),
@@ -338,12 +338,6 @@ def can_be_observed(group: Any) -> bool:
 def _note_nccl_setting(call_log: CallLog, backend: str) -> None:
     is_chosen = settings.nccl != "auto" and "nccl" in backend
     call_log.note_nccl_setting(settings.nccl == "direct" if is_chosen else None)
-
-
-def _abort(reference: weakref.ref[Any], device_type: str) -> None:
-    group = reference()
-    if group is not None:
-        groups.abort_backend(group, device_type)
 
 
 def _unfinished(reference: weakref.ref[Any]) -> set[object]:

@@ -110,7 +110,7 @@ class Deadline:
         self._looked_at = time.monotonic()
         self._failure: _Failure | None = None
         self.tracks: dict[tuple[int, int], Track] = {}
-        self.alarm = Alarm(self._abort, devices.accelerator("cuda"))
+        self.alarm = Alarm(groups.aborter(group, "cuda"), devices.accelerator("cuda"))
         # A caller sets `is_entered` and then reads `is_closed`; `close` does the reverse.
         self.is_entered = self.is_closed = self.is_armed = False
         self._kill_timer: KillTimer | None = None
@@ -277,11 +277,6 @@ class Deadline:
             stop.Stop([self.alarm], report, self.alarm.was_raised).start()
         self.is_closed = True
         return report
-
-    def _abort(self) -> None:
-        group = self._group()
-        if group is not None:
-            groups.abort_backend(group, "cuda")
 
 
 _deadlines: list[Deadline] = []

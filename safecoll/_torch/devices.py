@@ -18,8 +18,10 @@ TORCH_HAS_GPUS = bool(torch.backends.cuda.is_built() or getattr(torch.version, "
 
 @functools.cache
 def accelerator(device_type: str) -> Accelerator | None:
-    """Return None for the CPU, and for device types without streams."""
-    module = None if device_type == "cpu" else getattr(torch, device_type, None)
+    """Return None for the CPU, and for device types that have no streams in this build of torch."""
+    if device_type == "cpu" or (device_type == "cuda" and not torch.backends.cuda.is_built()):
+        return None
+    module = getattr(torch, device_type, None)
     if not (hasattr(module, "current_stream") and hasattr(module, "is_initialized")):
         return None
     from safecoll._torch.accelerators import Accelerator, Cuda

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import warnings
+import weakref
 from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any
@@ -181,7 +182,19 @@ def has_run_a_collective(group: Any, device_type: str) -> bool:
     return bool(backend_of(group, device_type)._get_sequence_number_for_group())
 
 
-def abort_backend(group: Any, device_type: str) -> None:
+def aborter(group: Any, device_type: str) -> Callable[[], None]:
+    """Return a function that aborts the backend, and does not keep the group alive."""
+    reference = weakref.ref(group)
+
+    def abort() -> None:
+        living = reference()
+        if living is not None:
+            _abort_backend(living, device_type)
+
+    return abort
+
+
+def _abort_backend(group: Any, device_type: str) -> None:
     """End every wait on the backend. On Gloo they raise; on NCCL they return, with bad data."""
     backend = backend_of(group, device_type)
     if backend_name(group, device_type) != "gloo":

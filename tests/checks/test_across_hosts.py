@@ -1,4 +1,4 @@
-"""With no setting, new calls are compared before data moves, and earlier ones at check points."""
+"""With no setting, new calls are compared before data moves, and earlier ones at barriers."""
 
 import signal
 import threading

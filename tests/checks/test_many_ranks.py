@@ -4,10 +4,13 @@ import logging
 
 import pytest
 
-from benchmarks.many_ranks import GRADIENTS, Simulation
+import safecoll as dist
+from benchmarks.many_ranks import GRADIENTS, SimulatedStore, Simulation
 from safecoll._checks.exchange.pace import Pace
 from safecoll._checks.record.events import Receipt
 from safecoll._checks.record.fingerprint import Fingerprint
+from safecoll._checks.start_up.check import StartUpCheck
+from safecoll._checks.start_up.detector import Process
 from tests.ranks import on_ranks, record_log
 
 
@@ -78,3 +81,34 @@ def test_another_rank_concludes_if_the_opener_dies(join):
     assert [not call_log.error for call_log in simulation.call_logs] == [
         r == opener for r in range(8)
     ]
+
+
+@on_ranks(1)
+def test_a_late_rank_of_a_large_job_is_named_although_few_ranks_say_all(join):
+    lines, simulation = record_log(), Simulation(80)
+    simulation.work(2)
+    for observer in simulation.observers[:70] + simulation.observers[71:]:
+        observer.record(GRADIENTS, Receipt())
+    while not lines:
+        assert simulation.now < 90
+        simulation.tick()
+    assert "for rank 70" in lines[0] and "Not arrived:\n  rank 70 " in lines[0]
+
+
+@on_ranks(1)
+def test_an_open_inquiry_of_an_earlier_job_neither_hides_nor_adds_a_starting_rank(join):
+    lines, store = record_log(), SimulatedStore()
+    dist.configure(stall_after=2)
+
+    def starting(rank, token):
+        own = Process(rank, 3, "node", 1, "", "2", token, "0", "train.py")
+        return StartUpCheck(own, None, 1800, lambda: store)
+
+    starting(2, "killed").step(5)  # It opens an inquiry and answers it, but never judges it.
+    assert "inquiry/0/answers" in store.values
+    checks = [starting(rank, f"alive {rank}") for rank in (0, 1)]
+    for step in range(16):
+        for check in checks:
+            check.step(step / 4)
+    [warning] = lines
+    assert "rank 2" in warning.partition("Registered:\n")[0] and "  ranks 0-1  on node" in warning

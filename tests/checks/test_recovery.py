@@ -347,3 +347,20 @@ def test_the_tcp_client_speaks_torchs_protocol(join):
             r"\w+", re.search(r"QueryType : uint8_t \{(.*?)\}", header.read_text(), re.S)[1]
         )
         assert {name: names.index(name) for name in tcp.QUERIES} == tcp.QUERIES
+
+
+@on_ranks(2)
+def test_a_mismatch_is_raised_although_the_watchdog_is_stuck(rank, join):
+    record_log()
+    times.STUCK_WATCHDOG = 0.5
+    join()
+    dist.barrier()
+    call_log = session.observer_of(dist.group.WORLD, "cpu").call_log
+    with mock.patch.object(session.current.watchdog, "step"):
+        if rank:
+            eventually(lambda: call_log.call_in_shm(0, 2))
+            with pytest.raises(dist.MismatchError, match=r"float32\[2\]"):
+                dist.all_reduce(ones(2))
+        else:
+            with pytest.raises(RuntimeError):
+                dist.all_reduce(ones(1))

@@ -1,4 +1,4 @@
-"""The roll call explains a job that does not start, and leaves one that does alone."""
+"""The start-up check explains a job that does not start, and leaves one that does alone."""
 
 import itertools
 import json

@@ -330,7 +330,7 @@ def test_no_call_or_poll_enters_a_communicator_that_is_ending(join, ending):
     entered = libnccl.load().variable("uses_after_free")
     own = deadline.deadline_of(group)
     {
-        "abort": lambda: groups.abort_backend(group, "cuda"),
+        "abort": groups.aborter(group, "cuda"),
         "destroy": lambda: dist.destroy_process_group(group),
         "torch's destroy": lambda: torch_dist.destroy_process_group(group),
         "torch's abort": lambda: torch_dist.distributed_c10d._abort_process_group(group),

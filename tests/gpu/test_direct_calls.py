@@ -329,7 +329,7 @@ def test_polling_ends_on_an_abort_and_the_communicator_is_not_used_again(join):
     join()
     take("direct")
     (double := libnccl.load()).script(then="ncclInProgress")
-    (timer := threading.Timer(0.05, groups.abort_backend, [dist.group.WORLD, "cuda"])).start()
+    (timer := threading.Timer(0.05, groups.aborter(dist.group.WORLD, "cuda"))).start()
     with pytest.raises(torch_dist.DistBackendError, match="abort"):
         dist.all_reduce(ones(1))
     timer.join()

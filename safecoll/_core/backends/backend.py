@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
@@ -54,7 +53,7 @@ class Backend:
     lowest_tag = -MAX_TAG
 
     def __init__(self, group: Any, device_type: str) -> None:
-        self._group = weakref.ref(group)
+        self.abort = groups.aborter(group, device_type)
         self.device_type = device_type
         self.group_id = id(group)
         self.name = groups.backend_name(group, device_type)
@@ -86,11 +85,6 @@ class Backend:
             found = Methods(group, None)
         found.why_not_direct = f"NCCL does not carry this group's {self.device_type} tensors"
         return found
-
-    def abort(self) -> None:
-        group = self._group()
-        if group is not None:
-            groups.abort_backend(group, self.device_type)
 
     def finish_copies(self, tensors: Sequence[Tensor] | None = None) -> None:
         """Make the current stream follow earlier async calls' copy-backs to these, or to all."""

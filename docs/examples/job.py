@@ -24,4 +24,5 @@ counts = torch.tensor([[3, 1], [2, 2], [4, 0]])
 dist.all_reduce(counts[:, 0])
 if rank == 0:
     print("right answers by class:", counts[:, 0].tolist())
+dist.barrier()  # Plain Gloo can abort at exit if its thread is still releasing the last tensor.
 dist.destroy_process_group()

@@ -21,6 +21,7 @@ from safecoll._checks import session, times
 from safecoll._checks.exchange import tcp
 from safecoll._checks.record.events import Receipt
 from safecoll._checks.record.fingerprint import Fingerprint
+from safecoll._checks.watchdog.inbox import Inbox, Restart
 from safecoll._torch import stores
 from tests.ranks import eventually, on_ranks, record_log, tcp_store
 
@@ -364,3 +365,17 @@ def test_a_mismatch_is_raised_although_the_watchdog_is_stuck(rank, join):
         else:
             with pytest.raises(RuntimeError):
                 dist.all_reduce(ones(1))
+
+
+def test_looking_at_an_empty_inbox_never_blocks_and_a_message_ends_a_wait():
+    def look_often():
+        for _ in range(200_000):
+            list(Inbox().take())
+
+    (looking := threading.Thread(target=look_often, daemon=True)).start()
+    looking.join(60)
+    assert not looking.is_alive()
+    inbox, message = Inbox(), Restart()
+    assert not list(inbox.take())
+    threading.Timer(0.05, inbox.post, [message]).start()
+    assert list(inbox.take(3600)) == [message]

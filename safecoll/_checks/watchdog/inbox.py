@@ -1,11 +1,12 @@
 """The one way in which other threads change what the watchdog knows.
 
-A `SimpleQueue` may be written from any thread, and also from a signal handler or a finaliser that
-has interrupted another write. So no lock is needed, here or around the watchdog's state.
+A deque may be written from any thread, and also from a signal handler or a finaliser that has
+interrupted another write. So the watchdog's state needs no lock. A `SimpleQueue` would not do,
+because on Python 3.10 its `get` waits for ever if the timeout passes while it is starting.
 """
 
+import collections
 import contextlib
-import queue
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -67,20 +68,24 @@ class Inbox:
     """The watchdog's queue of messages, to which any thread may post."""
 
     def __init__(self) -> None:
-        self._queue: queue.SimpleQueue[Message] = queue.SimpleQueue()
+        self._messages: collections.deque[Message] = collections.deque()
+        # It is released to wake the watchdog.
+        self._quiet = threading.Lock()
         self.is_closed = False
 
     def post(self, message: Message) -> None:
-        self._queue.put(message)
+        self._messages.append(message)
+        with contextlib.suppress(RuntimeError):  # Another message has released it already.
+            self._quiet.release()
         if self.is_closed:  # Read afterwards, so that either this or `close` sees the message.
             self.close()
 
     def take(self, seconds: float = 0) -> Iterator[Message]:
         """Yield all messages that have come, after waiting up to `seconds` for the first."""
-        with contextlib.suppress(queue.Empty):
-            yield self._queue.get(timeout=seconds)
+        self._quiet.acquire(timeout=seconds)
+        with contextlib.suppress(IndexError):
             while True:
-                yield self._queue.get_nowait()
+                yield self._messages.popleft()
 
     def close(self) -> None:
         """Nobody will answer any more, so nobody is to wait."""

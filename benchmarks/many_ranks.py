@@ -141,9 +141,12 @@ def _serve(pipe):
 def seconds_per_request(size):
     """Of the server's processor, for 64 clients that publish `size` bytes and read them."""
     ours, theirs = multiprocessing.Pipe()
-    (server := multiprocessing.get_context("fork").Process(target=_serve, args=[theirs])).start()
+    server = multiprocessing.get_context("fork").Process(target=_serve, args=[theirs], daemon=True)
+    server.start()
     connect = functools.partial(tcp._new_client, ("127.0.0.1", ours.recv()), 10)
     clients, value = [connect() for _ in range(64)], os.urandom(size)
+    for client in clients:  # The server looks up each client's host name, which can take seconds.
+        client.add("ready", 1, seconds=120)
     ours.send(True)
     before = ours.recv()
     for number in range(20_000):

@@ -7,6 +7,7 @@ import typing
 from typing import Any, Literal, TypeVar
 
 _M = TypeVar("_M")
+_ENCODER = json.JSONEncoder(separators=(",", ":"), check_circular=False)
 
 
 class BadMessage(ValueError):
@@ -14,7 +15,7 @@ class BadMessage(ValueError):
 
 
 def encode(message: object) -> bytes:
-    return json.dumps(message, separators=(",", ":")).encode()
+    return _ENCODER.encode(message).encode()
 
 
 def decode(kind: type[_M], text: bytes) -> _M:

@@ -148,8 +148,9 @@ class Comparison:
         """Return a window with only this call, whose split sizes it spells out."""
         if call.route:
             return self._window_with(0, [], [call])
-        window = self._window_with(call.number, [call.event], [])
-        return window._replace(calls=[call.event.encoded.decode()])
+        event = call.event
+        whole = event.encoded.decode()
+        return Window(call.number, [0], [], [whole], [0], [event.balance or 0], [event.origin.text])
 
     def _state(self) -> _State:
         call_log = self.call_log
@@ -178,8 +179,6 @@ class Comparison:
             site_of=site_of,
             balances=[event.balance or 0 for event in distinct],
             sites=sites,
-            paused_until={},
-            is_final=False,
             has_unseen_receives=bool(known and (known.has_had_wildcards or known.is_partial)),
         )
 

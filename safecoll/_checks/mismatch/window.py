@@ -49,11 +49,11 @@ class Window(NamedTuple):
     balances: list[int]
     sites: list[Where]
     # In one that a call posts: by budget, the time until which its rank posts no more.
-    paused_until: dict[str, float]
+    paused_until: dict[str, float] = {}  # noqa: RUF012
     # Whether its rank has made its last call.
-    is_final: bool
+    is_final: bool = False
     # Whether it has receives that it publishes only once they have ended, or never.
-    has_unseen_receives: bool
+    has_unseen_receives: bool = False
 
     @property
     def start(self) -> int:

@@ -62,9 +62,8 @@ class _RouteLog:
 class P2PLog:
     """One rank's sends and receives on one group.
 
-    Each has two entries in shared memory, in a place that its route and number choose.
-
-    The first holds a check of that choice and its event's code, the second its tag and size.
+    Each has two entries in shared memory, in a place that its route and number choose. The first
+    holds a check of that choice and its event's code, and the second its tag and size.
     """
 
     def __init__(

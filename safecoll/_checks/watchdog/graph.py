@@ -128,10 +128,8 @@ class Graph:
         """The nodes whose every wait is for others among them."""
         nodes = {node for node in self.waits if all(self.waits[node]) and may_be_in_it(node)}
         while True:
-            missing_by_call = {edge.missing for edge in self.edges_of(nodes)}
-            held = {
-                missing: sum(node in nodes for node in missing.nodes) for missing in missing_by_call
-            }
+            absences = {edge.missing for edge in self.edges_of(nodes)}
+            held = {missing: sum(node in nodes for node in missing.nodes) for missing in absences}
             free = {
                 edge.node
                 for edge in self.edges_of(nodes)
@@ -145,8 +143,8 @@ class Graph:
     def core_of(self, stuck: set[Node]) -> set[Node]:
         """Return the nodes in cycles, without those that only wait behind them."""
         while True:
-            missing_by_call = {edge.missing for edge in self.edges_of(stuck)}
-            targets = stuck & {node for missing in missing_by_call for node in missing.nodes}
+            absences = {edge.missing for edge in self.edges_of(stuck)}
+            targets = stuck & {node for missing in absences for node in missing.nodes}
             if targets == stuck:
                 return stuck
             stuck = targets

@@ -144,7 +144,7 @@ class Communicator:
         return work
 
     def _tell_of_the_wait(self, step: Step) -> None:
-        if self.observer and step.operation not in P2P:  # See `note_waited_transfer`.
+        if self.observer and step.operation not in P2P:  # See `note_waited_p2p`.
             self.observer.after_wait()
 
     @waits_for_peers

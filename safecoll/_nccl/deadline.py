@@ -204,7 +204,7 @@ class Deadline:
     def _look(self, now: float) -> None:
         oldest = {track: track.oldest() for track in list(self.tracks.values())}
         landed = {track: track.log.landed() for track in oldest}
-        if self._extension and any(map(self._has_outlived_the_extension, oldest)):
+        if self._extension and any(map(self._has_ended_the_extension, oldest)):
             self.change_timeout(-self._extension, is_extension=True)
         was_suspended = now - self._looked_at > _LONGEST_GAP_SECONDS
         for track, call in oldest.items():
@@ -227,7 +227,7 @@ class Deadline:
             else:
                 self._judge(track, call, now)
 
-    def _has_outlived_the_extension(self, track: Track) -> bool:
+    def _has_ended_the_extension(self, track: Track) -> bool:
         """Whether a call that was made since the timeout was extended has finished."""
         extended_at = self._extended_at.get(track, 0)
         finished = min(track.log.landed(), track.latest)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
@@ -86,8 +86,11 @@ class Backend:
         found.why_not_direct = f"NCCL does not carry this group's {self.device_type} tensors"
         return found
 
-    def finish_copies(self, tensors: Sequence[Tensor] | None = None) -> None:
-        """Make the current stream follow earlier async calls' copy-backs to these, or to all."""
+    def finish_copies(self) -> None:
+        """Make the current stream follow the copy-backs of all earlier async collectives."""
+
+    def finish_copies_to(self, tensors: Iterable[Tensor]) -> None:
+        """Make the current stream follow those copy-backs that write to these tensors."""
 
     def close(self) -> None:
         """Finish what must not outlive the group, which is being destroyed."""

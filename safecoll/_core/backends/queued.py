@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -29,11 +29,14 @@ class QueuedBackend(Backend):
         self.source = pending.Source(group, None if carrier is group else carrier)
 
     @override
-    def finish_copies(self, tensors: Sequence[Tensor] | None = None) -> None:
-        if self.pending_copies and tensors is None:
+    def finish_copies(self) -> None:
+        if self.pending_copies:
             queued.finish_copies(self.pending_copies, self.accelerator)
-        elif self.pending_copies and tensors:
-            queued.finish_copies_to(self.pending_copies, self.accelerator, tensors)
+
+    @override
+    def finish_copies_to(self, tensors: Iterable[Tensor]) -> None:
+        if self.pending_copies:
+            queued.finish_copies_to(self.pending_copies, self.accelerator, list(tensors))
 
     @override
     def close(self) -> None:

@@ -81,7 +81,7 @@ class Arguments:
             check_keywords(self.name, self._keywords)
             self._require_a_backend_for(name, value)
             return
-        lead_name, lead = next(iter(self.named.items()))
+        lead_name, lead = self._first()
         dtypes = {value.dtype, lead.dtype}
         if len(dtypes if exact else set(map(reductions.real_dtype, dtypes))) > 1:
             problem = f"{name} is {value.dtype}, but {lead_name} is {lead.dtype}. Use one dtype."
@@ -187,6 +187,9 @@ class Arguments:
                 "Allocate each separately: [t] * n repeats one tensor."
             )
         return regions
+
+    def _first(self) -> tuple[str, Tensor]:
+        return next(iter(self.named.items()))
 
     def _require_a_backend_for(self, name: str, tensor: Tensor) -> None:
         if not self.backend.is_served and address_of(tensor) is not None:

@@ -78,10 +78,6 @@ class Call(Arguments):
         self.op: Any = None
         self._plan: reductions.Reduction | None = None
 
-    @property
-    def _tensors(self) -> list[Tensor]:
-        return list(self.named.values())
-
     def __enter__(self) -> Self:
         return self
 
@@ -96,7 +92,8 @@ class Call(Arguments):
         """Plan the reduction of the tensors that have been checked."""
         self.op_name = name = reductions.op_name(self.name, op)
         # Complex tensors, which allow fewer ops, may be listed among real ones.
-        lead = next((tensor for tensor in self._tensors if tensor.is_complex()), self._tensors[0])
+        _, first = self._first()
+        lead = next((tensor for tensor in self.named.values() if tensor.is_complex()), first)
         plan = self.backend.plan(self.name, name, lead.dtype)
         if lead.is_sparse and plan.op == "AVG":  # No backend averages sparse tensors.
             plan = plan._replace(op="SUM", divides=True)
@@ -119,17 +116,17 @@ class Call(Arguments):
         return self.open_stage(self.separate_regions(destinations))
 
     def open_stage(self, regions: Sequence[Region | None]) -> Stage:
-        if self.op_name == "AVG" and reductions.is_integer(self._tensors[0].dtype):
+        _, first = self._first()
+        if self.op_name == "AVG" and reductions.is_integer(first.dtype):
             _warn_of_truncation(self.name)
-        if self.backend.pending_copies:
-            self.backend.finish_copies(self._tensors)
+        self.backend.finish_copies_to(self.named.values())
         plan = StagePlan(self.name, regions)
         if self._plan:
             divisor = self.size if self._plan.divides else 1
             plan = StagePlan(self.name, regions, self._plan.dtype, divisor)
         watching = self.communicator.observer
         if watching and watching.wants_stages and not self.is_deferred:
-            self.stage = watching.new_stage(plan, self._tensors, self.async_op)
+            self.stage = watching.new_stage(plan, list(self.named.values()), self.async_op)
         else:
             self.stage = Stage(plan)
         return self.stage
@@ -145,10 +142,11 @@ class Call(Arguments):
 
     def _send(self, steps: Sequence[Step], description: Description) -> Any:
         communicator = self.communicator
+        _, first = self._first()
         subject = None
         if self.is_deferred:
             self._check_coalescing(steps[0])
-        elif communicator.observer and owns_plain_memory(self._tensors[0]):
+        elif communicator.observer and owns_plain_memory(first):
             subject = description
         if not self._needs_torch(steps[0]):
             return communicator.send(steps[0], subject, self.async_op, Staged(steps, self.stage))
@@ -169,7 +167,7 @@ class Call(Arguments):
             return True
         return not all(
             type(t) in PLAIN_TYPES and owns_plain_memory(t) and not has_torch_function(t)
-            for t in self._tensors
+            for t in self.named.values()
         )
 
     def _check_coalescing(self, step: Step) -> None:
